@@ -1,0 +1,1 @@
+"""Shards, manifests, fingerprints, publishing and the workers that build them. Knows columns and files."""

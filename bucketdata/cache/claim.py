@@ -1,0 +1,155 @@
+"""Who builds a layer. A claim only saves duplicate work: publishing is safe without it.
+
+Attempt `n` at the layer `name` is the folder `name.build-n`. It is made by renaming a folder that already holds
+`owner.json`, which succeeds for one process only, also on NFS and Lustre and without `flock`. Nobody removes a
+claim to take it over: they make the next attempt, so two who notice a death at once cannot both win.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import socket
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from bucketdata.cache.files import read_json, write_json
+from bucketdata.errors import CacheError, FormatError
+
+CLAIM_SUFFIX = re.compile(r'\.(?:build-(?P<attempt>\d+)|new-[0-9a-f]{32})')
+# The start time of a process that lives but is hidden, as another user's may be.
+_UNKNOWN = 'unknown'
+
+
+def lease_seconds() -> float:
+    """How long a builder may be silent before it is replaced. NFS may cache a file's attributes for a minute."""
+    return float(os.environ.get('BUCKETDATA_LEASE', 90))
+
+
+class Claim:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.attempt = int(path.name.rpartition('-')[2])
+        self._progress: tuple[int, int | None] = (0, None)
+
+    @staticmethod
+    def attempts(target: Path) -> list[Claim]:
+        """Every attempt at `target`, oldest first."""
+        paths = [path for path in _leftovers(target) if '.build-' in path.name]
+        return sorted(map(Claim, paths), key=lambda claim: claim.attempt)
+
+    @staticmethod
+    def take(target: Path, attempt: int) -> Claim | None:
+        """Make that attempt ours, unless another process has."""
+        token = uuid.uuid4().hex
+        draft, claim = Path(f'{target}.new-{token}'), Claim(Path(f'{target}.build-{attempt}'))
+        draft.mkdir()
+        try:
+            owner = {'host': socket.gethostname(), 'space': _pid_space(), 'pid': os.getpid(), 'token': token}
+            (draft / 'owner.json').write_text(json.dumps({**owner, 'started': _start_time(os.getpid())}))
+            # NFS may report a failed rename that in fact succeeded, so judge by what is there.
+            with suppress(OSError):
+                draft.rename(claim.path)
+        except FileNotFoundError:
+            return None  # The layer was published meanwhile, and the draft cleared away.
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        return claim if claim.owner().get('token') == token else None
+
+    @staticmethod
+    def clear(target: Path) -> None:
+        for path in _leftovers(target):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def owner(self) -> dict[str, Any]:
+        return read_json(self.path / 'owner.json') or {}
+
+    def pulse(self) -> dict[str, Any]:
+        """Changes with every heartbeat, so that nobody compares the clocks of two machines."""
+        return read_json(self.path / 'pulse.json') or {}
+
+    def is_over(self) -> bool:
+        """Whether the owner has given up, or is known to be dead because it ran on this host."""
+        if (self.path / 'end.json').exists():
+            return True
+        owner = self.owner()
+        if not owner:
+            return self.path.exists() and not (self.path / 'owner.json').exists()
+        here = owner.get('space') == _pid_space()
+        return here and _start_time(owner['pid']) not in (owner['started'], _UNKNOWN)
+
+    def failure(self) -> Exception | None:
+        end = read_json(self.path / 'end.json') or {}
+        if not end.get('error'):
+            return None
+        if end['type'] == FormatError.__name__:
+            return FormatError(end['error'])
+        owner = self.owner()
+        return CacheError(
+            f'Process {owner.get("pid")} on {owner.get("host")} failed to build the cache that this one waits for: '
+            f'{end["type"]}: {end["error"]}'
+        )
+
+    def end(self, error: BaseException) -> None:
+        """Tell those who wait. After an interrupt one of them goes on; after an error they all raise it."""
+        message = str(error) or repr(error) if isinstance(error, Exception) else None
+        try:
+            write_json(self.path / 'end.json', {'type': type(error).__name__, 'error': message})
+        except OSError:
+            # The disk is full. With the claim gone, those who wait try for themselves.
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def report(self, done: int, total: int | None) -> None:
+        self._progress = done, total
+
+    @contextmanager
+    def heartbeat(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def beat() -> None:
+            while not stop.wait(min(1.0, lease_seconds() / 5)):
+                with suppress(OSError):
+                    write_json(self.path / 'pulse.json', {'beat': uuid.uuid4().hex, 'progress': self._progress})
+
+        thread = threading.Thread(target=beat, name='bucketdata-heartbeat', daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+
+def _leftovers(target: Path) -> list[Path]:
+    names = [name for name in os.listdir(target.parent) if name.startswith(target.name)]
+    return [target.parent / name for name in names if CLAIM_SUFFIX.fullmatch(name, len(target.name))]
+
+
+def _pid_space() -> str:
+    """Where a pid names one process. Containers can share a host name without sharing pids."""
+    try:
+        return f'{Path("/proc/sys/kernel/random/boot_id").read_text().strip()} {os.readlink("/proc/self/ns/pid")}'
+    except OSError:
+        return socket.gethostname()
+
+
+def _start_time(pid: int) -> str | None:
+    """What tells a live process from a later one with its pid. `None` for a dead one, reaped or not."""
+    with suppress(OSError):
+        state, *rest = Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()
+        return None if state in 'ZX' else rest[18]
+    if os.name != 'posix':
+        return _UNKNOWN
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return None
+    except PermissionError:
+        pass
+    return _UNKNOWN

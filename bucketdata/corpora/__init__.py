@@ -1,0 +1,1 @@
+"""Opens a corpus and numericalises it, in memory or through the cache."""

@@ -1,0 +1,1 @@
+"""Vocabularies, fields, tokenizers and embeddings: text columns in, id columns out."""

@@ -1,0 +1,208 @@
+"""The fast path: a field's work is done once for each distinct token, and looked up for each occurrence."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bucketdata.cache.spool import Spool
+from bucketdata.columns.arrays import Array, narrow, offsets_of, spread, sum_rows
+from bucketdata.columns.strings import Strings, merge_tables
+from bucketdata.columns.text import Interned
+from bucketdata.fields.field import ChartField, Field, SubwordField, overrides
+from bucketdata.fields.tokenizer import TransformerTokenizer
+
+# Pieces beyond this many are stored apart, so that one long URL does not widen the table for every type.
+_HEAD_WIDTH = 24
+
+
+class TypeFailed(Exception):
+    """The user's code raised this exception's cause for the type `args[0]`."""
+
+
+def may_apply(field: Field, *hooks: str) -> bool:
+    """Whether the field treats each token alone, and none of these `hooks` is overridden."""
+    if isinstance(field, ChartField):
+        by_token = field.use_vocab and not any((field.fn, field.tokenize, field.lower, field.bos, field.eos))
+    else:
+        plain = field.tokenize is None and (field.fn is None or hasattr(field.fn, 'token_function'))
+        by_token = plain or isinstance(field, SubwordField)
+    return by_token and not overrides(field, *hooks)
+
+
+def applies(field: Field, kind: str) -> bool:
+    """Whether a field that `may_apply` fits a text column of that kind."""
+    return kind == 'spans' if isinstance(field, ChartField) else kind in ('text', 'json')
+
+
+def count(field: Field, column: Interned) -> tuple[list[Any], Array]:
+    """The distinct tokens, sorted, and their counts."""
+    tables, counts = [], []
+    for block in _blocks(field, column):
+        counts.append(block.counts)
+        try:
+            tables.append(Strings.of(block.tokens))
+        except (AttributeError, UnicodeEncodeError):
+            return _count_objects(field, column)
+    # Arrow, since a dict of millions of strings would not fit a building process. UTF-8 sorts by code point.
+    tokens, remaps = merge_tables(tables)
+    totals = np.bincount(_joined(remaps), _joined(counts), len(tokens)).astype(np.int64)
+    order, tokens = tokens.sorted()
+    return tokens.tolist(), totals[order]
+
+
+def encode(field: Field, column: Interned, spool: Spool) -> dict[str, Any] | None:
+    """Append the arrays of the field's id column to `spool`, and return the column's meta.
+
+    `None` if the tokens turn out to be anything but single numbers, which the per-sentence path deals with.
+    """
+    try:
+        by_block = [_look_up(field, block) for block in _blocks(field, column)]
+    except ValueError:
+        return None
+    dtype = promote([dtype for ids, dtype, _ in by_block if len(ids)])
+    if dtype == np.bool_ and (field.bos is not None or field.eos is not None or isinstance(field, SubwordField)):
+        dtype = np.dtype(np.int64)
+    ids = _joined([ids for ids, _, _ in by_block])
+    if isinstance(field, SubwordField):
+        kind = 'pieces'
+        _encode_pieces(field, column, ids, _joined([lengths for _, _, lengths in by_block]), spool)
+    elif isinstance(field, ChartField):
+        kind = 'charts'
+        for chunk, values in column.translate(ids):
+            assert chunk.sides is not None and chunk.corners is not None
+            sparsity = {'counts': narrow(np.diff(chunk.offsets)), 'fills': np.full(len(chunk.sides), -1, np.int8)}
+            spool.append(
+                {'values': values, 'corners': chunk.corners, 'shapes': np.stack([chunk.sides] * 2, 1), **sparsity}
+            )
+    else:
+        kind = 'sequences'
+        spool.append({'values': narrow(np.array([field.pad_index])), 'shapes': np.zeros((0, 1), np.uint8)})
+        for chunk, values in column.translate(ids):
+            values, offsets = _add_ends(field, values, chunk.offsets, field.bos_index, field.eos_index)
+            spool.append({'values': values, 'shapes': narrow(np.diff(offsets))[:, None]})
+    return {'kind': kind, 'dtype': dtype.name, 'pad': field.pad_index}
+
+
+def promote(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """The type for a column of all these. As in torch, integers do not widen a float."""
+    floats = [dtype for dtype in dtypes if dtype.kind == 'f']
+    return np.result_type(*(floats or dtypes or [np.dtype(np.int64)]))
+
+
+class _Block(NamedTuple):
+    """What some types become. With subwords, type `t` is the next `lengths[t]` of `tokens[pieces]`."""
+
+    tokens: list[Any]
+    counts: Array
+    pieces: Array | None = None
+    lengths: Array | None = None
+
+
+def _blocks(field: Field, column: Interned) -> Iterator[_Block]:
+    for first, types in column.blocks():
+        counts = column.counts[first : first + len(types)]
+        if isinstance(field, SubwordField):
+            tokens, pieces, lengths = _split(field, types, first, column.kind)
+            totals = np.bincount(pieces, np.repeat(counts, lengths), len(tokens)).astype(np.int64)
+            yield _Block(tokens, totals, pieces, lengths)
+        else:
+            if field.fn is not None:
+                types = _each(field.fn.token_function, types, first)  # type: ignore[attr-defined]
+            yield _Block(_each(str.lower, types, first) if field.lower else types, counts)
+
+
+def _look_up(field: Field, block: _Block) -> tuple[Array, np.dtype[Any], Array | None]:
+    """A block's narrow ids, the type that they stand for, and its lengths."""
+    ids = field._ids(block.tokens, block.counts)
+    if ids.ndim != 1:
+        raise ValueError('a token gave a vector')
+    return narrow(ids) if block.pieces is None else narrow(ids).take(block.pieces), ids.dtype, block.lengths
+
+
+def _count_objects(field: Field, column: Interned) -> tuple[list[Any], Array]:
+    counts: Counter[Any] = Counter()
+    for block in _blocks(field, column):
+        for token, occurrences in zip(block.tokens, block.counts.tolist(), strict=True):
+            counts[token] += occurrences
+    tokens = sorted(counts)
+    return tokens, np.array([counts[token] for token in tokens], np.int64)
+
+
+def _each(function: Callable[[Any], Any], types: list[Any], first: int) -> list[Any]:
+    results: list[Any] = []
+    try:
+        results.extend(map(function, types))
+    except Exception as error:
+        raise TypeFailed(first + len(results)) from error
+    return results
+
+
+def _split(field: SubwordField, types: list[Any], first: int, kind: str) -> tuple[list[Any], Array, Array]:
+    """The distinct pieces of some types, each piece's number among those, and each type's length."""
+    if field.fn is None and field.tokenize is None and kind == 'text':
+        code_points = np.frombuffer(''.join(types).encode('utf-32-le'), '<u4')
+        seen = np.bincount(code_points) > 0
+        characters = list(map(chr, np.flatnonzero(seen).tolist()))
+        pieces = narrow(np.cumsum(seen) - seen).take(code_points)
+        lengths = np.fromiter(map(len, types), np.int64, len(types))
+        return field._lowered(characters) if field.lower else characters, pieces, lengths
+    if type(field.tokenize) is TransformerTokenizer and not field.lower:
+        words = field.tokenize.split_words(types if field.fn is None else _each(field.fn, types, first))
+    else:
+        words = _each(lambda token: list(field.preprocess(token)), types, first)
+    flat = list(chain.from_iterable(words))
+    numbers = {piece: number for number, piece in enumerate(dict.fromkeys(flat))}
+    pieces = np.fromiter(map(numbers.__getitem__, flat), np.int64, len(flat))
+    return list(numbers), pieces, np.fromiter(map(len, words), np.int64, len(words))
+
+
+def _joined(arrays: list[Any]) -> Array:
+    return np.concatenate(arrays) if arrays else np.zeros(0, np.uint8)
+
+
+def _add_ends(field: Field, values: Array, offsets: Array, bos: int, eos: int) -> tuple[Array, Array]:
+    has_bos, has_eos = field.bos is not None, field.eos is not None
+    if not has_bos and not has_eos:
+        return values, offsets
+    offsets = offsets + np.arange(len(offsets)) * (has_bos + has_eos)
+    result = np.empty(offsets[-1], np.result_type(values, narrow(np.array([bos, eos]))))
+    is_token = np.ones(len(result), bool)
+    if has_bos:
+        result[offsets[:-1]], is_token[offsets[:-1]] = bos, False
+    if has_eos:
+        result[offsets[1:] - 1], is_token[offsets[1:] - 1] = eos, False
+    result[is_token] = values
+    return result, offsets
+
+
+def _encode_pieces(field: SubwordField, column: Interned, ids: Array, lengths: Array, spool: Spool) -> None:
+    """The table's rows are padding, `bos`, `eos`, then the types."""
+    specials = narrow(np.array([field.pad_index, field.bos_index, field.eos_index, field.unk_index]))
+    ids = np.concatenate((specials, ids))
+    starts = np.concatenate(([0, 1, 2], np.where(lengths > 0, offsets_of(lengths)[:-1] + len(specials), 3)))
+    lengths = np.concatenate(([0, 1, 1], lengths.astype(np.int64).clip(1, field.fix_len or None)))
+    width = min(int(lengths.max()), _HEAD_WIDTH)
+    head = np.full((len(lengths), width), ids[0])
+    reaching = np.arange(len(lengths))
+    for position in range(width):
+        reaching = reaching[lengths[reaching] > position]
+        head[reaching, position] = ids[starts[reaching] + position]
+    long_types = np.flatnonzero(lengths > width)
+    tail_lengths = lengths[long_types] - width
+    tail = ids[spread(starts[long_types] + width, tail_lengths)]
+    spool.append({'head': head, 'long_types': long_types, 'tail': tail, 'tail_lengths': tail_lengths})
+    spool.append(
+        {'values': np.zeros(1, np.uint8), 'shapes': np.zeros((0, 2), np.uint8), 'sizes': np.zeros(0, np.uint8)}
+    )
+    lengths = narrow(lengths)
+    for chunk, types in column.translate(narrow(np.arange(3, len(lengths)))):
+        types, offsets = _add_ends(field, types, chunk.offsets, 1, 2)
+        n_pieces, n_tokens = lengths.take(types), np.diff(offsets)
+        widths = np.maximum.reduceat(np.append(n_pieces, np.uint8(0)), offsets[:-1]) * (n_tokens > 0)
+        shapes = narrow(np.stack((n_tokens, widths), axis=1))
+        spool.append({'values': types, 'shapes': shapes, 'sizes': narrow(sum_rows(n_pieces, offsets))})

@@ -1,0 +1,345 @@
+"""Fields: how one sentence's raw value becomes a tensor, and a list of those a batch.
+
+The methods here define the result. `by_type` reaches the same result faster, unless one of them is overridden.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import repeat
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from bucketdata.checks import whole_number
+from bucketdata.columns.arrays import Array
+from bucketdata.errors import StateError
+from bucketdata.fields.vocab import Vocab, default_id
+
+Self = TypeVar('Self', bound='RawField')
+_unseen: ContextVar[Counter[Any] | None] = ContextVar('unseen', default=None)
+
+
+@contextmanager
+def tally_unseen() -> Iterator[Counter[Any]]:
+    """Count the tokens that fields without `unk` look up in vain, however deep in a user's hook they do so."""
+    tally: Counter[Any] = Counter()
+    token = _unseen.set(tally)
+    try:
+        yield tally
+    finally:
+        _unseen.reset(token)
+
+
+def overrides(instance: object, *hooks: str) -> bool:
+    """Whether any of these methods is not the library's own, on the instance or on its class."""
+    for hook in hooks:
+        method = getattr(type(instance), hook)
+        scope = getattr(getattr(method, 'fget', method), '__globals__', {})
+        if hook in vars(instance) or not scope.get('__name__', '').startswith('bucketdata.'):
+            return True
+    return False
+
+
+class RawField:
+    """A field whose values pass through `fn` and are batched as a list."""
+
+    def __init__(self, name: str, fn: Callable[[Any], Any] | None = None) -> None:
+        self.name = name
+        self.fn = fn
+
+    def __repr__(self) -> str:
+        return f'{type(self).__name__}({", ".join([repr(self.name), *self._shown()])})'
+
+    def preprocess(self, sequence: Any) -> Any:
+        """One raw value, before it is looked up."""
+        return sequence if self.fn is None else self.fn(sequence)
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        """Each sentence's finished value."""
+        for sequence in sequences:
+            yield self.preprocess(sequence)
+
+    def compose(self, batch: Iterable[Any]) -> Any:
+        """The batch of some finished values."""
+        return list(batch)
+
+    def build(self: Self, data: Any, min_freq: int = 1) -> Self:
+        """Does nothing, since there is no vocabulary."""
+        return self
+
+    def _shown(self) -> list[str]:
+        return [] if self.fn is None else [f'fn={getattr(self.fn, "__name__", self.fn)}']
+
+
+class Field(RawField):
+    """One id for each token: `fn`, `tokenize`, `lower`, the vocabulary, then `bos` and `eos`.
+
+    `fn` and `tokenize` each take a whole sentence. `vocab` and `embed` exist once built or assigned. `cache_key`
+    stands in for whatever the cache cannot fingerprint: change it whenever that changes.
+
+    >>> tags = Field('tags', bos='<bos>')
+    >>> tags.vocab = Vocab({'NOUN': 1, 'VERB': 1}, specials=tags.specials)
+    >>> next(tags.transform([['VERB', 'NOUN']]))
+    tensor([0, 2, 1])
+    """
+
+    vocab: Any
+    embed: torch.Tensor | None
+
+    def __init__(
+        self,
+        name: str,
+        pad: str | None = None,
+        unk: str | None = None,
+        bos: str | None = None,
+        eos: str | None = None,
+        lower: bool = False,
+        use_vocab: bool = True,
+        tokenize: Callable[[Any], Any] | None = None,
+        fn: Callable[[Any], Any] | None = None,
+        *,
+        cache_key: str | None = None,
+    ) -> None:
+        super().__init__(name, fn)
+        self.pad, self.unk, self.bos, self.eos = pad, unk, bos, eos
+        self.lower, self.use_vocab, self.tokenize = lower, use_vocab, tokenize
+        self.cache_key = cache_key
+        self.specials = list(dict.fromkeys(token for token in (pad, unk, bos, eos) if token is not None))
+
+    @property
+    def pad_index(self) -> int:
+        """The id of `pad`, or 0 without one."""
+        return self._special_index(self.pad)
+
+    @property
+    def unk_index(self) -> int:
+        """The id of `unk`, or 0 without one."""
+        return self._special_index(self.unk)
+
+    @property
+    def bos_index(self) -> int:
+        """The id of `bos`, or 0 without one."""
+        return self._special_index(self.bos)
+
+    @property
+    def eos_index(self) -> int:
+        """The id of `eos`, or 0 without one."""
+        return self._special_index(self.eos)
+
+    @property
+    def device(self) -> str:
+        """Where an overridden `compose` may put its tensors. A loader's worker cannot use CUDA."""
+        return 'cuda' if torch.utils.data.get_worker_info() is None and torch.cuda.is_available() else 'cpu'
+
+    def preprocess(self, sequence: Any) -> Any:
+        sequence = super().preprocess(sequence)
+        if self.tokenize is not None:
+            sequence = self.tokenize(sequence)
+        return self._lowered(sequence) if self.lower else sequence
+
+    def build(
+        self,
+        data: Any,
+        min_freq: int = 1,
+        embed: Any = None,
+        norm: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> Field:
+        """Make the vocabulary from a dataset or a list of them, unless there is one already.
+
+        `min_freq` applies to each dataset alone. The tokens of an `Embedding` are appended, and its vectors become
+        `self.embed`, passed through `norm`.
+        """
+        if hasattr(self, 'vocab'):
+            return self
+        vocab = Vocab({}, specials=self.specials, unk_index=self.unk_index)
+        for number, dataset in enumerate(data if isinstance(data, list | tuple) else [data]):
+            if hasattr(dataset, '_frequent_tokens'):
+                vocab.update(dataset._frequent_tokens(self, min_freq))
+            else:
+                vocab.update(token for token, n in self._count(getattr(dataset, self.name)).items() if n >= min_freq)
+            vocab.n_init = vocab.n_init if number else len(vocab)
+        matrix = None if embed is None else self._embed(vocab, embed)
+        self.vocab, self.embed = vocab, matrix if matrix is None or norm is None else norm(matrix)
+        return self
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        for sequence in sequences:
+            tokens = self.preprocess(sequence)
+            ids = self._ids(tokens if isinstance(tokens, torch.Tensor | np.ndarray) else list(tokens))
+            yield torch.from_numpy(self._between_ends(ids))
+
+    def compose(self, batch: Iterable[Any]) -> Any:
+        """Pad every axis on the right with `pad_index`. The `Batch` moves the result to its device."""
+        tensors = [torch.as_tensor(value) for value in batch]
+        if not tensors:
+            return torch.zeros((0, 0), dtype=torch.long)
+        # An empty tensor has neither the axes nor the type of the others.
+        filled = [tensor for tensor in tensors if tensor.numel()] or tensors[:1]
+        shapes = [tensor.shape for tensor in tensors if tensor.dim() == filled[0].dim()]
+        dtype = next((tensor.dtype for tensor in filled if tensor.is_floating_point()), filled[0].dtype)
+        padded = filled[0].new_full((len(tensors), *map(max, zip(*shapes, strict=True))), self.pad_index, dtype=dtype)
+        for row, tensor in enumerate(tensors):
+            if tensor.numel():
+                padded[(row, *map(slice, tensor.shape))] = tensor
+        return padded
+
+    def _shown(self) -> list[str]:
+        shown = [
+            f'{name}={getattr(self, name)!r}' for name in ('pad', 'unk', 'bos', 'eos', 'lower') if getattr(self, name)
+        ]
+        shown += super()._shown() + ['use_vocab=False'] * (not self.use_vocab)
+        return [*shown, f'vocab={len(self.vocab)}'] if hasattr(self, 'vocab') else shown
+
+    def _special_index(self, token: str | None) -> int:
+        if token is None:
+            return 0
+        if not hasattr(self, 'vocab'):
+            return self.specials.index(token)
+        if token in self.vocab:
+            return int(self.vocab[token])
+        raise StateError(f'The vocabulary of field {self.name!r} lacks its special token {token!r}. Add it.')
+
+    def _lowered(self, tokens: Iterable[Any]) -> list[Any]:
+        return list(map(str.lower, tokens))
+
+    def _tokens(self, value: Any) -> Iterable[Any]:
+        """What one sentence adds to the vocabulary."""
+        tokens: Iterable[Any] = self.preprocess(value)
+        return tokens
+
+    def _count(self, values: Iterable[Any]) -> Counter[Any]:
+        return Counter(token for value in values for token in self._tokens(value))
+
+    def _require_vocab(self) -> None:
+        if self.use_vocab and not hasattr(self, 'vocab'):
+            raise StateError(
+                f'Field {self.name!r} has no vocabulary. Call its build(dataset) before the dataset is built, '
+                'assign its .vocab, or pass use_vocab=False.'
+            )
+
+    def _ids(self, tokens: Any, counts: Array | None = None) -> Array:
+        """Look tokens up, or take them as numbers. Each stands for `counts` occurrences."""
+        if not self.use_vocab:
+            return self._numbers(tokens)
+        self._require_vocab()
+        tokens = tokens.tolist() if hasattr(tokens, 'tolist') else tokens
+        ids = self.vocab.stoi if type(self.vocab) is Vocab else self.vocab
+        if isinstance(ids, dict):
+            default = default_id(ids)
+            found = map(ids.get, tokens, repeat(self.unk_index if default is None else default))
+        else:
+            found = map(ids.__getitem__, tokens)
+        tally = _unseen.get()
+        if tally is not None and self.unk is None:
+            for position, token in enumerate(tokens):
+                if token not in ids:
+                    tally[token] += 1 if counts is None else int(counts[position])
+        return np.fromiter(found, np.int64, len(tokens))
+
+    def _numbers(self, values: Any) -> Array:
+        numbers: Array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.array(values)
+        if numbers.dtype.kind not in 'biuf':
+            raise ValueError(
+                f'use_vocab=False needs numbers, found {numbers.ravel()[:3].tolist()}. Convert them with fn='
+            )
+        if numbers.dtype.kind in 'iu' or (not numbers.size and isinstance(values, list)):
+            return numbers.astype(np.int64)
+        return numbers.astype(np.float32) if numbers.dtype.kind == 'f' and isinstance(values, list) else numbers
+
+    def _between_ends(self, ids: Array) -> Array:
+        """Add `bos` and `eos` along the first axis."""
+        if self.bos is None and self.eos is None:
+            return ids
+        shape, dtype = (1, *ids.shape[1:]), np.int64 if ids.dtype == bool else ids.dtype
+        before = [np.full(shape, self.bos_index, dtype)] if self.bos is not None else []
+        after = [np.full(shape, self.eos_index, dtype)] if self.eos is not None else []
+        return np.concatenate([*before, ids, *after])
+
+    def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
+        return list(self.preprocess(tokens))
+
+    def _embed(self, vocab: Vocab, embed: Any) -> torch.Tensor:
+        originals = list(embed.tokens)
+        tokens = self._pretrained_tokens(list(originals))
+        if len(tokens) != len(originals):
+            raise ValueError(f'Field {self.name!r} made {len(tokens)} tokens of {len(originals)} pretrained ones.')
+        rows: dict[Any, int] = {}
+        for row, (token, original) in enumerate(zip(tokens, originals, strict=True)):
+            # Where `lower` merges spellings, the one that it leaves alone wins, or else the first.
+            if token == original or token not in rows:
+                rows[token] = row
+        if embed.unk is not None and self.unk is not None:
+            rows = {token: row for token, row in rows.items() if row != embed.unk_index} | {self.unk: embed.unk_index}
+        vocab.update(rows)
+        matrix = torch.zeros(len(vocab), embed.dim)
+        matrix[[vocab.stoi[token] for token in rows]] = torch.as_tensor(embed.vectors)[list(rows.values())].float()
+        return matrix
+
+
+class SubwordField(Field):
+    """Several ids for each token: its characters, or the pieces that `tokenize` makes of it.
+
+    `fn` and `tokenize` each take one token. `fix_len` caps a token's pieces, and 0 means no cap.
+    """
+
+    def __init__(self, *args: Any, fix_len: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fix_len = whole_number('fix_len', max(fix_len or 0, 0), 0)
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        for sequence in sequences:
+            words = [list(self.preprocess(token)) for token in sequence]
+            ids, start = self._ids([piece for word in words for piece in word]).tolist(), 0
+            rows = [[self.bos_index]] * (self.bos is not None)
+            for word in words:
+                rows.append(ids[start : start + len(word)][: self.fix_len or None] or [self.unk_index])
+                start += len(word)
+            rows += [[self.eos_index]] * (self.eos is not None)
+            width, pad = max(map(len, rows), default=0), self.pad_index
+            padded = self._numbers([row + [pad] * (width - len(row)) for row in rows])
+            yield torch.from_numpy(padded.reshape(len(rows), width))
+
+    def _shown(self) -> list[str]:
+        return super()._shown() + [f'fix_len={self.fix_len}'] * bool(self.fix_len)
+
+    def _tokens(self, value: Any) -> Iterable[Any]:
+        return (piece for token in value for piece in self.preprocess(token))
+
+    def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
+        return self._lowered(tokens) if self.lower else tokens
+
+
+class ChartField(Field):
+    """A matrix of labels for each sentence. `None` becomes -1, and `bos` and `eos` add a row each."""
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        for sequence in sequences:
+            chart: Sequence[Any] = self.preprocess(sequence)
+            if isinstance(chart, torch.Tensor) or (isinstance(chart, np.ndarray) and not self.use_vocab):
+                yield torch.from_numpy(self._between_ends(self._numbers(chart)))
+                continue
+            shape = len(chart), len(chart[0]) if len(chart) else 0
+            if any(len(row) != shape[1] for row in chart):
+                raise ValueError('the rows of a chart must all have the same length')
+            cells = [cell for row in chart for cell in row]
+            labelled = [position for position, cell in enumerate(cells) if cell is not None]
+            labels = self._ids([cells[position] for position in labelled])
+            if labels.dtype == bool and len(labelled) < len(cells):
+                labels = labels.astype(np.int64)
+            ids = np.full(len(cells), -1).astype(labels.dtype)
+            ids[labelled] = labels
+            yield torch.from_numpy(self._between_ends(ids.reshape(shape)))
+
+    def _lowered(self, tokens: Iterable[Any]) -> list[Any]:
+        return [[None if cell is None else cell.lower() for cell in row] for row in tokens]
+
+    def _tokens(self, value: Any) -> Iterable[Any]:
+        return (cell for row in self.preprocess(value) for cell in row if cell is not None)
+
+    def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
+        return [token.lower() for token in tokens] if self.lower else tokens

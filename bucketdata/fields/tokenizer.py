@@ -1,0 +1,83 @@
+"""Subword tokenizers from the `transformers` package."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from bucketdata.checks import import_extra
+from bucketdata.fields.field import SubwordField
+from bucketdata.fields.vocab import id_mapping
+
+_WORDS_PER_CALL = 1000
+
+
+class TransformerTokenizer:
+    """Splits a word as a pretrained model's tokenizer splits it in pre-split text. Needs the `transformers` extra.
+
+    `name` is a model's name or folder, and `kwargs` go to `AutoTokenizer.from_pretrained`.
+    """
+
+    def __init__(self, name: str, **kwargs: Any) -> None:
+        load = import_extra('transformers', 'transformers').AutoTokenizer.from_pretrained
+        self.name = str(name)
+        self.tokenizer = load(name, **kwargs)
+        backend = getattr(self.tokenizer, 'backend_tokenizer', None)
+        if backend is None or 'ByteLevel' in repr(backend.pre_tokenizer):
+            # A byte-level tokenizer marks a word's start by the space before it.
+            self.tokenizer = load(name, **{'add_prefix_space': True, **kwargs})
+        self.unk: str = self.tokenizer.unk_token or self.tokenizer.eos_token
+        self.pad: str = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.bos: str | None = self.tokenizer.cls_token or self.tokenizer.bos_token
+        self.eos: str | None = self.tokenizer.sep_token or self.tokenizer.eos_token
+
+    def __repr__(self) -> str:
+        return f'TransformerTokenizer({self.name!r})'
+
+    def __len__(self) -> int:
+        return len(self.tokenizer)
+
+    def __call__(self, word: str) -> list[str]:
+        return self.split_words([word])[0]
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        """The model's ids, to assign to a field's `vocab`."""
+        ids = self.tokenizer.get_vocab()
+        return id_mapping(dict(sorted(ids.items(), key=lambda item: item[1])), ids[self.unk])
+
+    @property
+    def cache_key(self) -> str:
+        """A digest of the tokenizer's rules, since a name may come to mean other files."""
+        backend = getattr(self.tokenizer, 'backend_tokenizer', None)
+        if backend is None:
+            rules = [type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs]
+        else:
+            rules = [json.loads(backend.to_str()) | {'padding': None, 'truncation': None}]
+        described = [*rules, self.unk, getattr(self.tokenizer, 'split_special_tokens', False)]
+        return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
+
+    def field(self, name: str, *, fix_len: int = 0) -> SubwordField:
+        """A `SubwordField` with this tokenizer's specials and ids."""
+        field = SubwordField(name, self.pad, self.unk, self.bos, self.eos, tokenize=self, fix_len=fix_len)
+        field.vocab = self.vocab
+        return field
+
+    def split_words(self, words: Sequence[str]) -> list[list[str]]:
+        """Each word's pieces. A word that the tokenizer erases, such as a zero-width space, becomes `unk`."""
+        if not getattr(self.tokenizer, 'is_fast', False):
+            return [self.tokenizer.tokenize(word) or [self.unk] for word in words]
+        pieces: list[list[str]] = [[] for _ in words]
+        starts = range(0, len(words), _WORDS_PER_CALL)
+        # Many words to a sequence, because each sequence costs far more than a word.
+        sequences = [list(words[start : start + _WORDS_PER_CALL]) for start in starts]
+        if sequences:
+            encoded = self.tokenizer(sequences, is_split_into_words=True, add_special_tokens=False, verbose=False)
+            for start, encoding in zip(starts, encoded.encodings, strict=True):
+                tokens = self.tokenizer.backend_tokenizer.id_to_token
+                for word, index in zip(encoding.word_ids, encoding.ids, strict=True):
+                    pieces[start + word].append(tokens(index))
+        return [word or [self.unk] for word in pieces]

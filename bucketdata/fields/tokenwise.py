@@ -1,0 +1,22 @@
+"""Declares that a `fn` treats each token alone, which lets it run once for each distinct token."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class per_token:
+    """Make a field's `fn` out of a pure function of one token.
+
+    >>> shape = per_token(lambda word: 'X' if word.istitle() else 'x')
+    >>> shape(['Ada', 'sings'])
+    ['X', 'x']
+    """
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.token_function = function
+
+    def __repr__(self) -> str:
+        return f'per_token({getattr(self.token_function, "__name__", self.token_function)})'
+
+    def __call__(self, sequence: Iterable[Any]) -> list[Any]:
+        return [self.token_function(token) for token in sequence]

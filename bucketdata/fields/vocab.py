@@ -1,0 +1,106 @@
+"""The mapping between tokens and ids."""
+
+from __future__ import annotations
+
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from typing import Any
+
+
+class _Ids(dict[Any, int]):
+    """Unlike a `defaultdict`, it does not remember the unknown tokens that were looked up."""
+
+    unk_index = 0
+
+    def __missing__(self, token: Any) -> int:
+        return self.unk_index
+
+
+class Vocab:
+    """The specials, then the tokens seen at least `min_freq` times, in code point order.
+
+    >>> vocab = Vocab({'b': 2, 'a': 2, 'c': 1}, min_freq=2, specials=['<pad>', '<unk>'], unk_index=1)
+    >>> vocab[['a', 'b', 'c']], vocab[2]
+    ([2, 3, 1], 'a')
+
+    `n_init` is the size before any `update`.
+    """
+
+    def __init__(
+        self, counter: Mapping[Any, int], min_freq: int = 1, specials: Iterable[str] = (), unk_index: int = 0
+    ) -> None:
+        self.specials = list(dict.fromkeys(specials))
+        self.itos: list[Any] = list(self.specials)
+        self.stoi = _Ids(zip(self.itos, range(len(self.itos)), strict=True))
+        self.unk_index = unk_index
+        self.update([token for token, count in counter.items() if count >= min_freq])
+        self.n_init = len(self)
+
+    @property
+    def unk_index(self) -> int:
+        """The id of every token that is not in the vocabulary."""
+        return self.stoi.unk_index
+
+    @unk_index.setter
+    def unk_index(self, index: int) -> None:
+        self.stoi.unk_index = index
+
+    def __repr__(self) -> str:
+        return f'Vocab({len(self)} tokens, specials={self.specials})'
+
+    def __len__(self) -> int:
+        return len(self.itos)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.itos)
+
+    def __contains__(self, token: object) -> bool:
+        return token in self.stoi
+
+    def __getitem__(self, key: Any) -> Any:
+        """A token's id or an id's token; for a list or tensor, a list of them."""
+        if isinstance(key, str):
+            return self.stoi[key]
+        if hasattr(key, 'tolist'):
+            key = key.tolist()
+        return [self[item] for item in key] if isinstance(key, Iterable) else self.itos[key]
+
+    def items(self) -> ItemsView[Any, int]:
+        """Pairs of token and id."""
+        return self.stoi.items()
+
+    def update(self, tokens: Iterable[Any]) -> Vocab:
+        """Append the tokens that are new, sorted."""
+        known = self.stoi
+        new = sorted(token for token in dict.fromkeys(tokens) if token not in known)
+        known.update(zip(new, range(len(self.itos), len(self.itos) + len(new)), strict=True))
+        self.itos += new
+        return self
+
+
+def vocab_state(vocab: Any) -> dict[str, Any]:
+    """A `Vocab`, or a tokenizer's mapping from token to id, as plain data."""
+    if isinstance(vocab, Vocab):
+        sizes = {'n_specials': len(vocab.specials), 'n_init': vocab.n_init}
+        return {'itos': list(vocab.itos), 'unk_index': vocab.unk_index, **sizes}
+    return {'stoi': {token: int(index) for token, index in vocab.items()}, 'unk_index': default_id(vocab)}
+
+
+def vocab_from_state(state: Mapping[str, Any]) -> Any:
+    if 'stoi' in state:
+        return dict(state['stoi']) if state['unk_index'] is None else id_mapping(state['stoi'], state['unk_index'])
+    vocab = Vocab({}, specials=state['itos'], unk_index=state['unk_index'])
+    vocab.specials, vocab.n_init = vocab.itos[: state['n_specials']], state['n_init']
+    return vocab
+
+
+def id_mapping(ids: Mapping[str, int], unk_index: int) -> dict[str, int]:
+    """A dict that gives `unk_index` for an unknown token."""
+    mapping = _Ids(ids)
+    mapping.unk_index = unk_index
+    return mapping
+
+
+def default_id(vocab: Any) -> int | None:
+    """The id that a vocabulary of any kind gives an unknown token, if it has one."""
+    factory = getattr(vocab, 'default_factory', None)
+    return int(factory()) if factory else getattr(vocab, 'unk_index', None)

@@ -1,0 +1,1 @@
+"""Transforms and sentences, opening and chunking sources, and one module for each format."""

@@ -1,0 +1,152 @@
+"""Token-a-line files in the manner of CoNLL-2003."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bucketdata.formats.chunk import Chunk, Findings
+from bucketdata.formats.columnar import KeyedTransform, token_rows
+from bucketdata.formats.grid import BLANK_LINE, TRAILING, Blocks, Grid, SpacedGrid, cell_text, column_texts, wrong_width
+from bucketdata.formats.reader import Reader
+from bucketdata.formats.sources import Piece, Source
+from bucketdata.formats.transform import Slot
+
+_DOCUMENT_START = re.compile(rb'-DOCSTART-($|[ \t])')
+_KEY_AND_VALUE = re.compile(rb'# [^\s=][^\t=]* =( |$)')
+_SPACED_CELL = re.compile(r'[^ \t]+')
+
+
+@dataclass(frozen=True)
+class ColumnsReader(Reader):
+    name = 'columns'
+    suffixes = ('.conll', '.iob', '.iob2', '.bio', '.bioes', '.tsv')
+    boundary = BLANK_LINE
+    gap = 2
+
+    sep: str | None = None
+    comments: bool | None = None
+    width: int = 0
+
+    def for_file(self, head: bytes, name: str) -> Reader:
+        """The separator and the width are those of most lines, so that an error names the line that is wrong."""
+        lines = [line.rstrip(b' \t\r') for line in head.split(b'\n')]
+        lines = [line for line in lines[:-1] or lines if line and not _DOCUMENT_START.match(line)]
+        lines = [line for line in lines if not line.startswith(b'#')] or lines
+        sep = self.sep or ('\t' if 2 * sum(b'\t' in line for line in lines) >= max(len(lines), 1) else ' ')
+        widths = Counter(line.count(b'\t') + 1 if sep == '\t' else len(line.split()) for line in lines)
+        return replace(self, sep=sep, width=widths.most_common(1)[0][0] if widths else 1)
+
+    def lacks(self, column: str) -> str | None:
+        return None if 0 <= int(column) < self.width else f'the file has {self.width} column(s)'
+
+    def parse(self, text: bytes, wanted: Collection[str] | None) -> tuple[Chunk, Findings]:
+        grid = Grid(text) if self.sep == '\t' else SpacedGrid(text)
+        is_break, is_token = grid.is_blank.copy(), ~grid.is_blank
+        dashed = np.flatnonzero((grid.first_bytes == ord('-')) & (grid.stops - grid.starts >= len('-DOCSTART-')))
+        for line in dashed.tolist():
+            if _DOCUMENT_START.match(grid.line(line)) and not grid.has_fault(line):
+                is_break[line], is_token[line] = True, False
+        for line in np.flatnonzero(grid.first_bytes == ord('#')).tolist():
+            is_token[line] = not self._is_comment(grid.line(line))
+        grid.reject(np.flatnonzero(is_token & (grid.n_cells != self.width)), lambda line: self._misfit(grid, line))
+        tokens = np.flatnonzero(is_token & (grid.n_cells == self.width))
+        positions = {str(i): i for i in range(self.width) if wanted is None or str(i) in wanted}
+        return grid.to_chunk(Blocks(is_break), tokens, positions, self.width)
+
+    def render(self, excerpt: str, edits: Mapping[str, Any]) -> str:
+        lines, sep = excerpt.split('\n'), self.sep or '\t'
+        tokens = [i for i, line in enumerate(lines) if not self._is_comment(line.rstrip(TRAILING).encode())]
+        for position, values in sorted((int(column), values) for column, values in edits.items()):
+            texts = column_texts(values, len(tokens), str(position), f'{sep}\t\n\r')
+            for number, text in zip(tokens, texts, strict=True):
+                line = lines[number].rstrip(TRAILING)
+                cells = list(_cell_spans(line, sep))
+                if not 0 <= position <= len(cells):
+                    raise ValueError(f'column {position} cannot be added to a file of {len(cells)} column(s).')
+                start, stop = cells[position] if position < len(cells) else (len(line), len(line))
+                edited = line[:start] + sep * (position == len(cells)) + text + line[stop:]
+                if _DOCUMENT_START.match(edited.encode()) or self._is_comment(edited.encode()):
+                    raise ValueError(f'{edited!r} would not read back as a token.')
+                lines[number] = edited + lines[number][len(line) :]
+        return '\n'.join(lines)
+
+    def _is_comment(self, line: bytes) -> bool:
+        if self.comments is not None or not line.startswith(b'#'):
+            return bool(self.comments) and line.startswith(b'#')
+        if self.sep == '\t' and self.width > 1:
+            return line.startswith(b'# ') and (b'\t' not in line or _KEY_AND_VALUE.match(line) is not None)
+        n_cells = len(line.split()) if self.sep == ' ' else line.count(b' ') + 1
+        return line.startswith(b'# ') and (n_cells > self.width or _KEY_AND_VALUE.match(line) is not None)
+
+    def _misfit(self, grid: Grid, line: int) -> str:
+        message = wrong_width(
+            grid.line(line), int(grid.n_cells[line]), self.width, 'tab' if self.sep == '\t' else 'space'
+        )
+        return message + ' If it is a comment, pass comments=True.' * grid.line(line).startswith(b'#')
+
+
+def _cell_spans(line: str, sep: str) -> Iterator[tuple[int, int]]:
+    if sep == ' ':
+        yield from (match.span() for match in _SPACED_CELL.finditer(line))
+        return
+    start = 0
+    for cell in line.split(sep):
+        yield start, start + len(cell)
+        start += len(cell) + 1
+
+
+class Columns(KeyedTransform):
+    """One token to a line and a blank line after each sentence: `Columns({0: WORD, -1: TAG})`.
+
+    The keys are column positions. `targets` lists those that a model predicts, by default the last key. A file to
+    be tagged may lack the target's column, which is then added when it is written.
+
+    Reader options, given to `Dataset`: `encoding`; `on_error='skip'`; `sep`, a tab or a space, if the file's first
+    lines would mislead; and `comments`, true if every line that starts with `#` is a comment and false if none is.
+    """
+
+    def __init__(self, columns: Mapping[int, Slot], *, targets: Iterable[int] | None = None) -> None:
+        if not all(type(key) is int for key in columns):
+            raise TypeError(f'The keys of Columns are column positions, such as 0 and -1; got {list(columns)}.')
+        super().__init__(columns, targets=targets)
+
+    def _source(
+        self,
+        data: Any,
+        *,
+        encoding: str = 'utf-8',
+        on_error: str = 'raise',
+        sep: str | None = None,
+        comments: bool | None = None,
+        **unrelated: Any,
+    ) -> Source:
+        if sep not in (None, '\t', ' '):
+            raise ValueError(f"sep must be '\\t', ' ' or None, got {sep!r}.")
+        reader = ColumnsReader(sep=sep, comments=None if comments is None else bool(comments))
+        return self._open(data, reader, encoding, on_error)
+
+    def _memory_pieces(self, data: Any, reader: Reader) -> Iterator[Piece]:
+        return super()._memory_pieces(data, ColumnsReader(reader.skip, sep='\t', comments=False))
+
+    def _spell(self, instance: Any) -> str:
+        # A bare word goes to the first key's column.
+        indent = max(self._keys[0], 0)
+        rows = [row if len(row) > 1 else (None,) * indent + row for row in token_rows(instance)]
+        lines = ['\t'.join(cell_text(cell, str(position)) for position, cell in enumerate(row)) for row in rows]
+        if any(_DOCUMENT_START.match(line.encode()) for line in lines):
+            raise ValueError('-DOCSTART- is a boundary, and cannot be a token.')
+        return '\n'.join(lines) + '\n\n'
+
+    def _column(self, slot: int, reader: Reader) -> str:
+        assert isinstance(reader, ColumnsReader)
+        key = self._keys[slot]
+        if key >= 0:
+            return str(key)
+        # In a file without tags, counting from the end would land on the words.
+        return str(reader.width if key + reader.width in self._keys else key + reader.width)

@@ -1,0 +1,145 @@
+"""Constituency trees as labelled spans, and back. Nothing here recurses, so depth is no danger.
+
+A tree is a list of children with a `label()`, as an `nltk.Tree` is. A tag's only child is its word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+Span = tuple[int, int, str]
+# What ends the label of a node that binarizing added, and what joins the labels of a unary chain.
+MARK, JOIN = '|<>', '::'
+
+
+class Node(list[Any]):
+    """A tree that needs no nltk."""
+
+    __slots__ = ('_label',)
+
+    def __init__(self, label: str, children: Iterable[Any] = ()) -> None:
+        super().__init__(children)
+        self._label = label
+
+    def label(self) -> str:
+        return self._label
+
+
+def is_tag(tree: Any) -> bool:
+    return len(tree) == 1 and not isinstance(tree[0], list)
+
+
+def tags_of(tree: Any) -> Iterator[Any]:
+    """The nodes just above the words, in order."""
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if not isinstance(node, list):
+            raise ValueError(f'the word {node!r} needs a tag of its own.')
+        if is_tag(node):
+            yield node
+        else:
+            stack += reversed(node)
+
+
+def convert(tree: Any, make: Callable[[str, list[Any]], Any]) -> Any:
+    """A copy whose nodes `make` makes."""
+    root = make(tree.label(), [])
+    stack = [(tree, root)]
+    while stack:
+        node, twin = stack.pop()
+        for child in node:
+            twin.append(make(child.label(), []) if isinstance(child, list) else child)
+            if isinstance(child, list):
+                stack.append((child, twin[-1]))
+    return root
+
+
+def binary_spans(tree: Any, mark: str = MARK, join: str = JOIN) -> list[Span]:
+    """The 2n - 1 spans of the left-binarized tree below the root. Children come before their parents."""
+    spans: list[Span] = []
+    position = 0
+    top = tree[0] if len(tree) == 1 and not is_tag(tree[0]) else Node(tree.label() + mark, tree)
+    stack: list[tuple[str, str, int, Any, Iterator[tuple[int, Any]]]] = []
+    entering: Any = top
+    while True:
+        if entering is not None:
+            chain = entering.label()
+            while len(entering) == 1 and not is_tag(entering[0]):
+                entering = entering[0]
+                chain += join + entering.label()
+            added = chain if entering is top and top is not tree[0] else entering.label() + mark
+            stack.append((chain, added, position, entering, enumerate(entering)))
+            entering = None
+        chain, added, start, node, children = stack[-1]
+        for number, child in children:
+            if number > 1:
+                spans.append((start, position, added))
+            if not is_tag(child):
+                entering = child
+                break
+            position += 1
+            if len(node) > 1:
+                spans.append((position - 1, position, added))
+        else:
+            spans.append((start, position, chain))
+            stack.pop()
+            if not stack:
+                return spans
+
+
+def factorize(
+    tree: Any, delete_labels: Collection[str] | None = None, equal_labels: Mapping[str, str] | None = None
+) -> list[Span]:
+    """Every phrase as `(start, stop, label)`, parents first.
+
+    Phrases in `delete_labels` give no span, and words whose tag is in it are not counted, as in EVALB.
+    `equal_labels` renames labels.
+    """
+    deleted, renamed = delete_labels or (), equal_labels or {}
+    spans: list[list[Any]] = []
+    position, stack = 0, [tree]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, int):
+            spans[node][1] = position
+        elif is_tag(node):
+            position += node.label() not in deleted
+        else:
+            if node.label() not in deleted:
+                stack.append(len(spans))
+                spans.append([position, position, renamed.get(node.label(), node.label())])
+            stack += reversed(node)
+    return [(start, stop, label) for start, stop, label in spans if stop > start]
+
+
+def assemble(
+    root: Any, tags: Sequence[Any], spans: Iterable[Sequence[Any]], labels_of: Callable[[Any], Sequence[str]]
+) -> Any:
+    """Hang `tags` below the empty `root`, inside the nodes that `labels_of` gives for each span's label."""
+    make, position = type(root), 0
+    stack = [(root, len(tags))]
+
+    def advance(target: int) -> None:
+        nonlocal position
+        while True:
+            while len(stack) > 1 and stack[-1][1] <= position:
+                stack.pop()
+            if position == target:
+                return
+            stack[-1][0].append(make(tags[position].label(), list(tags[position])))
+            position += 1
+
+    # The sort is stable, so of equal spans the first given is the outermost.
+    for start, stop, label in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if not 0 <= start < stop <= len(tags):
+            raise ValueError(f'The span {(start, stop, label)} does not lie within {len(tags)} words.')
+        advance(int(start))
+        if stop > stack[-1][1]:
+            raise ValueError(f'The span {(start, stop, label)} crosses another.')
+        for name in labels_of(label):
+            stack[-1][0].append(make(name, []))
+            stack.append((stack[-1][0][-1], int(stop)))
+    advance(len(tags))
+    return root

@@ -1,0 +1,101 @@
+"""Dependency trees and graphs, as sequences of heads and as charts. Words count from 1, and 0 is the root."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+
+def _head(cell: Any, placeholder: str = '_') -> int:
+    if isinstance(cell, str) and cell != placeholder and not (cell.isascii() and cell.isdigit()):
+        raise ValueError(f'a head must be a number or {placeholder!r}, found {cell!r}')
+    return -1 if cell == placeholder else int(cell)
+
+
+def get_arcs(sequence: Sequence[Any], placeholder: str = '_') -> list[int]:
+    """Each word's head as a number, and -1 for `placeholder`."""
+    return [_head(cell, placeholder) for cell in sequence]
+
+
+get_arcs.token_function = _head  # type: ignore[attr-defined]
+
+
+def get_sibs(sequence: Sequence[Any], placeholder: str = '_') -> list[list[int]]:
+    """[n, n + 1]: `sibs[d - 1][h]` is the next dependent of `h` on the way from `d` to `h`, or 0."""
+    sibs = [[0] * (len(sequence) + 1) for _ in sequence]
+    previous: dict[tuple[int, bool], int] = {}
+    for word, head in enumerate(get_arcs(sequence, placeholder), 1):
+        if head < 0 or head == word:
+            continue
+        if neighbour := previous.get((head, word > head)):
+            outer, inner = (word, neighbour) if word > head else (neighbour, word)
+            sibs[outer - 1][head] = inner
+        previous[head, word > head] = word
+    return sibs
+
+
+def get_edges(sequence: Sequence[str]) -> list[list[int]]:
+    """[n + 1, n + 1] from DEPS cells: `edges[d][h]` is 1 where `h` is a head of `d`. See `get_labels`."""
+    return [[int(label is not None) for label in row] for row in get_labels(sequence)]
+
+
+def get_labels(sequence: Sequence[str]) -> list[list[str | None]]:
+    """[n + 1, n + 1] from DEPS cells: `labels[d][h]` is the relation, or `None`.
+
+    Empty nodes are not tokens, so edges to and from them are left out. Of two relations to one head, the last stays.
+    """
+    labels: list[list[str | None]] = [[None] * (len(sequence) + 1) for _ in range(len(sequence) + 1)]
+    for word, cell in enumerate(sequence, 1):
+        for head, label in relations_in(cell):
+            if '.' not in head:
+                if _head(head) not in range(len(labels)):
+                    raise ValueError(f'the head in {cell!r} is not a number from 0 to {len(sequence)}')
+                labels[word][int(head)] = label
+    return labels
+
+
+def relations_in(cell: str) -> Iterator[tuple[str, str]]:
+    for item in cell.split('|') if cell != '_' else ():
+        # A relation may hold colons itself, as `obl:in` does.
+        head, colon, label = item.partition(':')
+        if not colon:
+            raise ValueError(f'expected head:relation, found {item!r}')
+        yield head, label
+
+
+def build_relations(chart: Sequence[Sequence[str | None]]) -> list[str]:
+    """A DEPS cell for each row of a chart. `build_relations(get_labels(cells)[1:])` gives the cells back."""
+    return ['|'.join(f'{head}:{label}' for head, label in enumerate(row) if label is not None) or '_' for row in chart]
+
+
+def isprojective(sequence: Sequence[int]) -> bool:
+    """Whether no two arcs cross and no arc passes over its head's own head. A head of -1 is unknown."""
+    heads = [-1, *map(int, sequence)]
+    spans = []
+    for word, head in enumerate(heads):
+        if head >= 0:
+            left, right = min(word, head), max(word, head)
+            if head < len(heads) and head != word and left <= heads[head] <= right:
+                return False
+            spans.append((left, -right))
+    open_rights: list[int] = []
+    for left, negated_right in sorted(spans):
+        while open_rights and open_rights[-1] <= left:
+            open_rights.pop()
+        if open_rights and open_rights[-1] < -negated_right:
+            return False
+        open_rights.append(-negated_right)
+    return True
+
+
+def istree(sequence: Sequence[int], proj: bool = False, multiroot: bool = False) -> bool:
+    """Whether every word reaches the root, through one root word unless `multiroot`, and projectively if `proj`."""
+    heads = [int(head) for head in sequence]
+    dependents: list[list[int]] = [[] for _ in range(len(heads) + 1)]
+    for word, head in enumerate(heads, 1):
+        if not 0 <= head <= len(heads):
+            return False
+        dependents[head].append(word)
+    reached = list(dependents[0])
+    for word in reached:
+        reached += dependents[word]
+    rooted = len(dependents[0]) == 1 or (multiroot and len(dependents[0]) > 1)
+    return rooted and len(reached) == len(heads) and (not proj or isprojective(heads))

@@ -1,0 +1,144 @@
+"""The base class of formats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from bucketdata.errors import StateError
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.vocab import vocab_from_state, vocab_state
+
+if TYPE_CHECKING:
+    from bucketdata.formats.sentence import Sentence
+
+Slot = RawField | Iterable[RawField | None] | None
+STATE_FORMAT = 1
+
+
+def fields_in(slot: Any) -> list[RawField]:
+    if slot is None:
+        return []
+    return [field for field in slot if field is not None] if isinstance(slot, Iterable) else [slot]
+
+
+class Transform:
+    """A format, with fields bound to its slots.
+
+    A subclass lists its slots' names in `fields`, has an attribute for each that holds a field, a tuple of fields or
+    `None`, says which are inputs (`src`) and targets (`tgt`), and implements `load`.
+    """
+
+    fields: list[str] = []
+    training = True
+
+    def __init__(self) -> None:
+        self.training = True
+
+    def __repr__(self) -> str:
+        lines = [f'  {name}={slot!r},\n' for name, slot in zip(self.fields, self, strict=True) if slot is not None]
+        return f'{type(self).__name__}(\n{"".join(lines)})' if lines else f'{type(self).__name__}()'
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    def __getitem__(self, index: int) -> Any:
+        return getattr(self, self.fields[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, name) for name in self.fields)
+
+    def __call__(self, sentences: Iterable[Sentence]) -> list[Sentence]:
+        """Numericalise sentences one by one."""
+        fields = self.flattened_fields
+        return [sentence.numericalize(fields) for sentence in sentences]
+
+    @property
+    def src(self) -> tuple[Any, ...]:
+        """The slots that a model reads."""
+        raise NotImplementedError(f'{type(self).__name__} must define src, the tuple of its input slots.')
+
+    @property
+    def tgt(self) -> tuple[Any, ...]:
+        """The slots that a model predicts."""
+        raise NotImplementedError(f'{type(self).__name__} must define tgt, the tuple of its target slots.')
+
+    @property
+    def flattened_fields(self) -> list[RawField]:
+        """The active fields, in the order in which a batch unpacks. Targets are active in training mode only."""
+        return self._fields(self.training)
+
+    def load(self, data: Any, **kwargs: Any) -> Iterable[Sentence]:
+        """The sentences of `data`. Unknown keywords must be accepted."""
+        raise NotImplementedError(f'{type(self).__name__} must define load(data, **kwargs), which yields sentences.')
+
+    def train(self, training: bool = True) -> None:
+        """Include targets in batches."""
+        self.training = training
+
+    def eval(self) -> None:
+        """Leave targets out of batches."""
+        self.train(False)
+
+    def append(self, field: RawField) -> None:
+        """Add a slot for a prediction, such as probabilities. It is neither numericalised nor unpacked."""
+        if field.name not in self.fields:
+            self.fields = [*self.fields, field.name]
+        setattr(self, field.name, field)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The vocabularies, and what loading recorded (such as a tree's root label), as plain data."""
+        vocabs: dict[str, Any] = {}
+        owners: dict[int, str] = {}
+        for field in self._all_fields():
+            if hasattr(field, 'vocab'):
+                owner = owners.setdefault(id(field.vocab), field.name)
+                vocabs[field.name] = vocab_state(field.vocab) if owner == field.name else {'shared_with': owner}
+        attributes = {
+            name: value
+            for name, value in self._attributes().items()
+            if type(value) in (str, int, float, bool) and not name.startswith('_') and name != 'cache_key'
+        }
+        return {'format': STATE_FORMAT, 'vocabs': vocabs, 'attributes': attributes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore `state_dict()` into a transform with fields of the same names."""
+        fields = {field.name: field for field in self._all_fields() if isinstance(field, Field)}
+        try:
+            if state['format'] != STATE_FORMAT:
+                raise StateError(
+                    f'The transform state has format {state["format"]!r}, and this release reads format '
+                    f'{STATE_FORMAT}. Upgrade bucketdata.'
+                )
+            vocabs: dict[str, Any] = {}
+            for name, saved in state['vocabs'].items():
+                vocabs[name] = vocabs[saved['shared_with']] if 'shared_with' in saved else vocab_from_state(saved)
+            attributes = dict(state['attributes'])
+        except (KeyError, TypeError) as error:
+            raise StateError(f'This is not what transform.state_dict() returns: {error!r}.') from error
+        needed = {name for name, field in fields.items() if field.use_vocab and not hasattr(field, 'vocab')}
+        if not needed <= vocabs.keys() <= fields.keys():
+            raise StateError(
+                f'The state has vocabularies for {sorted(vocabs)}, but the transform has the fields {sorted(fields)}. '
+                'Make the transform as it was when the state was saved.'
+            )
+        for name, vocab in vocabs.items():
+            fields[name].vocab = vocab
+        vars(self).update(attributes)
+
+    def _fields(self, training: bool) -> list[RawField]:
+        inputs, targets = ({id(f) for slot in slots for f in fields_in(slot)} for slots in (self.src, self.tgt))
+        active = inputs | targets if training else inputs - targets
+        return [field for field in self._all_fields() if id(field) in active]
+
+    def _all_fields(self) -> list[RawField]:
+        return [field for slot in self for field in fields_in(slot)]
+
+    def _slots(self) -> dict[str, int]:
+        """Each field's name, and the position of its slot."""
+        slots = enumerate(map(self.__getattribute__, self.fields))
+        return {field.name: position for position, slot in slots if slot is not None for field in fields_in(slot)}
+
+    def _attributes(self) -> dict[str, Any]:
+        """What this instance holds besides its slots and its mode."""
+        return {name: value for name, value in vars(self).items() if name not in (*self.fields, 'fields', 'training')}

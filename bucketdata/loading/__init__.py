@@ -1,0 +1,1 @@
+"""Batches, loaders, prefetching, device transfer and profiling."""

@@ -1,0 +1,1 @@
+"""Buckets and epoch plans. Knows sizes only."""
