@@ -17,5 +17,56 @@ from bucketdata.formats.tree import Tree
 from bucketdata.loading.batch import Batch, collate_fn
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.prefetch import PrefetchDataLoader, PrefetchGenerator
+from bucketdata.loading.profiling import profile_dataloader
+from bucketdata.loading.tuning import find_optimal_num_workers, optimize_dataloader
+from bucketdata.pipeline.mixture import Mixture
+from bucketdata.pipeline.ops import BatchOp, Filter, LengthFilter, SentenceOp, Sometimes, WordDropout
+from bucketdata.pipeline.pipeline import Pipeline
+from bucketdata.pipeline.schedules import EpochSchedule, RepeatSchedule
+from bucketdata.records import BinaryDataset
 from bucketdata.sampling.kmeans import kmeans
 from bucketdata.sampling.sampler import Sampler
+
+__all__ = [
+    'Arrow',
+    'Batch',
+    'BatchOp',
+    'BinaryDataset',
+    'BucketDataError',
+    'CacheError',
+    'ChartField',
+    'CoNLL',
+    'Columns',
+    'DataLoader',
+    'Dataset',
+    'Embedding',
+    'EpochSchedule',
+    'Field',
+    'Filter',
+    'FormatError',
+    'JSONLines',
+    'LengthFilter',
+    'Mixture',
+    'Pipeline',
+    'PrefetchDataLoader',
+    'PrefetchGenerator',
+    'RawField',
+    'RepeatSchedule',
+    'Sampler',
+    'Sentence',
+    'SentenceOp',
+    'Sometimes',
+    'StateError',
+    'SubwordField',
+    'Transform',
+    'TransformerTokenizer',
+    'Tree',
+    'Vocab',
+    'WordDropout',
+    'collate_fn',
+    'find_optimal_num_workers',
+    'kmeans',
+    'optimize_dataloader',
+    'per_token',
+    'profile_dataloader',
+]

@@ -16,6 +16,7 @@ import torch
 from bucketdata import writing
 from bucketdata.cache.workers import Executor, Workers
 from bucketdata.checks import whole_number
+from bucketdata.columns.arrays import Array
 from bucketdata.corpora.load_inputs import keywords_of
 from bucketdata.corpora.numericalizer import Numericalizer
 from bucketdata.corpora.opening import open_corpus
@@ -29,7 +30,6 @@ from bucketdata.loading.options import BuildOptions
 from bucketdata.loading.table import CorpusTable
 from bucketdata.plain import PlainCodec
 from bucketdata.portable import Portable
-from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.sampler import Sampler
 
 _OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle')
@@ -136,14 +136,13 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
     def buckets(self) -> dict[float, list[int]]:
         """Each bucket's mean size, and its sentences' positions."""
         table, options = self._built()
-        return {mean: members.tolist() for mean, members in bucket_by_size(table.sizes, options.n_buckets).items()}
+        return {mean: members.tolist() for mean, members in options.buckets(table).items()}
 
     @cached_property
     def loader(self) -> DataLoader:
         """The loader of the latest `build`."""
         table, options = self._built()
-        sampler = Sampler(bucket_by_size(table.sizes, options.n_buckets), **options.for_sampler(table))
-        return options.make_loader(table, sampler)
+        return options.make_loader(table, self._make_sampler(table, options))
 
     def build(
         self,
@@ -224,6 +223,9 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         return CorpusTable(
             self._numericalizer, self.max_len, options.size_by, options.pad_to_multiple_of, options.chunk_size
         )
+
+    def _make_sampler(self, table: CorpusTable, options: BuildOptions, kept: Array | None = None) -> Sampler:
+        return Sampler(options.buckets(table, kept), **options.for_sampler(table))._over(table.checksum)
 
     def _built(self) -> tuple[CorpusTable, BuildOptions]:
         if self._table is None or self._options is None:

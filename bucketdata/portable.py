@@ -11,12 +11,10 @@ _state = threading.local()
 class Portable:
     """If the standard pickler refuses this object's `transform`, the whole object travels through dill."""
 
-    transform: Any
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not getattr(_state, 'in_dill', False):
             try:
-                pickle.dumps(self.transform)
+                pickle.dumps(vars(self)['transform'])
             except (pickle.PicklingError, AttributeError, TypeError):
                 import dill
 

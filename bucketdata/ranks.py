@@ -52,7 +52,7 @@ def exchange(topic: str, value: Any) -> list[Any]:
     This goes through the group's key-value store, not a collective: a late rank cannot crash NCCL, and no
     device need be chosen yet.
     """
-    store = dist.distributed_c10d._get_default_store()
+    store: Any = dist.distributed_c10d._get_default_store()
     limit = float(os.environ.get('BUCKETDATA_RANK_TIMEOUT', min(_DEFAULT_TIMEOUT, store.timeout.total_seconds())))
     prefix = announce(topic, value)
     keys = [f'{prefix}/{rank}' for rank in range(group_size())]

@@ -74,7 +74,9 @@ def intern_slices(text: bytes, starts: Array, stops: Array) -> tuple[Array, Stri
     bounds = np.empty(2 * len(starts), np.int32)
     bounds[0::2], bounds[1::2] = starts, stops
     slices = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(text)])
-    even = pa.Array.from_buffers(pa.int32(), len(starts), [None, pa.py_buffer(np.arange(0, len(bounds), 2, np.int32))])
+    even = pa.Array.from_buffers(
+        pa.int32(), len(starts), [None, pa.py_buffer(np.arange(0, len(bounds), 2, dtype=np.int32))]
+    )
     encoded = pc.dictionary_encode(pc.take(slices, even, boundscheck=False))
     types = Strings.from_arrow(encoded.dictionary)
     return dictionary_ids(encoded).astype(narrowest(0, len(types))), types

@@ -135,7 +135,7 @@ class Numericalizer:
     def _encode(self, field: Field, chunk_size: int, stage: Stage | None) -> Part:
         remarks = self.corpus.audit(field)
         column = self._by_type(field, 'preprocess', 'transform')
-        spool = Spool(stage and stage.path)
+        spool = Spool(stage.path if stage else None)
         with self._locating_errors(field, column):
             with tally_unseen() as unseen:
                 meta = None if column is None else by_type.encode(field, column, spool)
@@ -152,7 +152,7 @@ class Numericalizer:
     def _encode_sentences(
         self, field: Field, chunk_size: int, stage: Stage | None, spool: Spool
     ) -> tuple[dict[str, Any], list[Any]]:
-        job, tasks = self._tasks(field, chunk_size, stage and self._codec, by_hook=self.hooks('numericalize'))
+        job, tasks = self._tasks(field, chunk_size, self._codec if stage else None, by_hook=self.hooks('numericalize'))
         label, total = f'Numericalising {field.name}', -(-len(self.corpus) // chunk_size)
         if stage is None:
             parts = self._workers.map(job.encode, tasks, label, total)

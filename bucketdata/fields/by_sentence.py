@@ -64,7 +64,7 @@ def join(field: Field, parts: Iterable[Part], spool: Spool) -> dict[str, Any]:
                 spool.append({'values': narrow(np.array([field.pad_index]))})
         elif layout != (facts['kind'], facts.get('rank')):
             raise TypeError(
-                f'Field {field.name!r} must give every sentence a tensor with the same number of axes, or none a tensor.'
+                f'Field {field.name!r} must give all sentences tensors with equally many axes, or none a tensor.'
             )
         spool.append(arrays)
         dtypes.update(facts.get('dtypes', ()))

@@ -185,7 +185,7 @@ class Field(RawField):
         padded = filled[0].new_full((len(tensors), *map(max, zip(*shapes, strict=True))), self.pad_index, dtype=dtype)
         for row, tensor in enumerate(tensors):
             if tensor.numel():
-                padded[(row, *map(slice, tensor.shape))] = tensor
+                padded[row][tuple(slice(side) for side in tensor.shape)] = tensor
         return padded
 
     def _shown(self) -> list[str]:

@@ -96,8 +96,8 @@ class CoNLLReader(Reader):
             yield Objection(
                 row,
                 self._word_lines(chunk.excerpt(row).split('\n'))[word],
-                f'expected {expected} from 0 to {chunk.lengths[row]} in {name}, found {shorten(column.cell(row)[word])}. '
-                'Are the columns shifted, or is a line missing?',
+                f'expected {expected} from 0 to {chunk.lengths[row]} in {name}, '
+                f'found {shorten(column.cell(row)[word])}. Are the columns shifted, or is a line missing?',
             )
 
     def render(self, excerpt: str, edits: Mapping[str, Any]) -> str:

@@ -26,6 +26,10 @@ class Node(list[Any]):
         return self._label
 
 
+def is_word(node: Any) -> bool:
+    return not isinstance(node, list)
+
+
 def is_tag(tree: Any) -> bool:
     return len(tree) == 1 and not isinstance(tree[0], list)
 
@@ -35,7 +39,7 @@ def tags_of(tree: Any) -> Iterator[Any]:
     stack = [tree]
     while stack:
         node = stack.pop()
-        if not isinstance(node, list):
+        if is_word(node):
             raise ValueError(f'the word {node!r} needs a tag of its own.')
         if is_tag(node):
             yield node
@@ -50,8 +54,8 @@ def convert(tree: Any, make: Callable[[str, list[Any]], Any]) -> Any:
     while stack:
         node, twin = stack.pop()
         for child in node:
-            twin.append(make(child.label(), []) if isinstance(child, list) else child)
-            if isinstance(child, list):
+            twin.append(child if is_word(child) else make(child.label(), []))
+            if not is_word(child):
                 stack.append((child, twin[-1]))
     return root
 

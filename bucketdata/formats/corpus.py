@@ -57,7 +57,7 @@ class Corpus(ABC):
         """What a field reads, for the key of its layers."""
         return self.transform._slots()[name]
 
-    def forget_types(self) -> None:
+    def forget_types(self) -> None:  # noqa: B027
         """Free what only counting and numericalising use."""
 
     def values(self, name: str, start: int, stop: int) -> Iterator[Any]:

@@ -76,7 +76,7 @@ class Reader(ABC):
         chunk, findings = self.parse(text, wanted)
         chunk.complete = wanted is None
         objections = {objection.row: objection for demand in self.demands for objection in self.audit(chunk, demand)}
-        for row, line, message in sorted(objections.values())[:100]:
+        for row, line, message in sorted(objections.values())[:MAX_FAULTS_PER_CHUNK]:
             findings.faults.append(Fault(self.first_line(chunk, row) + line, message))
         findings.n_faulty += len(objections)
         findings.faults.sort(key=lambda fault: fault.line)

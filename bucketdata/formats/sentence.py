@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, MutableMapping, Sized
 from typing import TYPE_CHECKING, Any
 
@@ -89,13 +90,15 @@ class Sentence:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
 
     def _scratch_copy(self) -> Sentence:
-        """A copy whose assignments reach neither this sentence nor its corpus."""
+        """A copy whose edits reach neither this sentence nor its corpus."""
         scratch = object.__new__(type(self))
-        scratch.__dict__.update(
-            self.__dict__, values=self.values.copy() if hasattr(self.values, 'copy') else self.values
-        )
-        scratch.__dict__['fields'] = {}
+        vars(scratch).update(vars(self), values=copy.deepcopy(self.values), fields={})
         return scratch
+
+    def _may_differ(self, original: Sentence, name: str) -> bool:
+        """Whether this scratch copy's raw value may have been edited."""
+        value, before = getattr(self, name), getattr(original, name)
+        return not (isinstance(value, list | tuple | str) and repr(value) == repr(before))
 
 
 class RowIds(MutableMapping[str, Any]):

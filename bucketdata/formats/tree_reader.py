@@ -14,7 +14,7 @@ from bucketdata.checks import import_extra
 from bucketdata.columns.arrays import narrow
 from bucketdata.columns.text import TextColumn
 from bucketdata.formats.chunk import Chunk, Fault, Findings
-from bucketdata.formats.constituents import Node, binary_spans, convert, is_tag, tags_of
+from bucketdata.formats.constituents import Node, binary_spans, convert, is_tag, is_word, tags_of
 from bucketdata.formats.grid import column_texts
 from bucketdata.formats.reader import (
     MAX_FAULTS_PER_CHUNK,
@@ -54,12 +54,12 @@ def to_brackets(tree: Any) -> str:
         if node is None:
             parts.append(')')
             continue
-        text = str(node.label() if isinstance(node, list) else node)
-        unnamed = not text and (not isinstance(node, list) or is_tag(node))
+        text = str(node if is_word(node) else node.label())
+        unnamed = not text and (is_word(node) or is_tag(node))
         if unnamed or node == [] or any(character in text for character in WHITESPACE):
             raise ValueError(f'{shorten(text)} is empty, or holds whitespace, which brackets cannot express.')
-        parts.append(f' ({escape(text)}' if isinstance(node, list) else f' {escape(text)}')
-        if isinstance(node, list):
+        parts.append(f' {escape(text)}' if is_word(node) else f' ({escape(text)}')
+        if not is_word(node):
             stack += [None, *reversed(node)]
     return ''.join(parts)[1:]
 

@@ -51,9 +51,9 @@ class Cells(Sequence[Any]):
         if not self._is_scratch:
             self.corpus.assigned_slots.add(slot)
 
-    def copy(self) -> Cells:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Cells:
         scratch = copy.copy(self)
-        scratch.assigned, scratch._lent, scratch._is_scratch = dict(self.assigned), {}, True
+        scratch.assigned, scratch._lent, scratch._is_scratch = copy.deepcopy(self.assigned, memo), {}, True
         return scratch
 
     def edits(self) -> dict[int, Any]:
@@ -84,6 +84,9 @@ class RowSentence(Sentence):
             'values': [None if corpus.transform._hides(slot) else corpus.cell(row, slot) for slot in slots],
         }
         return {**vars(self), 'values': list(self.values), '_origin': origin}
+
+    def _may_differ(self, original: Sentence, name: str) -> bool:
+        return self.maps[name] in self.values.edits()
 
     def _raw_length(self) -> int:
         _, chunk, local = self.values.corpus.place(self.values.row)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from bucketdata.checks import whole_number
+from bucketdata.columns.arrays import Array
 from bucketdata.corpora.field_keys import vocab_digest
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.table import Table
 from bucketdata.loading.tensors import default_device
 from bucketdata.ranks import group_size, require_agreement, resolve_rank
+from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.sampler import Sampler
 from bucketdata.sampling.settings import PlanSettings
 
@@ -65,12 +67,17 @@ class BuildOptions:
         rank, world_size = resolve_rank(self.distributed, self.rank, self.world_size)
         return replace(self, rank=rank, world_size=world_size)
 
+    def buckets(self, table: Table, kept: Array | None = None) -> dict[float, Array]:
+        """The buckets of a table's sentences, or of the `kept` ones."""
+        if kept is None:
+            return bucket_by_size(table.sizes, self.n_buckets)
+        return {mean: kept[members] for mean, members in bucket_by_size(table.sizes[kept], self.n_buckets).items()}
+
     def for_sampler(self, table: Table) -> dict[str, Any]:
         names = ('batch_size', 'distributed', 'rank', 'world_size', *_PLANNING)
         return {'sizes': table.sizes, 'lens': table.lens, **{name: getattr(self, name) for name in names}}
 
     def make_loader(self, table: Table, sampler: Sampler, **kwargs: Any) -> DataLoader:
-        sampler._checksum = table.checksum
         return DataLoader(
             table.transform,
             dataset=table,

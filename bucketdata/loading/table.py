@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 # A padded, narrow array and the type that it stands for.
 Padded = tuple[Array, np.dtype[Any]]
+_IDS_PER_COUNT = 1 << 22
 _LIVE: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
 
 
@@ -90,6 +91,10 @@ class Table(Portable, ABC):
     @abstractmethod
     def padded(self, names: Sequence[str], indices: Array, extra: int) -> dict[str, Padded]:
         """Those of the fields that are tensors, with `extra` padding beyond the longest row."""
+
+    @abstractmethod
+    def id_counts(self, name: str, size: int) -> Array:
+        """How often each of a field's `size` ids occurs."""
 
     @abstractmethod
     def checksum(self) -> str: ...
@@ -185,6 +190,12 @@ class CorpusTable(Table):
     def padded(self, names: Sequence[str], indices: Array, extra: int) -> dict[str, Padded]:
         gather, columns = Gather(self._rows_of(indices), extra), self._columns
         return {name: (columns[name].pad(gather), columns[name].dtype) for name in names if name in columns}
+
+    def id_counts(self, name: str, size: int) -> Array:
+        ids, counts = self._stored(name).arrays['values'][1:], np.zeros(size, np.int64)
+        for start in range(0, len(ids), _IDS_PER_COUNT):
+            counts += np.bincount(ids[start : start + _IDS_PER_COUNT], minlength=size)
+        return counts
 
     def checksum(self) -> str:
         return self.corpus.checksum()

@@ -54,7 +54,7 @@ def cut_further(cuts: Array, costs: Array, count: int, world_size: int) -> Array
     rows, parts = np.diff(cuts), np.ones(len(costs), np.int64)
     missing = count - len(costs)
     # To complete one step, share the cheapest batches among its ranks, so that no other step is unbalanced.
-    cheapest = np.argsort(costs, kind='stable')[: world_size - missing] if missing < world_size else []
+    cheapest = np.argsort(costs, kind='stable')[: max(world_size - missing, 0)].tolist()
     for candidates in (cheapest, range(len(costs))):
         heap = [(-costs[i] / parts[i], i) for i in candidates if parts[i] < rows[i]] if missing else []
         heapq.heapify(heap)

@@ -44,6 +44,12 @@ class Plan:
     def select(self, steps: slice | Array) -> Plan:
         return Plan(self.indices, self.starts[steps], self.stops[steps], self.repeats[steps])
 
+    def compacted(self) -> Plan:
+        """The same batches in the same order, with only the last step incomplete."""
+        filled, world = self.stops > self.starts, self.starts.shape[1]
+        arrays = (np.pad(a[filled], (0, -int(filled.sum()) % world)) for a in (self.starts, self.stops, self.repeats))
+        return Plan(self.indices, *(array.reshape(-1, world) for array in arrays))
+
     def members(self) -> Array:
         """The sentences of all steps, without filler."""
         own = ~self.repeats

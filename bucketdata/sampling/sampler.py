@@ -139,6 +139,11 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         sampler._ranks, sampler._current = list(range(self.world_size)), None
         return sampler
 
+    def _over(self, checksum: Callable[[], str]) -> Sampler:
+        """Make states depend on the data's content too, and not on its sizes alone."""
+        self._checksum = checksum
+        return self
+
     def _read_buckets(self, buckets: Mapping[float, Sequence[int] | Array], sizes: Any) -> None:
         filled = {mean: np.asarray(members, np.int64) for mean, members in buckets.items() if len(members)}
         self._means = [float(mean) for mean in filled]
@@ -171,6 +176,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     @cached_property
     def _data(self) -> dict[str, Any]:
+        return self._describe_data()
+
+    def _describe_data(self) -> dict[str, Any]:
         """What a state must match."""
         digest = hashlib.sha256()
         for array in (self._bounds, self._indices, self._sizes[self._indices]):

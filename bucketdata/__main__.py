@@ -1,0 +1,5 @@
+import sys
+
+from bucketdata.cli.main import main
+
+sys.exit(main())

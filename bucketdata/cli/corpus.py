@@ -1,0 +1,83 @@
+"""The arguments that say what a corpus is and how to read it."""
+
+import argparse
+import ast
+from pathlib import Path
+from typing import Any
+
+from bucketdata.corpora.load_inputs import keywords_of
+from bucketdata.fields.field import RawField
+from bucketdata.formats.arrow import Arrow, ArrowReader
+from bucketdata.formats.columnar import ColumnarTransform
+from bucketdata.formats.columns import Columns, ColumnsReader
+from bucketdata.formats.conll import CoNLL
+from bucketdata.formats.conll_reader import CoNLLReader
+from bucketdata.formats.jsonl import JSONLines, JSONLinesReader
+from bucketdata.formats.paths import find_files
+from bucketdata.formats.transform import Slot, Transform
+from bucketdata.formats.tree import Tree
+from bucketdata.formats.tree_reader import TreeReader
+from bucketdata.streams import open_text
+
+_SUFFIXES = {
+    'conll': CoNLLReader.suffixes,
+    'columns': ColumnsReader.suffixes,
+    'tree': TreeReader.suffixes,
+    'jsonl': JSONLinesReader.suffixes,
+    'arrow': ArrowReader.suffixes,
+}
+
+
+def add_corpus_arguments(parser: argparse.ArgumentParser, words: bool = False) -> None:
+    parser.add_argument('--format', choices=_SUFFIXES, help="default: told from the file's name and first lines")
+    parser.add_argument('--encoding', help='default: UTF-8, or what a byte-order mark says')
+    parser.add_argument(
+        '--option', action='append', default=[], metavar='NAME=VALUE', help='a reader option, such as proj=True'
+    )
+    if words:
+        parser.add_argument('--column', help="the words' column: a position for columns, a key for jsonl and arrow")
+
+
+def reader_options(args: argparse.Namespace, transform: Transform) -> dict[str, Any]:
+    options: dict[str, Any] = {'encoding': args.encoding} if args.encoding else {}
+    known, takes_any = keywords_of(transform)
+    for option in args.option:
+        name, equals, text = option.partition('=')
+        if not equals or not (takes_any or name in known):
+            raise ValueError(f'--option takes NAME=VALUE with a name from {sorted(known)}, got {option!r}.')
+        try:
+            options[name] = ast.literal_eval(text.capitalize() if text in ('true', 'false') else text)
+        except (ValueError, SyntaxError):
+            options[name] = text
+    return options
+
+
+def make_transform(
+    args: argparse.Namespace, data: str, words: Slot = None, heads: RawField | None = None
+) -> ColumnarTransform:
+    kind, column = args.format or _guess_format(data, args.encoding or 'utf-8'), getattr(args, 'column', None)
+    if kind == 'conll':
+        return CoNLL(FORM=words, HEAD=heads)
+    if kind == 'tree':
+        return Tree(words)
+    if kind == 'columns':
+        return Columns({int(column or 0): words})
+    return (JSONLines if kind == 'jsonl' else Arrow)({column or 'tokens': words})
+
+
+def _guess_format(data: str, encoding: str) -> str:
+    path: Path = (find_files(data, [suffix for suffixes in _SUFFIXES.values() for suffix in suffixes]) or [])[0]
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    kinds = [kind for kind, known in _SUFFIXES.items() if suffixes.intersection(known)]
+    if len(kinds) == 1:
+        return kinds[0]
+    with open_text(path, encoding) as stream:
+        lines = [line for line in stream.read(1 << 16).splitlines() if line.strip() and not line.startswith(b'#')]
+    first = lines[0].strip() if lines else b''
+    if not first or (first[:1].isdigit() and first.count(b'\t') >= 7):
+        return 'conll'
+    if not kinds and first[:1] in b'({':
+        return 'tree' if first[:1] == b'(' else 'jsonl'
+    # Sentences differ in length, and the lines of a table do not.
+    is_table = len({len(line.split()) for line in lines[:-1] if not line.startswith(b'-DOCSTART-')}) == 1
+    return 'columns' if kinds or b'\t' in first or (is_table and len(lines) > 20) else 'conll'

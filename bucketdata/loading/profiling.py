@@ -1,0 +1,128 @@
+"""Measures where a loader's time goes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from bucketdata.checks import whole_number
+from bucketdata.loading.batch import Batch
+from bucketdata.loading.prefetch import PrefetchDataLoader, release
+from bucketdata.loading.tensors import default_device, move
+from bucketdata.sampling.sampler import Sampler
+
+# Data holds training back once it takes this share of a step.
+_BOTTLENECK = 0.1
+
+
+@dataclass(frozen=True)
+class LoaderProfile:
+    """Times are in seconds. The first batch, for which workers start, counts in `startup_time` alone."""
+
+    num_batches: int
+    startup_time: float
+    total_time: float
+    avg_batch_time: float
+    avg_data_time: float
+    avg_transfer_time: float
+    batches_per_sec: float
+    data_loading_ratio: float
+    transfer_ratio: float
+    tokens_per_sec: float | None = None
+    padding: float | None = None
+    avg_step_time: float | None = None
+    data_is_bottleneck: bool | None = None
+
+    def __str__(self) -> str:
+        rows = {
+            'start-up': f'{1e3 * self.startup_time:.2f} ms',
+            'batches': f'{self.num_batches} in {self.total_time:.3f} s, {self.batches_per_sec:,.1f} a second',
+            'waiting for data': f'{1e3 * self.avg_data_time:.3f} ms a batch, {self.data_loading_ratio:.1%}',
+            'transfer': f'{1e3 * self.avg_transfer_time:.3f} ms a batch, {self.transfer_ratio:.1%}',
+        }
+        if self.tokens_per_sec is not None:
+            rows['tokens'] = f'{self.tokens_per_sec:,.0f} a second, {self.padding:.1%} padding'
+        if self.avg_step_time is not None:
+            verdict = 'data is the bottleneck' if self.data_is_bottleneck else 'data is not the bottleneck'
+            rows['step'] = f'{1e3 * self.avg_step_time:.3f} ms a batch: {verdict}'
+        return '\n'.join(f'{name:<18}{value}' for name, value in rows.items())
+
+
+def profile_dataloader(
+    loader: Iterable[Any],
+    num_batches: int = 10,
+    device: torch.device | str | int | None = None,
+    *,
+    step: Callable[[Any], object] | None = None,
+) -> LoaderProfile:
+    """Time `num_batches` batches of any loader, and their transfer to `device`, leaving its position as it was.
+
+    Given the training `step`, which is called with each batch, the result says whether data is the bottleneck.
+    """
+    num_batches, target = whole_number('num_batches', num_batches), default_device(device)
+    samples: list[list[float]] = []
+    with undisturbed(loader):
+        clock = time.perf_counter()
+        source = iter(loader)
+        try:
+            for batch in islice(source, num_batches + 1):
+                marks = [clock, time.perf_counter()]
+                batch = move(batch, target)
+                marks.append(_synchronized(target))
+                if step is not None:
+                    step(batch)
+                marks.append(_synchronized(target))
+                size = [batch._host_lens().sum(), len(batch) * batch._width] if isinstance(batch, Batch) else [0, 0]
+                samples.append([marks[1] - marks[0], marks[2] - marks[1], marks[3] - marks[2], *map(float, size)])
+                clock = time.perf_counter()
+        finally:
+            if source is not loader:
+                release(source)
+    if not samples:
+        raise ValueError('The loader gave no batches to profile.')
+    steady = samples[1:] or samples
+    data, transfer, stepping, tokens, padded = map(sum, zip(*steady, strict=True))
+    total, count = data + transfer + stepping, len(steady)
+    return LoaderProfile(
+        num_batches=count,
+        startup_time=samples[0][0],
+        total_time=total,
+        avg_batch_time=total / count,
+        avg_data_time=data / count,
+        avg_transfer_time=transfer / count,
+        batches_per_sec=count / total,
+        data_loading_ratio=data / total,
+        transfer_ratio=transfer / total,
+        tokens_per_sec=tokens / total if padded else None,
+        padding=1 - tokens / padded if padded else None,
+        avg_step_time=None if step is None else stepping / count,
+        data_is_bottleneck=None if step is None else (data + transfer) / total > _BOTTLENECK,
+    )
+
+
+@contextmanager
+def undisturbed(loader: Any) -> Iterator[None]:
+    """Put back whatever decides a loader's next pass."""
+    while isinstance(loader, PrefetchDataLoader):
+        loader = loader.loader
+    sampler = loader if isinstance(loader, Sampler) else getattr(loader, 'batch_sampler', None)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for owner in (loader, getattr(loader, 'sampler', None)):
+            if isinstance(generator := getattr(owner, 'generator', None), torch.Generator):
+                stack.callback(generator.set_state, generator.get_state())
+        if isinstance(sampler, Sampler):
+            stack.enter_context(sampler._undisturbed())
+        yield
+
+
+def _synchronized(device: torch.device) -> float:
+    if device.type == 'cuda':
+        torch.cuda.current_stream(device).synchronize()
+    return time.perf_counter()

@@ -1,0 +1,1 @@
+"""Whole training recipes: mixed corpora, schedules and ops, on the plan, sampler and loader of `Dataset`."""

@@ -1,0 +1,73 @@
+"""A sampler whose epochs each draw a quota from every corpus."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bucketdata.columns.arrays import Array
+from bucketdata.sampling.plan import Plan, seeded
+from bucketdata.sampling.sampler import Sampler
+from bucketdata.sampling.settings import PlanSettings
+
+_CYCLE = 0xC7C1E
+
+
+class MixedSampler(Sampler):
+    """Corpus `c` is `members[c]`, whose indices lie below those of the next. `pattern` lists corpus numbers."""
+
+    def __init__(
+        self,
+        buckets: Mapping[float, Array],
+        members: Sequence[Array],
+        quotas: Sequence[int],
+        pattern: Sequence[int] | None,
+        **options: Any,
+    ) -> None:
+        super().__init__(buckets, **options)
+        self._members, self._quotas, self._pattern = members, list(quotas), pattern and list(pattern)
+        self._latest: tuple[Any, Plan] | None = None
+
+    def __len__(self) -> int:
+        """The batches of the pass in progress, or else of the next. Epochs hold other sentences, so this may vary."""
+        in_progress = self._current is not None and self._current.open
+        epoch = self._current.position.epoch if self._current and in_progress else self.epoch
+        return self._count(self._plan(self._settings, epoch))
+
+    def _describe_data(self) -> dict[str, Any]:
+        return {**super()._describe_data(), 'quotas': self._quotas, 'pattern': self._pattern}
+
+    def _lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
+        if self._latest is None or self._latest[0] != (settings, epoch, lap):
+            drawn = [self._draw(number, settings, epoch + lap) for number in range(len(self._members))]
+            self._latest = (settings, epoch, lap), self._arrange(drawn, settings, (epoch, 0, lap), fill=True)
+        return self._latest[1]
+
+    def _replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
+        drawn = [indices[np.isin(indices, members)] for members in self._members]
+        return self._arrange(drawn, settings, (epoch, leg, 0), fill=False)
+
+    def _draw(self, number: int, settings: PlanSettings, epoch: int) -> Array:
+        """The next stretch of one fixed cycle, so that nothing repeats before all has come, from any first epoch."""
+        members, quota = self._members[number], self._quotas[number]
+        cycle = seeded(settings.seed, _CYCLE, number).permutation(members) if settings.shuffle else members
+        drawn: Array = cycle[((epoch - 1) * quota + np.arange(quota)) % max(len(cycle), 1)]
+        return drawn
+
+    def _arrange(self, drawn: list[Array], settings: PlanSettings, key: tuple[int, ...], fill: bool) -> Plan:
+        if not self._pattern:
+            return self._lay_out(np.concatenate(drawn), settings).draw(*key)
+        turns = Counter(self._pattern)
+        layouts = [self._lay_out(indices, settings) for indices in drawn]
+        rounds = max(-(-len(layouts[number].starts) // count) for number, count in turns.items())
+        if fill:
+            # To keep both the pattern and the proportions, a corpus that would run out gets smaller batches.
+            layouts = [self._lay_out(indices, settings, rounds * turns[n]) for n, indices in enumerate(drawn)]
+        plans = [layout.draw(*key, number) for number, layout in enumerate(layouts)]
+        corpus_at = np.tile(self._pattern, rounds)
+        places = np.concatenate([np.flatnonzero(corpus_at == number)[: len(plan)] for number, plan in enumerate(plans)])
+        plan = Plan.join(plans).select(np.argsort(places))
+        return plan if settings.even else plan.compacted()

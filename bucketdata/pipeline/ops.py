@@ -1,0 +1,203 @@
+"""Ops: filters, which act before planning, and sentence and batch ops, which act on each batch."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from bucketdata.checks import whole_number
+from bucketdata.columns.arrays import Array
+from bucketdata.fields.field import Field, RawField
+from bucketdata.formats.sentence import Sentence
+from bucketdata.loading.batch import Batch
+from bucketdata.loading.table import Selection, Table
+
+MODES = ('train', 'eval', 'test', 'infer')
+Names = str | Iterable[str] | None
+
+
+class Scope:
+    """Some names, or with a leading '!' all but some."""
+
+    def __init__(self, what: str, names: Names) -> None:
+        given = [] if names is None else [names] if isinstance(names, str) else list(names)
+        self.names = {name.removeprefix('!') for name in given}
+        self.excludes = names is None or any(name.startswith('!') for name in given)
+        if self.excludes and not all(name.startswith('!') for name in given):
+            raise ValueError(f"{what} must name either what to include or, with '!', what to exclude; got {given}.")
+
+    def __contains__(self, name: str | None) -> bool:
+        return (name in self.names) != self.excludes
+
+
+class Op:
+    def __init__(self, fn: Callable[..., Any] | None = None, *, mode: Names = None, ds_id: Names = None) -> None:
+        self.fn, self.mode, self.ds_id = fn, Scope('mode', mode), Scope('ds_id', ds_id)
+        if unknown := self.mode.names.difference(MODES):
+            raise ValueError(f'Unknown mode {min(unknown)!r}. The modes are {list(MODES)}.')
+        self._takes_generator = fn is not None and _takes_two(fn)
+
+    def __repr__(self) -> str:
+        return f'{type(self).__name__}({"" if self.fn is None else getattr(self.fn, "__name__", self.fn)})'
+
+    def _check(self, fields: list[RawField]) -> None:
+        """Raise if this op cannot work on data with these fields."""
+
+    def _call(self, item: Any, generator: torch.Generator | None) -> Any:
+        if self.fn is None:
+            raise NotImplementedError(f'{type(self).__name__} needs a function, or a __call__ method of its own.')
+        return self.fn(item, generator) if self._takes_generator else self.fn(item)
+
+
+class Filter(Op):
+    """Keeps the sentences for which `fn(sentence)` is true. It runs before planning, and must agree on all ranks.
+
+    Like every op, it can be limited to some `mode` and `ds_id`: a name or several, where '!name' excludes.
+    """
+
+    def __call__(self, sentence: Sentence) -> bool:
+        return bool(self._call(sentence, None))
+
+    def _keeps(self, table: Table, indices: Array) -> Array:
+        return np.array([self(table.sentence(index)) for index in indices.tolist()], bool)
+
+
+class SentenceOp(Op):
+    """`fn(sentence)` or `fn(sentence, generator)` assigns raw values to a copy of each sentence, keeping its length."""
+
+    def __call__(self, sentence: Sentence, generator: torch.Generator) -> None:
+        result = self._call(sentence, generator)
+        if result is not None and result is not sentence:
+            raise TypeError(
+                f'{self!r} returned a {type(result).__name__}. Assign to the sentence: sentence.words = ...'
+            )
+
+
+class BatchOp(Op):
+    """`fn(batch)` or `fn(batch, generator)` edits `batch.fields` on the CPU, or returns another batch."""
+
+    def __call__(self, batch: Any, generator: torch.Generator) -> Any:
+        return self._call(batch, generator)
+
+
+class LengthFilter(Filter):
+    """Keeps sentences with `min_len <= len(sentence) < max_len`, counting `bos` and `eos` as `Dataset` does."""
+
+    def __init__(
+        self, *, min_len: int = 0, max_len: int | None = None, mode: Names = None, ds_id: Names = None
+    ) -> None:
+        super().__init__(mode=mode, ds_id=ds_id)
+        self.min_len = whole_number('min_len', min_len, 0)
+        self.max_len = np.inf if max_len is None else whole_number('max_len', max_len, self.min_len + 1)
+
+    def __repr__(self) -> str:
+        return f'LengthFilter(min_len={self.min_len}, max_len={self.max_len})'
+
+    def __call__(self, sentence: Sentence) -> bool:
+        return self.min_len <= len(sentence) < self.max_len
+
+    def _keeps(self, table: Table, indices: Array) -> Array:
+        lens = table.lens[indices].astype(np.int64)
+        return (self.min_len <= lens) & (lens < self.max_len)
+
+
+class WordDropout(BatchOp):
+    """Replaces words with the field's `unk`, in training unless `mode` says otherwise.
+
+    A word is dropped with probability `p`, or with `alpha / (alpha + its count in the data)`.
+    """
+
+    def __init__(
+        self,
+        field: Field,
+        p: float | None = None,
+        *,
+        alpha: float | None = None,
+        mode: Names = 'train',
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(mode=mode, ds_id=ds_id)
+        if not isinstance(field, Field) or field.unk is None:
+            raise ValueError(f'WordDropout needs a Field that has an unk token, got {field!r}.')
+        if (p is None) == (alpha is None) or not 0 <= (p or 0) <= 1 or (alpha is not None and not alpha > 0):
+            raise ValueError(f'Give either p, from 0 to 1, or alpha, above 0; got {p=}, {alpha=}.')
+        self.field, self.p, self.alpha = field, p or 0.0, alpha
+        self._chances: dict[str, torch.Tensor] = {}
+
+    def __repr__(self) -> str:
+        return f'WordDropout({self.field.name}, {f"p={self.p}" if self.alpha is None else f"alpha={self.alpha}"})'
+
+    def __call__(self, batch: Any, generator: torch.Generator) -> None:
+        field, tensors = self.field, batch.fields if isinstance(batch, Batch) else batch
+        if not isinstance(tensors, MutableMapping):
+            raise TypeError(f'{self!r} needs batches that are a Batch or a dict, got {type(batch).__name__}.')
+        if isinstance(batch, Batch) and field.name not in tensors:
+            return  # `output_keys` left the field out.
+        ids = tensors[field.name]
+        words = ids if ids.dim() == 2 else ids[..., 0]
+        dropped = torch.rand(words.shape, generator=generator) < (
+            self.p if self.alpha is None else self._chance(batch, ids)
+        )
+        for special in (field.pad, field.bos, field.eos):
+            if special is not None:
+                dropped &= words != field._special_index(special)
+        if isinstance(batch, Batch) and field.pad is None:
+            lens = torch.tensor([len(row) for row in getattr(batch, field.name)])
+            dropped &= torch.arange(words.shape[1]) < lens[:, None]
+        if ids.dim() == 2:
+            tensors[field.name] = ids.masked_fill(dropped, field.unk_index)
+        else:
+            tensors[field.name] = ids.masked_fill(dropped[..., None], field.pad_index)
+            tensors[field.name][..., 0].masked_fill_(dropped, field.unk_index)
+
+    def _check(self, fields: list[RawField]) -> None:
+        if self.field.name not in (names := [field.name for field in fields]):
+            raise ValueError(f'{self!r} applies to data with only the fields {names}. Limit it with ds_id or mode.')
+
+    def _chance(self, batch: Any, ids: torch.Tensor) -> Any:
+        if ids.dim() != 2 or not isinstance(batch, Batch) or not isinstance(batch._rows, Selection):
+            raise ValueError(
+                f'{self!r} needs the word counts of a Dataset or a Mixture. For this data, give p instead.'
+            )
+        table = batch._rows.table
+        if table.lineage[-1] not in self._chances:
+            counts = table.id_counts(self.field.name, len(self.field.vocab))
+            self._chances[table.lineage[-1]] = torch.from_numpy(self.alpha / (self.alpha + counts))  # type: ignore[operator]
+        return self._chances[table.lineage[-1]][ids]
+
+
+class Sometimes(Op):
+    """Applies a sentence op to each sentence, or a batch op to each batch, with probability `p`."""
+
+    def __init__(self, op: SentenceOp | BatchOp | Sometimes, p: float = 0.5) -> None:
+        if not isinstance(op, SentenceOp | BatchOp | Sometimes):
+            raise TypeError(f'Sometimes takes a SentenceOp or a BatchOp, got {op!r}. A filter may not be random.')
+        if not 0 <= p <= 1:
+            raise ValueError(f'p must be from 0 to 1, got {p!r}.')
+        super().__init__()
+        self.op, self.p, self.mode, self.ds_id = op, p, op.mode, op.ds_id
+
+    def __repr__(self) -> str:
+        return f'Sometimes({self.op!r}, p={self.p})'
+
+    def __call__(self, item: Any, generator: torch.Generator) -> Any:
+        return self.op(item, generator) if torch.rand((), generator=generator) < self.p else None
+
+    def _check(self, fields: list[RawField]) -> None:
+        self.op._check(fields)
+
+
+def is_kind(op: Op, kind: type[Op]) -> bool:
+    return is_kind(op.op, kind) if isinstance(op, Sometimes) else isinstance(op, kind)
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[1:2]
+    except ValueError:
+        return False
+    return any(p.kind != p.VAR_KEYWORD and (p.default is p.empty or p.name == 'generator') for p in parameters)

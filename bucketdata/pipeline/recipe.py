@@ -1,0 +1,76 @@
+"""What a pipeline was given, checked as a whole, and what of it holds for a mode, an id and an epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bucketdata.checks import whole_number
+from bucketdata.dataset import Dataset
+from bucketdata.pipeline.applying import Numbered
+from bucketdata.pipeline.mixture import Mixture
+from bucketdata.pipeline.ops import Op
+from bucketdata.pipeline.schedules import telling_epochs, value_at
+
+SPLITS = ('train', 'eval', 'test')
+
+
+class Recipe:
+    def __init__(self, splits: Mapping[str, Any], batch_size: Any, ops: Iterable[Any]) -> None:
+        self._splits, self._batch_size, self._ops = splits, batch_size, list(ops)
+        self.epochs = telling_epochs(splits, batch_size, *self._ops)
+        places = [(mode, epoch) for mode in SPLITS for epoch in self.epochs]
+        uses = [(mode, ds_id, epoch, data) for mode, epoch in places for ds_id, data in self.data(mode, epoch).items()]
+        if not uses:
+            raise ValueError('A Pipeline needs data for at least one of train, eval and test.')
+        self._ids = {ds_id for _, ds_id, _, _ in uses if ds_id is not None}
+        self._check_names()
+        for mode, ds_id, epoch, data in uses:
+            if isinstance(data, Dataset | Mixture):
+                self.batch_size(mode, ds_id, epoch)
+                for _, op in self.ops(mode, ds_id, epoch):
+                    op._check(data.transform._all_fields())
+            elif isinstance(data, str | bytes) or not isinstance(data, Iterable):
+                raise TypeError(f'{mode} must be a Dataset, a Mixture or an iterable of batches, got {data!r}.')
+        if batch_size is not None and not any(isinstance(data, Dataset | Mixture) for *_, data in uses):
+            raise ValueError('batch_size is given, but all the data comes in batches already. Leave it out.')
+
+    def data(self, mode: str, epoch: int) -> dict[str | None, Any]:
+        """A split's data by id. Data that was given without one has the id `None`."""
+        if mode not in SPLITS:
+            raise ValueError(f'Unknown mode {mode!r}. The modes are {list(SPLITS)}.')
+        split = value_at(self._splits[mode], epoch)
+        by_id = split if isinstance(split, Mapping) else {None: split}
+        return {ds_id: data for ds_id, entry in by_id.items() if (data := value_at(entry, epoch)) is not None}
+
+    def batch_size(self, mode: str, ds_id: str | None, epoch: int) -> int:
+        size = value_at(self._batch_size, epoch)
+        while isinstance(size, Mapping):
+            size = value_at(size.get(ds_id, size.get(mode)), epoch)
+        where = f'{mode}{"" if ds_id is None else f" {ds_id!r}"} in epoch {epoch}'
+        return whole_number(f'The batch_size for {where}', size)
+
+    def ops(self, mode: str, ds_id: str | None, epoch: int) -> list[Numbered]:
+        return [(number, op) for number, op in self._ops_at(epoch) if mode in op.mode and ds_id in op.ds_id]
+
+    def _ops_at(self, epoch: int) -> list[Numbered]:
+        return [(number, op) for number, entry in enumerate(self._ops) if (op := value_at(entry, epoch)) is not None]
+
+    def _check_names(self) -> None:
+        if bad := [i for i in self._ids if not isinstance(i, str) or i.startswith('!') or i in SPLITS]:
+            raise ValueError(
+                f"A dataset id must be a string that is not a mode and has no leading '!', got {bad[0]!r}."
+            )
+        for epoch in self.epochs:
+            for _, op in self._ops_at(epoch):
+                if not isinstance(op, Op):
+                    raise TypeError(f'{op!r} is not an op. Wrap a function in Filter, SentenceOp or BatchOp.')
+                if unknown := op.ds_id.names - self._ids:
+                    raise ValueError(
+                        f'{op!r} names the unknown ds_id {min(unknown)!r}. The ids are {sorted(self._ids)}.'
+                    )
+            sizes = [value_at(self._batch_size, epoch)]
+            for by_name in (size for size in sizes if isinstance(size, Mapping)):
+                if unknown := by_name.keys() - self._ids - set(SPLITS):
+                    raise ValueError(f'batch_size names {min(unknown)!r}, not one of {[*SPLITS, *sorted(self._ids)]}.')
+                sizes += [value_at(size, epoch) for size in by_name.values()]
