@@ -1,9 +1,14 @@
-"""Checks on what a caller passed or installed."""
+"""Checks on what a caller passed, installed or hooked in."""
 
 import importlib
+from collections.abc import Callable
+from functools import wraps
 from numbers import Integral
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec('Arguments')
+Result = TypeVar('Result')
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -11,6 +16,19 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f'{name} must be a whole number of at least {minimum}, got {value!r}.')
     return int(value)
+
+
+def never_stopping(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A `StopIteration` from a user's hook would make a torch loader drop the batch or end the epoch, silently."""
+
+    @wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration as error:
+            raise RuntimeError('A hook raised StopIteration while a batch was made.') from error
+
+    return guarded
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -66,7 +66,8 @@ class FieldJob:
     def _each(function: Callable[[Any], Any], values: Iterator[Any], rows: Rows) -> list[Any]:
         results: list[Any] = []
         try:
-            results.extend(map(function, values))
+            for value in values:
+                results.append(function(value))
         except Exception as error:
             # An attribute survives the trip from a worker, which may not know the file.
             vars(error)['_bucketdata_row'] = rows.start + len(results)

@@ -136,7 +136,8 @@ def _count_objects(field: Field, column: Interned) -> tuple[list[Any], Array]:
 def _each(function: Callable[[Any], Any], types: list[Any], first: int) -> list[Any]:
     results: list[Any] = []
     try:
-        results.extend(map(function, types))
+        for token in types:
+            results.append(function(token))
     except Exception as error:
         raise TypeFailed(first + len(results)) from error
     return results

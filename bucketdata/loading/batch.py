@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bucketdata.checks import never_stopping
 from bucketdata.columns.arrays import Array
 from bucketdata.errors import StateError
 from bucketdata.fields.by_sentence import numericalize
@@ -199,6 +200,7 @@ class Batch:
         pin = torch.cuda.is_available()
         return self._map_tensors(lambda tensor: tensor.pin_memory() if pin and tensor.is_cpu else tensor, lambda x: x)
 
+    @never_stopping
     def _compose(self, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
         rows, lens = self._rows, self._host_lens()
         longest, extra, padded = int(lens.max(initial=0)), 0, {}

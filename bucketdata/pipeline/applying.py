@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bucketdata.checks import never_stopping
 from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.field import ChartField, Field, RawField, overrides
 from bucketdata.formats.sentence import Sentence
@@ -31,6 +32,7 @@ class OpRunner:
     ops: Sequence[Numbered]
     timings: Counter[str] | None = None
 
+    @never_stopping
     def __call__(self, selection: Selection) -> Any:
         with self._timed('gather'):
             batch = collate_fn(selection)

@@ -1,0 +1,94 @@
+import json
+import os
+import sys
+
+import pytest
+
+from bucketdata.cli.main import main
+from tests.helpers import conll, reference, run_python, write
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        return json.loads(out) if '--json' in arguments else out + err
+
+    return run
+
+
+def test_stats(cli, sample, tmp_path):
+    report = cli('stats', sample, '--json', '--batch-size', 300, '--plot', tmp_path / 'plot.png')
+    assert (report['sentences'], report['words']) == (300, sum(map(len, reference(sample).words)))
+    assert sum(bar['sentences'] for bar in report['histogram']) == 300
+    assert report['buckets'][0]['padding'] > report['buckets'][-1]['padding']
+    assert (tmp_path / 'plot.png').read_bytes().startswith(b'\x89PNG')
+    assert f'n_buckets={report["recommended_buckets"]}' in cli('stats', sample, '--batch-size', 300)
+
+
+@pytest.mark.parametrize(
+    ('name', 'text'),
+    [
+        ('a.mrg', '(S (N a) (N b))'),
+        ('a.conll', 'a O\nb O'),
+        ('a.conll', conll('a b')),
+        ('a', '{"tokens": ["a", "b"]}'),
+        ('a.txt', 'a b'),
+    ],
+)
+def test_the_format_is_told_from_the_file(cli, tmp_path, name, text):
+    report = cli('stats', write(tmp_path / name, text), '--json')
+    assert (report['sentences'], report['words']) == (1, 2)
+
+
+def test_check_lists_every_error(cli, sample, tmp_path):
+    bad = write(
+        tmp_path / 'bad.conllu',
+        conll('a b c', 'd e').replace('a\t', '').replace('c\t', '').replace('e\t_\tX\t_\t_\t1', 'e\t_\tX\t_\t_\t7'),
+    )
+    good, faulty, missing = cli('check', sample, bad, tmp_path / 'none', '--json', status=1)
+    assert [error.split(': ')[0] for error in faulty['errors']] == [f'{bad}:{line}' for line in (1, 3, 6)]
+    assert (good['errors'], len(missing['errors'])) == ([], 1)
+    assert '0 error' in cli('check', sample)
+
+
+def test_a_later_job_hits_what_binarize_built(cli, sample, tmp_path):
+    folder = tmp_path / 'bin'
+    assert len(cli('binarize', sample, '--bin', folder, '--jobs', 2, '--json')[0]['layers']) == 1
+    cli('binarize', sample, '--bin', folder, '--transform', 'tests.helpers:reference_transform')
+    before = sorted(os.listdir(folder))
+    reference(sample, cache=True, bin=folder).build(99)
+    assert sorted(os.listdir(folder)) == before
+    assert len(cli('cache', 'list', folder, '--json')) == 10
+    assert cli('profile', sample, '--bin', folder, '--json')['tokens_per_sec'] > 0
+
+
+def test_verify_and_prune_touch_only_our_own(cli, sample, tmp_path):
+    folder = tmp_path / 'bin'
+    for _ in range(2):
+        cli('binarize', sample, '--bin', folder, '--force')
+    foreign = [write(folder / 'notes.pt', 'mine'), folder / f'text-conll-{"0" * 32}-1']
+    foreign[1].mkdir()
+    foreign.append(write(foreign[1] / 'thesis.tex', 'mine'))
+    assert '0 with a problem' in cli('cache', 'verify', folder)
+    shard = next(folder.glob('text-*-2/*.pt'))
+    write(shard, shard.read_bytes()[::-1])
+    assert 'does not match its digest' in cli('cache', 'verify', folder, status=1)
+
+    assert [entry['waste'] for entry in cli('cache', 'prune', folder, '--json')] == ['it was rebuilt']
+    assert len(cli('cache', 'list', folder, '--json')) == 2
+    cli('cache', 'prune', folder, '--yes')
+    assert len(cli('cache', 'list', folder, '--json')) == 1
+    write(sample, conll('changed'))
+    assert 'its source changed' in cli('cache', 'prune', folder, '--yes')
+    cli('cache', 'prune', folder, '--all', '--yes')
+    assert sorted(folder.rglob('*')) == sorted(foreign)
+
+
+def test_errors_come_without_a_traceback(cli, sample, tmp_path, monkeypatch):
+    result = run_python('-m', 'bucketdata', 'stats', tmp_path / 'none.conllu', check=False)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert 'proj' in cli('stats', sample, '--option', 'porj=True', status=1)
+    monkeypatch.setitem(sys.modules, 'matplotlib.figure', None)
+    assert 'pip install matplotlib' in cli('stats', sample, '--plot', tmp_path / 'x.png', status=1)

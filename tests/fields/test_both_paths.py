@@ -1,0 +1,59 @@
+"""Work per distinct word must give exactly what a field's own methods give sentence by sentence."""
+
+import random
+
+import pytest
+import torch
+
+from bucketdata import CoNLL, Dataset, Field, SubwordField, per_token
+from tests.helpers import conll, epoch, ids_of, write
+
+LETTERS = 'abAİΣς字😀\u00a0#_"'
+
+
+def random_field(seed):
+    rng = random.Random(seed)
+    options = {name: rng.choice([None, f'<{name}>', '<same>']) for name in ('pad', 'unk', 'bos', 'eos')}
+    options['lower'] = rng.random() < 0.5
+    if seed % 2:
+        tokenize = rng.choice([None, None, lambda word: [word[i : i + 2] for i in range(1, len(word), 2)]])
+        fn = rng.choice([None, None, str.upper])
+        return SubwordField('x', **options, fix_len=rng.choice([0, 3, 28]), tokenize=tokenize, fn=fn)
+    if seed % 6 == 0:
+        number = rng.choice([len, lambda word: len(word) / 4, str.isalpha, lambda word: [len(word), -1]])
+        return Field('x', **options | {'lower': False}, use_vocab=False, fn=per_token(number))
+    return Field('x', **options, fn=rng.choice([None, per_token(lambda word: word[:2])]))
+
+
+@pytest.mark.parametrize('seed', range(60))
+def test_both_paths_give_the_same_tensors(seed, tmp_path, chunk_bytes, monkeypatch):
+    rng = random.Random(seed)
+    words = [''.join(rng.choices(LETTERS, k=rng.choice([1, 2, 5, 40]))) for _ in range(30)]
+    path = write(tmp_path / 'x.conllu', conll(*(' '.join(rng.choices(words, k=rng.randint(1, 9))) for _ in range(25))))
+    chunk_bytes(rng.choice([50, 10**6]))
+    monkeypatch.setattr('bucketdata.columns.text._TYPES_PER_BLOCK', rng.choice([7, 1000]))
+    results = []
+    for path_taken in ('by type', 'by sentence', 'composed by hand'):
+        field = random_field(seed)
+        if path_taken != 'by type':
+            field.preprocess = field.preprocess
+        if path_taken == 'composed by hand':
+            field.compose = field.compose
+        dataset = Dataset(CoNLL(FORM=field), path, cache=seed % 5 == 0)
+        if field.use_vocab:
+            field.build(dataset, min_freq=1 + seed % 3)
+        dataset.build(40, 3, chunk_size=7)
+        direct = list(field.transform(dataset.x))
+        assert ids_of(dataset) == [{'x': value.tolist()} for value in direct]
+        assert (
+            {batch[0].dtype for batch in dataset.loader} == {direct[0].dtype} <= {torch.long, torch.float, torch.bool}
+        )
+        results.append((list(getattr(field, 'vocab', ())), epoch(dataset.loader)))
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_per_token_fn_runs_once_for_each_distinct_word():
+    calls = []
+    field = Field('x', use_vocab=False, fn=per_token(lambda word: calls.append(word) or len(word)))
+    Dataset(CoNLL(FORM=field), [['a', 'bb', 'a'], ['bb']]).build(10)
+    assert calls == ['a', 'bb']

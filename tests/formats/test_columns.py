@@ -1,0 +1,52 @@
+import pytest
+
+from bucketdata import Columns, Dataset, FormatError, RawField
+from tests.helpers import saved_bytes, write
+
+
+def tagger():
+    return Columns({0: RawField('words'), -1: RawField('tags')})
+
+
+def read(tmp_path, text, **options):
+    return [(s.words, s.tags) for s in Dataset(tagger(), write(tmp_path / 'x.conll', text), **options)]
+
+
+@pytest.mark.parametrize('sep', ['\t', ' ', '   '])
+def test_docstart_is_a_boundary_and_a_hash_starts_a_token(tmp_path, mode, sep):
+    text = '-DOCSTART- -X- O\n#tag N O\n# N B\n-DOCSTART-\n\n# sent_id = 2\nb N I \r\n'.replace(' N ', f'{sep}N{sep}')
+    assert read(tmp_path, text, **mode) == [(('#tag', '#'), ('O', 'B')), (('b',), ('I',))]
+
+
+def test_spaces_stay_in_tab_separated_tokens(tmp_path):
+    assert read(tmp_path, '# a comment\nNew York\tLOC\n\u00a0\tO\n') == [(('New York', '\u00a0'), ('LOC', 'O'))]
+
+
+def test_an_ambiguous_comment_needs_the_option(tmp_path):
+    text = '#doc1\na\tO\n#b\tO\n'
+    with pytest.raises(FormatError, match='x.conll:1:.*comments=True'):
+        read(tmp_path, text)
+    assert read(tmp_path, text, comments=True) == [(('a',), ('O',))]
+
+
+def test_the_odd_line_is_the_one_named(tmp_path):
+    with pytest.raises(FormatError, match='x.conll:1: expected 2 space-separated columns, found 3'):
+        read(tmp_path, 'New York LOC\nis O\nbig O')
+
+
+def test_predictions_change_one_cell_or_add_the_missing_column(tmp_path):
+    dataset = Dataset(tagger(), write(tmp_path / 'x', 'a  N   O\r\n# N O\r\n'))
+    dataset[0].tags = ['B-X', 'O']
+    assert saved_bytes(dataset, tmp_path) == b'a  N   B-X\r\n# N O\r\n'
+    dataset[0].tags = ['B X', 'O']
+    with pytest.raises(FormatError, match='separator'):
+        dataset.save(tmp_path / 'out')
+
+    for data, expected in ((write(tmp_path / 'y', 'a\nb\n'), b'a B\nb I\n'), ([['a', 'b']], b'a\tB\nb\tI\n\n')):
+        dataset = Dataset(tagger(), data)
+        with pytest.raises(FormatError, match=r'transform.eval\(\)'):
+            dataset.build(9)
+        dataset.transform.eval()
+        (batch,) = dataset.build(9).loader
+        batch.tags = [['B', 'I']]
+        assert (batch.names, saved_bytes(dataset, tmp_path)) == (['words'], expected)

@@ -1,0 +1,105 @@
+"""Chunked, vectorised reading against simple line-by-line readers, on sound and on mutated files."""
+
+import gzip
+import json
+import random
+import re
+
+import pytest
+
+from bucketdata import Columns, CoNLL, Dataset, FormatError, JSONLines, RawField, Tree
+from tests.helpers import conll, saved_bytes, write
+
+TOKENS = ['a', 'bb', '#', '_', '"', 'é', '字\u2028', 'NA', '1', '-']
+
+
+def blocks(data):
+    lines = [line.rstrip(' \t\r') for line in data.decode().split('\n')]
+    return [block.split('\n') for block in re.split(r'\n{2,}', '\n'.join(lines).strip('\n')) if block]
+
+
+def conll_words(data):
+    rows = [[line.split('\t') for line in block if line[0] != '#'] for block in blocks(data)]
+    return [words for block in rows if (words := tuple(row[1] for row in block if row[0].isdigit()))]
+
+
+def column_words(data):
+    rows = [[line for line in block if '\t' in line or not line.startswith('# ')] for block in blocks(data)]
+    return [tuple(line.split('\t')[0] for line in block) for block in rows if block]
+
+
+def tree_words(data):
+    trees, depth = [], 0
+    for bracket in re.finditer(r'\(\s*[^\s()]+\s+([^\s()]+)\s*\)|[()]', data.decode(), re.ASCII):
+        trees += [[]] * (depth == 0)
+        depth += {'(': 1, ')': -1}.get(bracket[0], 0)
+        trees[-1] += [bracket[1]] * bool(bracket[1])
+    return list(map(tuple, trees))
+
+
+def json_words(data):
+    return [tuple(json.loads(line).get('w', ())) for line in data.split(b'\n') if line.strip()]
+
+
+FORMATS = {
+    'conll': (
+        lambda f: CoNLL(FORM=f),
+        lambda words: '# c\n1-2' + '\t_' * 9 + '\n' + conll(' '.join(words)),
+        conll_words,
+    ),
+    'columns': (lambda f: Columns({0: f}), lambda words: ''.join(f'{w}\tO\n' for w in words) + '\n', column_words),
+    'tree': (Tree, lambda words: '(S' + '\n '.join(f' (P (N {word}))' for word in words) + ')\n', tree_words),
+    'jsonl': (
+        lambda f: JSONLines({'w': f}),
+        lambda words: json.dumps({'w': words}, ensure_ascii=False) + '\n',
+        json_words,
+    ),
+}
+
+
+def random_file(rng, spell):
+    entries = [spell(rng.choices(TOKENS, k=rng.randint(1, 5))) + rng.choice(['', '', '\n', ' \t\n']) for _ in range(9)]
+    text = ''.join(entries).replace('\n', rng.choice(['\n', '\r\n']))
+    return (text.rstrip() if rng.random() < 0.5 else text).encode()
+
+
+@pytest.mark.parametrize('name', FORMATS)
+def test_any_chunk_size_reads_as_the_reference_does(name, tmp_path, chunk_bytes):
+    make, spell, reference = FORMATS[name]
+    for seed in range(40):
+        rng = random.Random(seed)
+        data = random_file(rng, spell)
+        chunk_bytes(rng.choice([1, 2, 3, rng.randrange(1, len(data) + 2)]))
+        path = write(tmp_path / 'x', gzip.compress(data) if seed % 2 else data)
+        dataset = Dataset(make(RawField('words')), path, cache=seed % 10 < 2)
+        assert [(s.index, s.words) for s in dataset] == list(enumerate(reference(data))), seed
+        assert (list(dataset.words), saved_bytes(dataset, tmp_path)) == (reference(data), data), seed
+
+
+@pytest.mark.parametrize('name', FORMATS)
+def test_a_mutated_file_loads_whole_or_raises_a_format_error(name, tmp_path, chunk_bytes, caplog):
+    make, spell, reference = FORMATS[name]
+    outcomes = set()
+    for seed in range(300):
+        rng = random.Random(seed)
+        data = bytearray(random_file(rng, spell))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data))
+            data[at : at + rng.choice([0, 1, 1, 9])] = rng.choice(
+                [b'', b'', *(bytes([c]) for c in b'\n\t\r #()0.\0\xff')]
+            )
+        chunk_bytes(rng.choice([20, 10**6]))
+        path = write(tmp_path / 'x', bytes(data))
+        try:
+            words = [sentence.words or () for sentence in Dataset(make(RawField('words')), path)]
+        except FormatError as error:
+            outcomes.add('refused')
+            assert re.match(rf'{path}:\d+: ', str(error)), seed
+            if 'NUL' not in str(error):
+                caplog.clear()
+                assert saved_bytes(Dataset(make(RawField('words')), path, on_error='skip'), tmp_path) == data, seed
+                assert str(error) in caplog.text, seed
+        else:
+            outcomes.add('loaded')
+            assert words == reference(bytes(data)), seed
+    assert outcomes == {'loaded', 'refused'}
