@@ -76,7 +76,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         workers = Workers(None if n_jobs is None else whole_number('n_jobs', n_jobs), executor)
         make_storage = partial(Storage, bin=bin, rebuild=binarize, codec=PlainCodec(allow_pickle), workers=workers)
         self._corpus, storage = open_corpus(
-            transform, data, kwargs, make_storage if cache or binarize else None, not cache
+            transform, data, kwargs, make_storage if cache or binarize else None, not cache, workers.size
         )
         self._numericalizer = Numericalizer(self._corpus, storage, workers)
         self._table: CorpusTable | None = None

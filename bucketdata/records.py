@@ -116,7 +116,7 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             return self._read(index)
         # A forked worker inherits the pool, but not its threads.
         if self._ahead is None or self._ahead.pid != os.getpid():
-            self._ahead = _ReadAhead(min(self.prefetch, _MOST_THREADS))
+            self._ahead = _ReadAhead(min(self.prefetch + 1, _MOST_THREADS))
         ahead, upcoming = self._ahead, range(index + 1, min(index + 1 + self.prefetch, len(self)))
         with ahead.lock:
             ready = ahead.futures.pop(index, None)

@@ -8,15 +8,14 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from itertools import islice
+from typing import Any, Protocol, TypeVar
 
 from bucketdata.errors import CacheError
 from bucketdata.progress import progress_bar
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 Task = TypeVar('Task')
 Result = TypeVar('Result')
@@ -24,6 +23,7 @@ Result = TypeVar('Result')
 Submit = Callable[[Any], Callable[[], Any]]
 
 _WORTH_A_POOL_SECONDS = 0.5
+_MOST_THREADS = 8
 _EXECUTOR_WINDOW = 256
 _WINDOW_BYTES = 1 << 28
 
@@ -91,6 +91,16 @@ class Workers:
                     yield _unpack_outcome(pending.popleft()[0]())
             while pending:
                 yield _unpack_outcome(pending.popleft()[0]())
+
+
+def on_threads(function: Callable[[Task], Result], tasks: Iterable[Task], size: int) -> Generator[Result, None, None]:
+    """Like `map`, with this thread as one of `size`, so that a single task starts none."""
+    tasks, size = iter(tasks), min(size, _MOST_THREADS)
+    with ThreadPoolExecutor(max(size - 1, 1), 'bucketdata-read') as pool:
+        while group := list(islice(tasks, size)):
+            others = [pool.submit(function, task) for task in group[1:]]
+            yield function(group[0])
+            yield from (future.result() for future in others)
 
 
 def pack(value: Any) -> bytes:

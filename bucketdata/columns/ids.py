@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from bucketdata.columns.arrays import Array, narrowest, offsets_of, spread
+
+_COMMON_WIDTH = 64
 
 
 class Extents:
@@ -37,14 +39,25 @@ class Gather:
         self._positions: dict[Extents, Array] = {}
 
     def positions(self, extents: Extents) -> Array:
-        """[rows, length] positions in the flat array, 0 where a row has ended."""
+        """[rows, length] positions in the flat array. Beyond a row's end they are negative, to be clipped to 0."""
         positions = self._positions.get(extents)
         if positions is None:
             lengths = extents.lengths.take(self.rows)
-            steps = np.arange(int(lengths.max(initial=0)) + self.extra)
-            positions = self._positions[extents] = extents.starts.take(self.rows)[:, None] + steps
-            positions *= steps < lengths[:, None]
+            width = int(lengths.max(initial=0)) + self.extra
+            steps = _common_steps(width).take(lengths, axis=0) if width <= _COMMON_WIDTH else _steps(lengths, width)
+            steps += extents.starts.take(self.rows)[:, None]
+            positions = self._positions[extents] = steps
         return positions
+
+
+def _steps(lengths: Array, width: int) -> Array:
+    return np.where(np.arange(width) < lengths[:, None], np.arange(width), -(2**62))
+
+
+@cache
+def _common_steps(width: int) -> Array:
+    """A row for every length, since copying rows is several times faster than comparing."""
+    return _steps(np.arange(width + 1), width)
 
 
 class IdColumn(ABC):
@@ -76,7 +89,7 @@ class Sequences(IdColumn):
         return self.arrays['values'][start : start + int(self.extents.lengths[row])]
 
     def pad(self, gather: Gather) -> Array:
-        return self.arrays['values'].take(gather.positions(self.extents))
+        return self.arrays['values'].take(gather.positions(self.extents), mode='clip')
 
 
 class Pieces(Sequences):
@@ -93,7 +106,9 @@ class Pieces(Sequences):
         return self._pieces(super().row(row), int(self.arrays['shapes'][row, 1]))
 
     def pad(self, gather: Gather) -> Array:
-        return self._pieces(super().pad(gather), int(self.arrays['shapes'][gather.rows, 1].max(initial=0)))
+        return self._pieces(
+            super().pad(gather), int(self.arrays['shapes'].take(gather.rows, axis=0)[:, 1].max(initial=0))
+        )
 
     @cached_property
     def _tail_offsets(self) -> Array:

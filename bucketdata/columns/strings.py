@@ -15,6 +15,8 @@ import pyarrow.compute as pc
 
 from bucketdata.columns.arrays import Array, narrowest, offsets_of
 
+_LOW_BYTES = (1 << 8 * np.arange(8)) - 1
+
 
 @dataclass(frozen=True, eq=False)
 class Strings:
@@ -70,16 +72,38 @@ def intern_slices(text: bytes, starts: Array, stops: Array) -> tuple[Array, Stri
     """Type ids and types of `text[start:stop]`, for ascending slices that do not overlap."""
     if not len(starts):
         return np.zeros(0, np.uint8), Strings.of([])
+    lengths = stops - starts
+    ids, types = (
+        _intern_short(text, starts, lengths) if lengths.max() < 8 <= len(text) else _intern(text, starts, stops)
+    )
+    return ids.astype(narrowest(0, len(types))), types
+
+
+def _intern(text: bytes, starts: Array, stops: Array) -> tuple[Array, Strings]:
     # An Arrow array over the text's own bytes: the cells are its even elements, and the gaps its odd ones.
     bounds = np.empty(2 * len(starts), np.int32)
     bounds[0::2], bounds[1::2] = starts, stops
     slices = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(text)])
-    even = pa.Array.from_buffers(
-        pa.int32(), len(starts), [None, pa.py_buffer(np.arange(0, len(bounds), 2, dtype=np.int32))]
-    )
+    even = _numbers_to_arrow(np.arange(0, len(bounds), 2, dtype=np.int32))
     encoded = pc.dictionary_encode(pc.take(slices, even, boundscheck=False))
-    types = Strings.from_arrow(encoded.dictionary)
-    return dictionary_ids(encoded).astype(narrowest(0, len(types))), types
+    return dictionary_ids(encoded), Strings.from_arrow(encoded.dictionary)
+
+
+def _intern_short(text: bytes, starts: Array, lengths: Array) -> tuple[Array, Strings]:
+    """Ids, heads and tags fit a 64-bit number with their length, and numbers intern three times faster."""
+    at_every_byte: Array = np.ndarray(len(text) - 7, '<i8', text, strides=(1,))
+    keys = at_every_byte[np.minimum(starts, len(text) - 8)]
+    last = starts.searchsorted(len(text) - 7)
+    keys[last:] >>= 8 * (starts[last:] - len(text) + 8)
+    keys &= _LOW_BYTES.take(lengths)
+    keys |= lengths << 56
+    encoded = pc.dictionary_encode(_numbers_to_arrow(keys))
+    types = np.frombuffer(encoded.dictionary.buffers()[1], np.uint8, 8 * len(encoded.dictionary)).reshape(-1, 8)
+    return dictionary_ids(encoded), Strings(types[np.arange(8) < types[:, 7:]], offsets_of(types[:, 7]))
+
+
+def _numbers_to_arrow(numbers: Array) -> Any:
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)])
 
 
 def merge_tables(tables: Sequence[Strings]) -> tuple[Strings, list[Array]]:

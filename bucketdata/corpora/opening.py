@@ -29,6 +29,7 @@ def open_corpus(
     keywords: Mapping[str, Any],
     make_storage: Callable[[list[Path]], Storage] | None,
     keeps_assignments: bool,
+    threads: int,
 ) -> tuple[Corpus, Storage | None]:
     """Without `make_storage`, or where a reader cannot be fingerprinted, the corpus is read into memory."""
     given_sentences = isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Sentence)
@@ -54,7 +55,7 @@ def open_corpus(
                 reason,
             )
     if source and isinstance(transform, ColumnarTransform):
-        return transform._read(source), None
+        return transform._read(source, threads), None
     name = os.fspath(data) if isinstance(data, str | os.PathLike) else IN_MEMORY
     sentences = (_adopted(s, transform) for s in data) if given_sentences else transform.load(data, **keywords)
     return LoadedObjects(transform, name, sentences), None

@@ -38,9 +38,8 @@ def tally_unseen() -> Iterator[Counter[Any]]:
 def overrides(instance: object, *hooks: str) -> bool:
     """Whether any of these methods is not the library's own, on the instance or on its class."""
     for hook in hooks:
-        method = getattr(type(instance), hook)
-        scope = getattr(getattr(method, 'fget', method), '__globals__', {})
-        if hook in vars(instance) or not scope.get('__name__', '').startswith('bucketdata.'):
+        scope = getattr(getattr(type(instance), hook), '__globals__', {})
+        if hook in instance.__dict__ or not scope.get('__name__', '').startswith('bucketdata.'):
             return True
     return False
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bucketdata.cache.workers import on_threads
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
-from bucketdata.formats.chunked import ChunkedCorpus, LineCounter, read_piece
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.chunked import ChunkedCorpus, ChunkInfo, LineCounter, read_piece
 from bucketdata.formats.paths import find_files
 from bucketdata.formats.reader import Demand, Reader
 from bucketdata.formats.sentence import Sentence
@@ -82,13 +85,18 @@ class ColumnarTransform(Transform):
             except (ValueError, TypeError) as error:
                 raise FormatError(f'{name}:{number}: {error}') from error
 
-    def _read(self, source: Source) -> ChunkedCorpus:
+    def _read(self, source: Source, threads: int = 1) -> ChunkedCorpus:
         """Parse a source in memory. Columns without a field wait until somebody asks for them."""
         bound = [slot for slot in range(self._n_columns()) if fields_in(self[slot])]
         counter, chunks, infos = LineCounter(source.names), [], []
-        with progress_bar(f'Reading {Path(source.names[0]).name}') as show:
-            for piece in source.pieces():
-                chunk, info = read_piece(piece, {self._column(slot, piece.reader) for slot in bound})
+
+        def read(piece: Piece) -> tuple[Chunk, ChunkInfo]:
+            return read_piece(piece, {self._column(slot, piece.reader) for slot in bound})
+
+        # Threads, since results need no copying. They help only where NumPy and Arrow do the work.
+        results = on_threads(read, source.pieces(), threads if source.reader.vectorised else 1)
+        with progress_bar(f'Reading {Path(source.names[0]).name}') as show, closing(results):
+            for chunk, info in results:
                 counter.raise_first_fault(info)
                 chunks.append(chunk)
                 infos.append(info)

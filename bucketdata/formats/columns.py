@@ -28,6 +28,7 @@ class ColumnsReader(Reader):
     suffixes = ('.conll', '.iob', '.iob2', '.bio', '.bioes', '.tsv')
     boundary = BLANK_LINE
     gap = 2
+    vectorised = True
 
     sep: str | None = None
     comments: bool | None = None
@@ -36,7 +37,7 @@ class ColumnsReader(Reader):
     def for_file(self, head: bytes, name: str) -> Reader:
         """The separator and the width are those of most lines, so that an error names the line that is wrong."""
         lines = [line.rstrip(b' \t\r') for line in head.split(b'\n')]
-        lines = [line for line in lines[:-1] or lines if line and not _DOCUMENT_START.match(line)]
+        lines = [line for line in lines if line and not _DOCUMENT_START.match(line)]
         lines = [line for line in lines if not line.startswith(b'#')] or lines
         sep = self.sep or ('\t' if 2 * sum(b'\t' in line for line in lines) >= max(len(lines), 1) else ' ')
         widths = Counter(line.count(b'\t') + 1 if sep == '\t' else len(line.split()) for line in lines)

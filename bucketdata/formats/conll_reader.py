@@ -34,6 +34,7 @@ class CoNLLReader(Reader):
     suffixes = ('.conllu', '.conllx', '.conll', '.conllup', '.cupt')
     boundary = BLANK_LINE
     gap = 2
+    vectorised = True
 
     proj: bool = False
     columns: Sequence[str] = COLUMNS

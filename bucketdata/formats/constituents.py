@@ -19,7 +19,7 @@ class Node(list[Any]):
     __slots__ = ('_label',)
 
     def __init__(self, label: str, children: Iterable[Any] = ()) -> None:
-        super().__init__(children)
+        self += children
         self._label = label
 
     def label(self) -> str:
@@ -80,7 +80,7 @@ def binary_spans(tree: Any, mark: str = MARK, join: str = JOIN) -> list[Span]:
         for number, child in children:
             if number > 1:
                 spans.append((start, position, added))
-            if not is_tag(child):
+            if len(child) != 1 or isinstance(child[0], list):  # Not a tag.
                 entering = child
                 break
             position += 1

@@ -60,6 +60,8 @@ class Reader(ABC):
     gap: ClassVar[int]
     # Whether a chunk's `text` is the source's own.
     textual: ClassVar[bool] = True
+    # Whether `parse` spends its time outside the interpreter.
+    vectorised: ClassVar[bool] = False
 
     skip: bool = False
     demands: Sequence[Demand] = ()

@@ -63,7 +63,7 @@ def file_pieces(path: Path, number: int, reader: Reader, encoding: str) -> Itera
         head = b''
         while len(head) < _HEAD_BYTES and (block := stream.read(_HEAD_BYTES)):
             head += block
-        piece = Piece(reader.for_file(head[:_HEAD_BYTES], str(path)), number, stream.encoding, stream.mark_size > 0)
+        piece = Piece(reader.for_file(_whole_lines(head), str(path)), number, stream.encoding, stream.mark_size > 0)
         if stream.is_plain:
             for start, stop in _ranges(stream.file, stream.mark_size, reader, str(path)):
                 yield replace(piece, extent=(path.absolute(), start, stop))
@@ -81,10 +81,14 @@ def text_pieces(entries: Iterable[bytes], number: int, reader: Reader, name: str
         size += len(entry)
         if size >= CHUNK_BYTES:
             data, batch, size = b''.join(batch), [], 0
-            own = own or reader.for_file(data[:_HEAD_BYTES], name)
+            own = own or reader.for_file(_whole_lines(data), name)
             yield Piece(own, number, data=data)
     data = b''.join(batch)
-    yield Piece(own or reader.for_file(data[:_HEAD_BYTES], name), number, data=data)
+    yield Piece(own or reader.for_file(_whole_lines(data), name), number, data=data)
+
+
+def _whole_lines(text: bytes) -> bytes:
+    return text if len(text) < _HEAD_BYTES else text[: text.rfind(b'\n', 0, _HEAD_BYTES) + 1 or _HEAD_BYTES]
 
 
 def _ranges(file: IO[bytes], start: int, reader: Reader, name: str) -> Iterator[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from bucketdata.formats.constituents import JOIN, MARK, Node, assemble, binary_s
 from bucketdata.formats.reader import Reader
 from bucketdata.formats.sources import Piece, Source
 from bucketdata.formats.transform import Slot
-from bucketdata.formats.tree_reader import TreeReader, escape, to_brackets
+from bucketdata.formats.tree_reader import USUAL_TRACES, TreeReader, escape, to_brackets
 
 
 class Tree(ColumnarTransform):
@@ -23,8 +24,8 @@ class Tree(ColumnarTransform):
     file that was loaded last.
 
     Reader options, given to `Dataset`: `encoding`; `on_error='skip'`; `keep_empty=True` to keep empty elements;
-    `traces=True` where they are untagged leaves such as `0` and `*T*-1`; `strip_function_tags=True`; and
-    `unescape=True` to read `-LRB-` and `-RRB-` in words as brackets.
+    `traces=True` where they are untagged leaves such as `0` and `*T*-1`, or a regular expression for such leaves;
+    `strip_function_tags=True`; and `unescape=True` to read `-LRB-` and `-RRB-` in words as brackets.
     """
 
     fields = ['WORD', 'POS', 'TREE', 'CHART']
@@ -88,14 +89,14 @@ class Tree(ColumnarTransform):
         encoding: str = 'utf-8',
         on_error: str = 'raise',
         keep_empty: bool = False,
-        traces: bool = False,
+        traces: bool | str = False,
         strip_function_tags: bool = False,
         unescape: bool = False,
         **unrelated: Any,
     ) -> Source:
         reader = TreeReader(
             keep_empty=bool(keep_empty),
-            traces=bool(traces),
+            traces=re.compile(traces).pattern if isinstance(traces, str) else USUAL_TRACES if traces else None,
             strip_function_tags=bool(strip_function_tags),
             unescape=bool(unescape),
         )
@@ -105,7 +106,7 @@ class Tree(ColumnarTransform):
         assert isinstance(reader, TreeReader)
         # A user's own "0" or "*" is a word.
         return super()._memory_pieces(
-            [data] if _is_tree(data) else data, replace(reader, traces=False, records_root=False)
+            [data] if _is_tree(data) else data, replace(reader, traces=None, records_root=False)
         )
 
     def _spell(self, instance: Any) -> str:

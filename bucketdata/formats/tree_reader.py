@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Any
 
@@ -14,7 +14,7 @@ from bucketdata.checks import import_extra
 from bucketdata.columns.arrays import narrow
 from bucketdata.columns.text import TextColumn
 from bucketdata.formats.chunk import Chunk, Fault, Findings
-from bucketdata.formats.constituents import Node, binary_spans, convert, is_tag, is_word, tags_of
+from bucketdata.formats.constituents import Node, binary_spans, convert, is_tag, is_word
 from bucketdata.formats.grid import column_texts
 from bucketdata.formats.reader import (
     MAX_FAULTS_PER_CHUNK,
@@ -27,6 +27,8 @@ from bucketdata.formats.reader import (
 from bucketdata.streams import not_utf8
 
 MAX_TREE_DEPTH = 300
+# `0`, `*` or a name between stars, with any numeric index.
+USUAL_TRACES = r'(0|\*([^*]+\*)?)(-[0-9]+)*'
 WHITESPACE = ' \t\n\r\f\v'
 
 # A tag with its word, an opening bracket with its label, a closing bracket, or stray text.
@@ -64,6 +66,10 @@ def to_brackets(tree: Any) -> str:
     return ''.join(parts)[1:]
 
 
+# A tree's start and stop in its text, the tree, and its tags.
+_Found = tuple[int, int, Node, list[Node]]
+
+
 class _Malformed(ValueError):
     def __init__(self, position: int, message: str) -> None:
         super().__init__(message)
@@ -79,7 +85,7 @@ class TreeReader(Reader):
     gap = 1
 
     keep_empty: bool = False
-    traces: bool = False
+    traces: str | None = None
     strip_function_tags: bool = False
     unescape: bool = False
     records_root: bool = True
@@ -88,38 +94,37 @@ class TreeReader(Reader):
         return column != 'TREE'
 
     def parse(self, text: bytes, wanted: Collection[str] | None) -> tuple[Chunk, Findings]:
-        findings, places, trees, line = Findings(text.count(b'\n')), [], [], 0
+        findings, line, with_charts = Findings(text.count(b'\n')), 0, wanted is None or 'CHART' in wanted
+        # Flat lists only: trees that stayed alive would keep the garbage collector busy.
+        places: list[int] = []
+        spans: list[Any] = []
+        tags: list[Node] = []
+        known: dict[str, Node | None] = {}
         for start, stop in pairwise([0, *(match.end() for match in self.boundary.finditer(text)), len(text)]):
-            found = self._read_segment(text[start:stop], line, findings)
-            line += text.count(b'\n', start, stop)
-            for first, last, tree in found:
-                if len(tree):
-                    places.append((start + first, start + last, findings.n_found))
-                    trees.append(tree)
+            for first, last, tree, own_tags in self._read_segment(text[start:stop], line, findings, known):
+                if own_tags:
+                    places += start + first, start + last, findings.n_found, len(own_tags)
+                    tags += own_tags
+                    spans += chain.from_iterable(binary_spans(tree) if with_charts else ())
+                    findings.root = tree.label() if findings.root is None and self.records_root else findings.root
                 else:
                     findings.left_out['tree(s) with no words'] = findings.left_out.get('tree(s) with no words', 0) + 1
                 findings.n_found += 1
-        findings.root = trees[0].label() if trees and self.records_root else None
-        tags = [list(tags_of(tree)) for tree in trees]
-        lengths = np.array(list(map(len, tags)), np.int64)
-        starts, stops, numbers = np.array(places, np.int64).reshape(-1, 3).T
+            line += text.count(b'\n', start, stop)
+        starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
         chunk = Chunk(text, starts, stops, numbers, lengths)
-        chunk.columns['WORD'] = TextColumn.of([tag[0] for tag in chain.from_iterable(tags)], lengths)
-        chunk.columns['POS'] = TextColumn.of([tag.label() for tag in chain.from_iterable(tags)], lengths)
-        if wanted is None or 'CHART' in wanted:
-            charts = [binary_spans(tree) for tree in trees]
-            firsts, lasts, labels = ([span[i] for chart in charts for span in chart] for i in range(3))
-            column = TextColumn.of(labels, list(map(len, charts)))  # type: ignore[arg-type]
-            corners = narrow(np.array([firsts, lasts], np.int64).T.copy())
-            chunk.columns['CHART'] = TextColumn(
-                column.ids, column.offsets, column.types, 'spans', corners, narrow(lengths + 1)
-            )
+        chunk.columns['WORD'] = TextColumn.of([tag[0] for tag in tags], lengths)
+        chunk.columns['POS'] = TextColumn.of([tag.label() for tag in tags], lengths)
+        if with_charts:
+            corners = narrow(np.array([spans[0::3], spans[1::3]], np.int64).T.copy())
+            labels = TextColumn.of(spans[2::3], 2 * lengths - 1, 'spans')
+            chunk.columns['CHART'] = replace(labels, corners=corners, sides=narrow(lengths + 1))
         return chunk, findings
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
         if column != 'TREE':
             return super().cell(chunk, row, column)
-        return convert(next(self._trees_in(chunk.excerpt(row)))[2], import_extra('nltk', 'trees').Tree)
+        return convert(next(self._trees_in(chunk.excerpt(row), {}))[2], import_extra('nltk', 'trees').Tree)
 
     def render(self, excerpt: str, edits: Mapping[str, Any]) -> str:
         if 'CHART' in edits:
@@ -139,7 +144,7 @@ class TreeReader(Reader):
             raise ValueError(f'expected an nltk.Tree or its brackets, found {shorten(repr(tree))}.')
         text = ' '.join(re.split(r'\s+', tree.strip(), flags=re.ASCII)) if isinstance(tree, str) else to_brackets(tree)
         n_words, expected = len(self._word_matches(text)), len(self._word_matches(excerpt))
-        if len(list(self._trees_in(text))) != 1 or n_words != expected:
+        if len(list(self._trees_in(text, {}))) != 1 or n_words != expected:
             raise ValueError(f'expected one tree over {expected} words, found {n_words} in {shorten(text)}.')
         # The sentence's identifier is no part of its tree, and outlives it.
         identifier = re.search(r'\(ID\s+[^\s()]+\s*\)(?=\s*\)$)', excerpt, re.ASCII)
@@ -149,19 +154,21 @@ class TreeReader(Reader):
         return [item for item in _ITEM.finditer(text) if item.lastindex == _TAGGED and self._is_word(item[1], item[2])]
 
     def _is_word(self, tag: str, word: str) -> bool:
-        is_empty = tag == '-NONE-' or (self.traces and (word == '0' or word[0] == '*'))
+        is_empty = tag == '-NONE-' or (self.traces is not None and re.fullmatch(self.traces, word) is not None)
         return tag not in _METADATA and (self.keep_empty or not is_empty)
 
-    def _read_segment(self, segment: bytes, line: int, findings: Findings) -> list[tuple[int, int, Node]]:
+    def _read_segment(
+        self, segment: bytes, line: int, findings: Findings, known: dict[str, Node | None]
+    ) -> list[_Found]:
         """The trees between two boundaries, with byte positions. After any fault, none of them can be trusted."""
         try:
             if len(segment) > MAX_SENTENCE_BYTES:
                 raise _Malformed(0, TOO_LONG)
             text, found, characters, position = segment.decode(), [], 0, 0
-            for first, last, tree in self._trees_in(text):
+            for first, last, tree, tags in self._trees_in(text, known):
                 start = position + len(text[characters:first].encode())
                 characters, position = last, start + len(text[first:last].encode())
-                found.append((start, position, tree))
+                found.append((start, position, tree, tags))
             return found
         except UnicodeDecodeError as error:
             fault = Fault(line + segment.count(b'\n', 0, error.start), not_utf8(error))
@@ -172,24 +179,30 @@ class TreeReader(Reader):
         findings.n_found += 1
         return []
 
-    def _trees_in(self, text: str) -> Iterator[tuple[int, int, Node]]:
-        """Each tree with its extent, without metadata, empty elements and the phrases that held nothing else."""
+    def _trees_in(self, text: str, known: dict[str, Node | None]) -> Iterator[_Found]:
+        """Each tree, without metadata, empty elements and the phrases that held nothing else.
+
+        Equal tagged words share one node, which `known` keeps.
+        """
         stack: list[Node] = []
-        start = n_words = previous = 0
+        start = previous = 0
         for item in _ITEM.finditer(text):
             kind = item.lastindex
             if not stack:
-                start, n_words = item.start(), 0
+                start, tags = item.start(), []
             if kind == _TAGGED:
-                tag, word = item.group(1, 2)
-                kept = [Node(tag, (unescape(word) if self.unescape else word,))] if self._is_word(tag, word) else []
-                n_words += 1
-                if n_words > MAX_SENTENCE_TOKENS:
-                    raise _Malformed(start, TOO_LONG)
-                if stack:
-                    stack[-1] += kept
-                else:
-                    yield start, item.end(), Node('', kept)
+                if (tagged := item[0]) not in known:
+                    tag, word = item.group(1, 2)
+                    kept = self._is_word(tag, word)
+                    known[tagged] = Node(tag, [unescape(word) if self.unescape else word]) if kept else None
+                if (node := known[tagged]) is not None:
+                    tags.append(node)
+                    if len(tags) > MAX_SENTENCE_TOKENS:
+                        raise _Malformed(start, TOO_LONG)
+                    if stack:
+                        stack[-1].append(node)
+                if not stack:
+                    yield start, item.end(), Node('', tags), tags
             elif kind == _OPEN:
                 stack.append(Node(_FUNCTION_TAGS.sub(r'\1', item[3]) if self.strip_function_tags else item[3]))
                 if len(stack) > MAX_TREE_DEPTH:
@@ -199,7 +212,7 @@ class TreeReader(Reader):
             elif kind == _CLOSE and stack and previous != _OPEN:
                 node = stack.pop()
                 if not stack:
-                    yield start, item.end(), node
+                    yield start, item.end(), node, tags
                 elif node:
                     stack[-1].append(node)
             else:

@@ -230,10 +230,7 @@ class Batch:
 
     def _is_text(self, name: str) -> bool:
         """Lists of raw cells hold no tensors, and are too long to search for one."""
-        field = self._composed.get(name)
-        return (
-            type(field) is RawField and field.fn is None and not overrides(field, 'preprocess', 'transform', 'compose')
-        )
+        return is_plain_text(self._composed.get(name))
 
     def _movable(self) -> list[Any]:
         return [self._lens, *(value for name, value in self.fields.items() if not self._is_text(name))]
@@ -246,6 +243,10 @@ class Batch:
         }
         vars(twin).update(vars(self), fields=fields, _lens=None if self._lens is None else on_tensor(self._lens))
         return twin
+
+
+def is_plain_text(field: RawField | None) -> bool:
+    return type(field) is RawField and field.fn is None and not overrides(field, 'preprocess', 'transform', 'compose')
 
 
 def _position(sentence: Sentence, fallback: int) -> int:

@@ -13,9 +13,9 @@ import torch
 
 from bucketdata.checks import whole_number
 from bucketdata.errors import StateError
-from bucketdata.fields.field import RawField
+from bucketdata.fields.field import Field, RawField, overrides
 from bucketdata.formats.transform import Transform
-from bucketdata.loading.batch import Batch, collate_fn
+from bucketdata.loading.batch import Batch, collate_fn, is_plain_text
 from bucketdata.loading.prefetch import ensure_composed, prefetched, release
 from bucketdata.loading.table import Table
 from bucketdata.loading.tensors import default_device
@@ -134,8 +134,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 source = self._through_workers(source)
             else:
                 prepare = partial(self._fetch, fields, transfer)
+        any_thread = run is not None and self._runs_no_hooks(fields)
         try:
-            with closing(prefetched(source, prepare, self.prefetch, transfer)) as batches:
+            with closing(prefetched(source, prepare, self.prefetch, transfer, any_thread)) as batches:
                 for batch in batches:
                     if run:
                         run.advance()
@@ -146,6 +147,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             if run:
                 run.open = False
             release(source)
+
+    def _runs_no_hooks(self, fields: list[RawField]) -> bool:
+        """A user's code always runs on the same thread, whatever the timing."""
+        plain = all(
+            (isinstance(field, Field) and not overrides(field, 'compose')) or is_plain_text(field) for field in fields
+        )
+        return plain and isinstance(self.dataset, Table) and self.collate_fn is collate_fn and not self.num_workers
 
     def _through_workers(self, steps: Iterator[Step]) -> Iterator[Any]:
         if self.persistent_workers:

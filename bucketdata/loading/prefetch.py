@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -21,41 +22,57 @@ from bucketdata.loading.transfer import Transfer, Transfers
 
 _END = object()
 _JOIN_SECONDS = 10.0
+# About what it costs to wake the thread and to be woken by it.
+_HAND_OVER_SECONDS = 2e-4
 
 
 class _Producer:
-    """Makes one item for each credit, on a daemon thread.
+    """Makes the items that were ordered, on a daemon thread that starts with the first order.
 
-    The thread puts either an item, `_END` or an exception for every credit that it takes, so a consumer never waits in
-    vain. It holds no reference to the consumer, so dropping the consumer stops it.
+    The thread answers every order with an item or an exception, so a consumer never waits in vain, and it is idle
+    whenever nothing is `ordered`. It holds no reference to the consumer, so dropping the consumer stops it.
     """
 
-    def __init__(self, produce: Callable[[], Any], depth: int) -> None:
-        self.results: SimpleQueue[Any] = SimpleQueue()
-        self.credits: SimpleQueue[None] = SimpleQueue()
+    def __init__(self, produce: Callable[[], Any]) -> None:
+        self.ordered = 0
+        self._orders: SimpleQueue[None] = SimpleQueue()
+        self._results: SimpleQueue[Any] = SimpleQueue()
         self._stopping = False
-        for _ in range(depth):
-            self.credits.put(None)
         self._thread = threading.Thread(target=self._run, args=(produce,), name='bucketdata-prefetch', daemon=True)
-        self._thread.start()
+
+    def order(self, total: int) -> None:
+        """Have that many items made or in the making."""
+        while self.ordered < total:
+            self._orders.put(None)
+            self.ordered += 1
+        if total and self._thread.ident is None:
+            self._thread.start()
+
+    def take(self) -> Any:
+        self.ordered -= 1
+        result = self._results.get()
+        if not isinstance(result, BaseException):
+            return result
+        try:
+            raise result
+        finally:
+            del result  # Or the error and this frame would keep each other, and the batches, alive.
 
     def stop(self) -> None:
         self._stopping = True
-        self.credits.put(None)
+        self._orders.put(None)
         # The garbage collector may call this on any thread, and a foreign loader may be stuck for good.
-        if self._thread is not threading.current_thread():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
-        while not self.results.empty():
-            self.results.get()
+        while not self._results.empty():
+            self._results.get()
 
     def _run(self, produce: Callable[[], Any]) -> None:
         try:
-            while self.credits.get() is None and not self._stopping:
-                self.results.put(produce())
-        except _Exhausted:
-            self.results.put(_END)
+            while self._orders.get() is None and not self._stopping:
+                self._results.put(produce())
         except BaseException as error:
-            self.results.put(error)
+            self._results.put(error)
 
 
 class _Exhausted(Exception):
@@ -63,9 +80,13 @@ class _Exhausted(Exception):
 
 
 def prefetched(
-    source: Iterator[Any], prepare: Callable[[Any], Any], depth: int, transfer: Transfer
+    source: Iterator[Any], prepare: Callable[[Any], Any], depth: int, transfer: Transfer, any_thread: bool = False
 ) -> Generator[Any, None, None]:
-    """Yield `prepare(item)` on the device, up to `depth` items ahead. With depth 0 there is no thread."""
+    """Yield `prepare(item)` on the device, up to `depth` items ahead. With depth 0 there is no thread.
+
+    A consumer that comes straight back has no work for the thread to hide behind, and would only pay for the
+    hand-over. If `any_thread` may prepare items, such a consumer makes its own until it is seen to take time.
+    """
 
     def make() -> Any:
         item = next(source, _END)
@@ -74,21 +95,20 @@ def prefetched(
         return prepare(item)
 
     produce = partial(transfer.send, make)
-    if not depth:
-        try:
-            while True:
-                yield transfer.receive(*produce())
-        except _Exhausted:
-            return
-    producer = _Producer(produce, depth)
+    producer = _Producer(produce)
     # A finalizer also runs at exit, while a daemon thread can still be joined.
-    stop = weakref.finalize(make, producer.stop)
+    stop = weakref.finalize(producer, producer.stop)
     try:
-        while (result := producer.results.get()) is not _END:
-            if isinstance(result, BaseException):
-                raise result
-            producer.credits.put(None)
-            yield transfer.receive(*result)
+        wanted = depth
+        producer.order(wanted)
+        while True:
+            result = producer.take() if producer.ordered else produce()
+            producer.order(wanted)
+            result, left = transfer.receive(*result), perf_counter()
+            yield result
+            wanted = 0 if any_thread and perf_counter() - left < _HAND_OVER_SECONDS else depth
+    except _Exhausted:
+        return
     finally:
         result = None
         stop()

@@ -6,6 +6,7 @@ import logging
 import uuid
 import weakref
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -108,8 +109,9 @@ class Selection(Sequence[Sentence]):
     """The sentences of one batch, which need not become objects for the batch to be composed."""
 
     def __init__(self, table: Table, indices: Sequence[int] | Array) -> None:
-        self.table, self.indices = table, np.asarray(indices, np.int64)
-        self.step = indices if isinstance(indices, Step) else Step()
+        self.table, self.step = table, indices if isinstance(indices, Step) else Step()
+        # NumPy is slow to read a list.
+        self.indices = np.asarray(array('q', indices) if isinstance(indices, list) else indices, np.int64)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -6,6 +6,7 @@ import torch
 
 from bucketdata import (
     BatchOp,
+    Dataset,
     EpochSchedule,
     Filter,
     LengthFilter,
@@ -19,7 +20,6 @@ from bucketdata import (
 from tests.helpers import epoch, pairs, reference, snapshot, through_checkpoint, with_vocabs, write
 from tests.loading.test_loader import helpers_alive
 from tests.pipeline.test_mixture import treebanks
-from bucketdata import Dataset
 
 
 @pytest.fixture

@@ -1,0 +1,27 @@
+import argparse
+import os
+import platform
+from importlib.metadata import PackageNotFoundError, version
+
+from benchmarks import gpu, overheads, quality, scale, speed
+
+SUITES = [speed.reference, speed.small_batches, speed.trees, speed.bert, quality.quality, overheads.overheads]
+SUITES += [scale.scale, gpu.gpu]
+BY_NAME = {suite.__name__: suite for suite in SUITES}
+
+parser = argparse.ArgumentParser('python -m benchmarks', description='Prints Markdown tables.')
+parser.add_argument('suites', nargs='*', metavar='SUITE', help=f'any of {", ".join(BY_NAME)} (default: all)')
+parser.add_argument('--repeats', type=int, default=5)
+args = parser.parse_args()
+if unknown := set(args.suites) - BY_NAME.keys():
+    parser.error(f'unknown suite {unknown.pop()}')
+
+versions = [f'{os.cpu_count()} CPUs', f'Python {platform.python_version()}']
+for package in ('torch', 'numpy', 'pyarrow', 'supar', 'datasets', 'transformers', 'lhotse'):
+    try:
+        versions.append(f'{package} {version(package)}')
+    except PackageNotFoundError:
+        continue
+print(', '.join(versions))
+for name in args.suites or BY_NAME:
+    BY_NAME[name](args.repeats)

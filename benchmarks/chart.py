@@ -1,0 +1,19 @@
+"""Draws the README's chart from the last run of the reference benchmark."""
+
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+if __name__ == '__main__':
+    medians = json.loads(Path('runs/reference.json').read_text())
+    names = [name for name in medians if name not in ('floor', 'bucketdata, warm cache')]
+    figure = Figure(figsize=(9, 2.6), layout='constrained')
+    titles = {'cold': 'From the file to the first batch', 'epoch': 'One epoch'}
+    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        times = [medians[name][key] for name in names]
+        bars = axes.barh(names, times, color=['#e4842c' if name == 'bucketdata' else '#9db4cc' for name in names])
+        axes.bar_label(bars, [f'{time:.3g} s' for time in times], padding=3)
+        axes.set(title=title, xticks=[], xlim=(0, 1.2 * max(times)), ylim=(len(names) - 0.5, -0.5))
+        axes.spines[['top', 'right', 'bottom']].set_visible(False)
+    figure.savefig('docs/speed.png', dpi=110)
