@@ -1,4 +1,4 @@
-"""A published layer: a folder of shards and the manifest that vouches for them. docs/cache-format.md has the schema."""
+"""A published layer: a folder of shards and the manifest that vouches for them. See docs/stored-formats.md."""
 
 from __future__ import annotations
 

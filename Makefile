@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The folder of public corpora. Tests that need it skip without it.
+ifdef CORPORA
+export BUCKETDATA_CORPORA := $(abspath $(CORPORA))
+endif
+
+.PHONY: demo test lint bench
+
+demo: .venv/.base
+	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+	rm -rf runs/demo
+	$(BIN)/python examples/parsing/train.py --out runs/demo
+
+test: .venv/.test
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	$(PIP) -c constraints.txt -e .
+	touch $@
+
+# SuPar is an oracle and a peer. Its data layer needs none of the packages that it asks for.
+.venv/.test: .venv/.base
+	$(PIP) -c constraints.txt -e '.[trees,transformers,plot,dask]' --group test --group lint
+	$(PIP) -c constraints.txt --no-deps supar
+	touch $@
+
+.venv/.bench: .venv/.test
+	$(PIP) -c constraints.txt --group bench
+	touch $@
