@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 if __name__ == '__main__':
     medians = json.loads(Path('runs/reference.json').read_text())
-    names = [name for name in medians if name not in ('floor', 'bucketdata, warm cache')]
+    names = [name for name in medians if name != 'floor' and not name.startswith('bucketdata,')]
     figure = Figure(figsize=(9, 2.6), layout='constrained')
     titles = {'cold': 'From the file to the first batch', 'epoch': 'One epoch'}
     for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):

@@ -23,6 +23,12 @@ def dependencies(library_name: str, path: str, budget: int, options: dict[str, A
     return cold_and_epoch(lambda: reference_dataset(library, path, **options).build(budget, 32, True).loader, epochs)
 
 
+def always_threaded(path: str, budget: int) -> dict[str, Any]:
+    """With a hand-over for every batch, which a loop that takes no time is otherwise spared."""
+    importlib.import_module('bucketdata.loading.prefetch').HAND_OVER_SECONDS = 0
+    return dependencies(OURS, path, budget, {})
+
+
 def floors(path: str) -> dict[str, Any]:
     cold = seconds(lambda: hashlib.sha256(Path(path).read_bytes()))
     loader = reference_dataset(importlib.import_module(OURS), path).build(5000, 32, True).loader
@@ -75,6 +81,7 @@ def reference(repeats: int) -> None:
         cases = {
             'bucketdata': (dependencies, OURS, path, 5000, {}),
             'bucketdata, warm cache': warm,
+            'bucketdata, every batch through the thread': (always_threaded, path, 5000),
             'SuPar 1.1.4': (dependencies, SUPAR, path, 5000, {}),
             'datasets': (peers.hugging_face, path, 5000, False),
             'datasets, Arrow buffers': (peers.hugging_face, path, 5000, True),
@@ -94,6 +101,7 @@ def small_batches(repeats: int) -> None:
         name: (dependencies, library, ewt(), 500, {})
         for name, library in (('bucketdata', OURS), ('SuPar 1.1.4', SUPAR))
     }
+    cases['bucketdata, every batch through the thread'] = (always_threaded, ewt(), 500)
     print_ratios('With batch_size=500', side_by_side(cases, repeats), ['epoch'])
 
 

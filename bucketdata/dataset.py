@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import os
 import warnings
@@ -23,7 +24,7 @@ from bucketdata.corpora.opening import open_corpus
 from bucketdata.corpora.storage import Storage
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field
-from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.options import BuildOptions
@@ -81,6 +82,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         self._numericalizer = Numericalizer(self._corpus, storage, workers)
         self._table: CorpusTable | None = None
         self._options: BuildOptions | None = None
+        self._rank, self._world_size = 0, 1
 
     def __repr__(self) -> str:
         parts = [repr(self._corpus.name), f'n_sentences={len(self)}']
@@ -101,7 +103,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         return self._table.__getitems__(indices)
 
     def __iter__(self) -> Iterator[Sentence]:
-        return iter(self.sentences)
+        return map(self.__getitem__, range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
         if name in _BUILT:
@@ -142,7 +144,9 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
     def loader(self) -> DataLoader:
         """The loader of the latest `build`."""
         table, options = self._built()
-        return options.make_loader(table, self._make_sampler(table, options))
+        # A subclass that has its own `__getitem__` is served sentence by sentence.
+        own: dict[str, Any] = {} if type(self).__getitem__ is Dataset.__getitem__ else {'dataset': copy.copy(self)}
+        return options.make_loader(table, self._make_sampler(table, options), **own)
 
     def build(
         self,
@@ -194,6 +198,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         """
         options = BuildOptions(**{name: value for name, value in locals().items() if name != 'self'}).resolved()
         self._table, self._options = self._make_table(options), options
+        self._serve(self._table, options)
         for name in _BUILT:
             vars(self).pop(name, None)
         options.compare_ranks(self._table, self.loader._own_sampler('build'))
@@ -206,10 +211,9 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
     def writer(self, path: str | os.PathLike[str]) -> writing.Writer:
         """A context manager whose `write(batch)` takes predictions in any order, from any rank.
 
-        Every rank of the latest `build` must enter it. On leaving, there is one file in source order.
+        Every rank of the latest `build` or pipeline must enter it. On leaving, there is one file in source order.
         """
-        rank, world_size = (self._options.rank, self._options.world_size) if self._options else (0, 1)
-        return writing.Writer(self._corpus, writing.destination(path), len(self), rank or 0, world_size or 1)
+        return writing.Writer(self._corpus, writing.destination(path), len(self), self._rank, self._world_size)
 
     def verify(self) -> None:
         """Read every cached byte that this dataset uses, and raise `CacheError` if one has changed."""
@@ -223,6 +227,12 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         return CorpusTable(
             self._numericalizer, self.max_len, options.size_by, options.pad_to_multiple_of, options.chunk_size
         )
+
+    def _serve(self, table: CorpusTable, options: BuildOptions) -> None:
+        """Note who is serving this dataset, so that `writer` knows its rank and `batch.indices` are positions here."""
+        self._rank, self._world_size = options.rank or 0, options.world_size or 1
+        if self._table is None:
+            self._table, self._options = table, options
 
     def _make_sampler(self, table: CorpusTable, options: BuildOptions, kept: Array | None = None) -> Sampler:
         return Sampler(options.buckets(table, kept), **options.for_sampler(table))._over(table.checksum)
@@ -278,6 +288,8 @@ def _attribute(sentences: Sequence[Sentence], name: str, index: int) -> Any:
 def _check_transform(transform: Transform) -> None:
     if not isinstance(transform, Transform):
         raise TypeError(f'The first argument must be a Transform, such as CoNLL(FORM=...); got {transform!r}.')
+    if reserved := [name for name in transform._slots() if name in (*OWN_ATTRIBUTES, 'maps', *dir(Sentence))]:
+        raise ValueError(f'A field cannot be called {reserved[0]!r}, which every Sentence has. Choose another name.')
     if repeated := [name for name, n in Counter(field.name for field in transform._all_fields()).items() if n > 1]:
         raise ValueError(
             f'More than one field is called {repeated[0]!r}. Give each its own name; they may share a vocab.'

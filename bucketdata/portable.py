@@ -25,5 +25,10 @@ class Portable:
                     _state.in_dill = False
         return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
 
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__())
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import shutil
+import stat
 import uuid
 from array import array
 from collections.abc import Iterator
@@ -40,6 +41,8 @@ def destination(path: str | os.PathLike[str]) -> Path:
 @contextmanager
 def _output(path: Path) -> Iterator[IO[bytes]]:
     with atomic_file(path) as file, ExitStack() as stack:
+        if path.exists():
+            os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))
         compress = COMPRESSIONS.get(path.suffix.lower())
         yield stack.enter_context(compress(file, 'wb')) if compress else file
 
@@ -89,6 +92,7 @@ class Writer:
                 part.flush()
                 os.fsync(part.fileno())
             if kind is None:
+                self._require_predictions()
                 with atomic_file(self._file(self._rank, 'index')) as file:
                     file.write(self._index.tobytes())
                 complete = True
@@ -109,6 +113,15 @@ class Writer:
             patch = self._corpus.patch(sentence)
             self._index.extend((row, self._part.tell(), _UNCHANGED if patch is None else len(patch)))
             self._part.write(patch or b'')
+
+    def _require_predictions(self) -> None:
+        """Otherwise the source would be written out unchanged, and would score as perfect predictions."""
+        lengths = self._index[2::3]
+        if self._corpus.assigned_slots and not self._corpus.keeps_assignments and set(lengths) == {_UNCHANGED}:
+            raise StateError(
+                'Values were assigned, but not to the batches that were written. A cached dataset keeps them on '
+                'that batch alone, so write the very batch that you assigned to.'
+            )
 
     def _file(self, rank: int, kind: str) -> Path:
         return self._folder / f'{rank}.{kind}'

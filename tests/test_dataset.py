@@ -96,6 +96,8 @@ def test_clear_errors_for_bad_arguments(small, tmp_path, mode):
         Dataset(CoNLL(), [['a']], cache=True)
     with pytest.raises(ValueError, match='More than one field'):
         Dataset(CoNLL(FORM=Field('a'), LEMMA=Field('a')), small)
+    with pytest.raises(ValueError, match="cannot be called 'index'"):
+        Dataset(CoNLL(FORM=Field('index')), small)
     dataset = reference(small, **mode)
     for name, value in {'batch_size': 0, 'n_buckets': 0, 'prefetch_factor': 2, 'size_by': 'x', 'seed': -1}.items():
         with pytest.raises(ValueError, match=name):
@@ -115,6 +117,7 @@ def test_an_appended_slot_belongs_to_one_transform_and_holds_predictions(small):
     dataset = reference(small).build(99)
     for _ in range(2):
         dataset.transform.append(Field('probs'))
+    dataset.transform.load_state_dict(dataset.transform.state_dict())
     assert (len(dataset.transform), len(CoNLL())) == (11, 10)
     (batch,) = dataset.loader
     batch.probs = torch.eye(3)
@@ -149,7 +152,8 @@ def test_a_sentence_pickles_without_its_corpus(sample):
 
 def test_a_slice_of_sentences_makes_a_dataset(sample):
     dataset = reference(sample).build(99)
-    assert ids_of(Dataset(dataset.transform, dataset[10:20]).build(99)) == ids_of(dataset)[10:20]
+    for part in (dataset[10:20], iter(dataset[10:20]), torch.utils.data.Subset(dataset, range(10, 20))):
+        assert ids_of(Dataset(dataset.transform, part).build(99)) == ids_of(dataset)[10:20]
 
 
 def test_errors_in_a_fn_name_the_sentence(small, mode):
@@ -241,3 +245,14 @@ print(len(next(batches)) > 0)
 """
     result = run_python(write(tmp_path / 'script.py', script))
     assert (result.stdout, result.stderr) == ('True\n', '')
+
+
+def test_a_subclasss_getitem_is_used(small):
+    class Muted(Dataset):
+        def __getitem__(self, index):
+            sentence = super().__getitem__(index)
+            sentence.fields['arcs'] = sentence.fields['arcs'] * 0
+            return sentence
+
+    (batch,) = with_vocabs(Muted(reference_transform(), small)).build(99).loader
+    assert (batch.fields['arcs'].any(), batch.step_tokens, batch.indices.tolist()) == (False, 9, [0, 1, 2])

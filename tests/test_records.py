@@ -64,6 +64,9 @@ def test_bad_files_are_clear_errors(tmp_path):
         BinaryDataset({'x': (files, 'int32', 4)}, 1)
     with pytest.raises(FormatError, match="'x': 6, 'y': 3"):
         BinaryDataset({'x': (files, 'int32', 1), 'y': (files, 'int32', 2)}, 1)
+    np.save(tmp_path / 'x.npy', np.arange(4))
+    with pytest.raises(ValueError, match='bare records'):
+        BinaryDataset({'x': (tmp_path / 'x.npy', 'int64', 1)}, 1)
     with pytest.raises(FileNotFoundError):
         BinaryDataset({'x': (tmp_path / 'none-*', 'int32', 1)}, 1)
     dataset = BinaryDataset({'x': (files, 'int32', 1)}, 6)

@@ -73,3 +73,15 @@ def test_the_writer_reports_missing_batches_and_refuses_foreign_ones(sample, tmp
     with dataset.writer(tmp_path / 'out') as writer, pytest.raises(ValueError, match='another dataset'):
         writer.write(next(iter(reference(sample).build(200).loader)))
     assert '300 sentence(s) were in no batch' in caplog.text
+
+
+def test_cached_predictions_are_never_replaced_by_the_source(sample, tmp_path):
+    dataset = reference(sample, cache=True).build(200)
+    (out := write(tmp_path / 'out', '')).chmod(0o600)
+    with dataset.writer(out) as writer:
+        for batch in dataset.loader:
+            predict(batch.to('cpu'))
+            writer.write(batch)
+    with pytest.raises(StateError, match='very batch'), dataset.writer(out) as writer:
+        writer.write(next(iter(dataset.loader)))
+    assert (out.read_text(), out.stat().st_mode & 0o777) == (predicted(sample, 999), 0o600)

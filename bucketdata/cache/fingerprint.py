@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copyreg
-import dis
 import hashlib
-import importlib
 import logging
+import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property, partialmethod
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -17,8 +16,10 @@ import numpy as np
 import torch
 
 from bucketdata.cache.libraries import library_identity
+from bucketdata.cache.references import globals_and_imports, names_in, names_used_whole
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented)})
+_DYNAMIC_LOOKUPS = frozenset({'globals', 'import_module', '__import__'})
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 # What Python adds to a class, and what says only where it was written.
 _CLASS_BOOKKEEPING = frozenset(
@@ -51,14 +52,23 @@ class Unfingerprintable(Exception):
 def fingerprint(value: Any, *, lenient: bool = False) -> str:
     """A digest that changes whenever the value, or any of the user's code or data that it refers to, does.
 
-    An object with a `cache_key` attribute is known by that alone. `lenient` passes over what cannot be read.
+    An object with a `cache_key` attribute is known by that and its class. `lenient` passes over what cannot be read.
     """
     return Fingerprinter(lenient).digest(value)
 
 
+def is_self_contained(value: Any) -> bool:
+    """Whether nothing that it reaches is a lock, a pipe or the like, which forked processes would share."""
+    try:
+        Fingerprinter(trusts_keys=False).digest(value)
+    except Unfingerprintable:
+        return False
+    return True
+
+
 class Fingerprinter:
-    def __init__(self, lenient: bool = False) -> None:
-        self._lenient = lenient
+    def __init__(self, lenient: bool = False, trusts_keys: bool = True) -> None:
+        self._lenient, self._trusts_keys = lenient, trusts_keys
         self._open: list[int] = []
         self._code_seen: dict[int, tuple[int, Any]] = {}
 
@@ -91,6 +101,13 @@ class Fingerprinter:
         finally:
             self._open.pop()
 
+    def _leniently(self, value: Any) -> str:
+        before, self._lenient = self._lenient, True
+        try:
+            return self._digest(value)
+        finally:
+            self._lenient = before
+
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
         if kind in (list, tuple):
@@ -100,16 +117,16 @@ class Fingerprinter:
         if isinstance(value, set | frozenset):
             return [kind, getattr(value, '__dict__', None), sorted(map(self._digest, value))]
         if isinstance(value, ModuleType):
-            return self._module_parts(value, None)
+            return self._module_parts(value)
         if isinstance(value, type):
             return self._class_parts(value)
         if isinstance(value, MethodType):
             return ['method', value.__func__, value.__self__]
         # Through the class and the instance's own dict, since some objects answer to any attribute.
-        if (
-            'cache_key' in getattr(value, '__dict__', ()) or hasattr(kind, 'cache_key')
-        ) and value.cache_key is not None:
-            return ['key', value.cache_key]
+        has_key = 'cache_key' in getattr(value, '__dict__', ()) or hasattr(kind, 'cache_key')
+        if self._trusts_keys and has_key and value.cache_key is not None:
+            state = vars(value) if getattr(kind, '_cache_key_is_partial', False) else None
+            return ['key', value.cache_key, self._leniently([kind, state])]
         if isinstance(value, FunctionType):
             return self._function_parts(value)
         if isinstance(value, CodeType):
@@ -166,30 +183,29 @@ class Fingerprinter:
             name = function.__code__.co_name if library == 'bucketdata' else f'{home}.{function.__code__.co_name}'
             defaults = [function.__defaults__, function.__kwdefaults__] if '<locals>' in function.__qualname__ else []
             return ['library function', library, name, function.__qualname__, closure, defaults]
-        names = names_in(function)
-        reached = {**dict(enumerate(closure)), **_globals_and_imports(function)}
-        referred = [
-            (name, self._module_parts(value, names) if isinstance(value, ModuleType) else value)
-            for name, value in reached.items()
-        ]
+        names, whole = names_in(function), names_used_whole(function)
+        if (dynamic := names & _DYNAMIC_LOOKUPS) and not self._lenient:
+            raise Unfingerprintable(f'{function.__name__} uses {min(dynamic)}()')
+        reached = {**dict(zip(function.__code__.co_freevars, closure, strict=True)), **globals_and_imports(function)}
+        referred = [(name, self._member(name, value, names, whole, ())) for name, value in reached.items()]
+        variables = sorted(names & os.environ.keys()) if names & {'environ', 'getenv'} else []
+        referred += [(name, os.environ[name]) for name in variables]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), referred]
 
-    def _module_parts(
-        self, module: ModuleType, names: set[str] | None, above: tuple[ModuleType, ...] = ()
-    ) -> list[Any]:
-        """Of the user's own module, only the members that the code mentions count."""
-        if library := library_identity(module.__name__):
-            return ['library', module.__name__, library]
-        if str(getattr(module, '__file__', None)).endswith(('.so', '.pyd')) and not self._lenient:
+    def _member(self, name: str, value: Any, names: set[str], whole: set[str], above: tuple[ModuleType, ...]) -> Any:
+        """Of a module that is only looked into, just the members that the code mentions count."""
+        if not isinstance(value, ModuleType) or name in whole or not _is_users_source(value):
+            return value
+        members = [] if value in above else sorted(names & vars(value).keys())
+        return [(each, self._member(each, vars(value)[each], names, whole, (*above, value))) for each in members]
+
+    def _module_parts(self, module: ModuleType) -> list[Any]:
+        if _is_users_source(module):
+            return sorted((name, member) for name, member in vars(module).items() if not name.startswith('__'))
+        library = library_identity(module.__name__)
+        if library is None and not self._lenient:
             raise Unfingerprintable(f'it uses the compiled module {module.__name__}, which pip did not install')
-        parts = []
-        for name, member in sorted(vars(module).items()):
-            if name.startswith('__') or (names is not None and name not in names and 'getattr' not in names):
-                continue
-            if isinstance(member, ModuleType):
-                member = None if member in (*above, module) else self._module_parts(member, names, (*above, module))
-            parts.append((name, member))
-        return parts
+        return ['library', module.__name__, library]
 
     def _class_parts(self, kind: type) -> list[Any]:
         # A class that is made at run time may claim a library's module without being in it.
@@ -203,12 +219,6 @@ class Fingerprinter:
         return ['class', kind.__name__, kind.__bases__, sorted(members.items())]
 
 
-def names_in(function: FunctionType) -> set[str]:
-    """The globals, attributes and strings that a function mentions."""
-    codes = _nested_code(function.__code__)
-    return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-
-
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -217,25 +227,5 @@ def _unless_module(owner: Any) -> Any:
     return None if isinstance(owner, ModuleType) and library_identity(owner.__name__) else owner
 
 
-def _nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested_code(constant)
-
-
-def _globals_and_imports(function: FunctionType) -> Mapping[Any, Any]:
-    scope, reached = function.__globals__, {}
-    for code in _nested_code(function.__code__):
-        steps = [step for step in dis.get_instructions(code) if step.opname != 'EXTENDED_ARG']
-        for number, step in enumerate(steps):
-            if step.opname in ('LOAD_GLOBAL', 'LOAD_NAME') and step.argval in scope:
-                reached[step.argval] = scope[step.argval]
-            elif step.opname == 'IMPORT_NAME':
-                level, members = steps[number - 2].argval, steps[number - 1].argval
-                try:
-                    module = importlib.__import__(step.argval, scope, None, members or (), level)
-                except ImportError:
-                    module = None
-                reached[f'import {step.argval} {members}'] = module
-    return reached
+def _is_users_source(module: ModuleType) -> bool:
+    return not library_identity(module.__name__) and not str(getattr(module, '__file__', '')).endswith(('.so', '.pyd'))

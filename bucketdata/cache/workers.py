@@ -43,6 +43,8 @@ class Workers:
 
     n_jobs: int | None = None
     executor: Executor | None = None
+    # Asked before work moves to a pool that the user did not ask for.
+    may_fork: Callable[[], bool] = lambda: True
 
     def __reduce__(self) -> tuple[type[Workers], tuple[int | None]]:
         return Workers, (self.n_jobs,)
@@ -73,7 +75,9 @@ class Workers:
                 yield result
                 expected = spent if total is None else spent / done * (total - done) * (total - done > 1)
                 if size > 1 and expected > _WORTH_A_POOL_SECONDS:
-                    break
+                    if self.may_fork():
+                        break
+                    size = 1
             else:
                 return
         with ExitStack() as stack:

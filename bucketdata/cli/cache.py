@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
         summary = f'in {folder}'
     if args.action == 'verify':
         entries = [_verified(entry) for entry in entries if entry.kind in _LAYER_KINDS]
+        if not entries:
+            raise CacheError(f'{folder} holds no cache to verify. Name the folder that was given as bin.')
         summary = f'verified, {sum(entry.problem is not None for entry in entries)} with a problem'
     if args.json:
         print(json.dumps([asdict(entry) for entry in entries], indent=2, default=str))

@@ -12,8 +12,9 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from bucketdata.cache.fingerprint import Fingerprinter, names_in
+from bucketdata.cache.fingerprint import Fingerprinter
 from bucketdata.cache.libraries import library_identity
+from bucketdata.cache.references import names_in
 from bucketdata.corpora.storage import Storage
 from bucketdata.formats.columnar import ColumnarTransform
 from bucketdata.formats.transform import Transform, fields_in
@@ -33,7 +34,7 @@ def keywords_of(transform: Transform) -> tuple[set[str], bool]:
         names |= _named_parameters(load)
         rest = inspect.getfullargspec(inspect.unwrap(load)).varkw
         uses = set() if rest is None else _uses_of(rest, load)
-        if uses is None:
+        if uses is None or (rest and names_in(inspect.unwrap(load)) & {'locals', 'vars'}):
             return names, True
         names |= uses - {_FORWARDED}
         if _FORWARDED not in uses:
@@ -57,15 +58,14 @@ def describe_load(
     read, reads_any = keywords_of(transform)
     for name in sorted(keywords.keys() if reads_any else keywords.keys() & read):
         value = keywords[name]
-        names_a_file = isinstance(value, str | os.PathLike) and os.path.isfile(value)
-        description[f'option {name}'] = printer.digest(
-            [value, storage.digests([Path(value)]) if names_a_file else None]
-        )
+        items = value if isinstance(value, list | tuple) else [value]
+        files = [Path(item) for item in items if isinstance(item, str | os.PathLike) and os.path.isfile(item)]
+        description[f'option {name}'] = printer.digest([value, storage.digests(files)])
     mentioned = _names_mentioned(transform, printer.code_reached)
     for name, slot in zip(transform.fields, transform, strict=True):
         # A slot's fields count by name, unless the code looks at them.
         ignored = () if 'vocab' in mentioned else ('vocab', 'embed')
-        looked_at = name in mentioned or 'flattened_fields' in mentioned
+        looked_at = not mentioned.isdisjoint({name, 'flattened_fields', 'src', 'tgt'})
         if fields := fields_in(slot):
             settings = [{k: v for k, v in vars(f).items() if k not in ignored} if looked_at else f.name for f in fields]
             description[f'slot {name}'] = printer.digest(settings)

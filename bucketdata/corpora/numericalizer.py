@@ -6,12 +6,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from bucketdata.cache.fingerprint import Unfingerprintable
+from bucketdata.cache.fingerprint import Unfingerprintable, is_self_contained
 from bucketdata.cache.layer import Layer
 from bucketdata.cache.shards import Part
 from bucketdata.cache.spool import Spool
@@ -126,11 +127,10 @@ class Numericalizer:
             job, tasks = self._tasks(field, _SENTENCES_PER_COUNT, None, by_hook=False)
             counts: Counter[Any] = Counter()
             total = -(-len(self.corpus) // _SENTENCES_PER_COUNT)
-            with closing(self._workers.map(job.count, tasks, f'Counting {field.name}', total)) as parts:
+            with closing(self._workers_for(field).map(job.count, tasks, f'Counting {field.name}', total)) as parts:
                 for part in parts:
                     counts.update(part)
-        tokens = sorted(counts)
-        return tokens, np.array([counts[token] for token in tokens], np.int64)
+        return by_type.sorted_counts(field, counts)
 
     def _encode(self, field: Field, chunk_size: int, stage: Stage | None) -> Part:
         remarks = self.corpus.audit(field)
@@ -155,10 +155,10 @@ class Numericalizer:
         job, tasks = self._tasks(field, chunk_size, self._codec if stage else None, by_hook=self.hooks('numericalize'))
         label, total = f'Numericalising {field.name}', -(-len(self.corpus) // chunk_size)
         if stage is None:
-            parts = self._workers.map(job.encode, tasks, label, total)
+            parts = self._workers_for(field).map(job.encode, tasks, label, total)
         else:
             parts = stage.checkpoint(
-                self._workers, job.encode, ((f'{t.start}-{t.stop}', t) for t in tasks), label, total
+                self._workers_for(field), job.encode, ((f'{t.start}-{t.stop}', t) for t in tasks), label, total
             )
         summaries = []
 
@@ -169,6 +169,9 @@ class Numericalizer:
 
         with closing(parts):
             return by_sentence.join(field, noted(), spool), merge_summaries(summaries)
+
+    def _workers_for(self, field: Field) -> Workers:
+        return replace(self._workers, may_fork=lambda: is_self_contained(field))
 
     def _tasks(
         self, field: Field, size: int, codec: PlainCodec | None, by_hook: bool

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import copy
+import io
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from bucketdata.cache.fingerprint import Unfingerprintable
 from bucketdata.corpora.mapped import open_mapped
@@ -32,7 +36,7 @@ def open_corpus(
     threads: int,
 ) -> tuple[Corpus, Storage | None]:
     """Without `make_storage`, or where a reader cannot be fingerprinted, the corpus is read into memory."""
-    given_sentences = isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Sentence)
+    data, given_sentences = _peek(data)
     source = None
     if isinstance(transform, ColumnarTransform) and not overrides(transform, 'load') and not given_sentences:
         source = transform._source(data, **keywords)
@@ -59,6 +63,15 @@ def open_corpus(
     name = os.fspath(data) if isinstance(data, str | os.PathLike) else IN_MEMORY
     sentences = (_adopted(s, transform) for s in data) if given_sentences else transform.load(data, **keywords)
     return LoadedObjects(transform, name, sentences), None
+
+
+def _peek(data: Any) -> tuple[Any, bool]:
+    """`data`, still whole, and whether it holds `Sentence` objects."""
+    if isinstance(data, Iterator) and not isinstance(data, io.IOBase):
+        first = list(islice(data, 1))
+        return chain(first, data), any(isinstance(item, Sentence) for item in first)
+    is_indexed = isinstance(data, Sequence | torch.utils.data.Dataset) and isinstance(data, Sized) and len(data) > 0
+    return data, is_indexed and isinstance(data[0], Sentence)
 
 
 def _adopted(sentence: Sentence, transform: Transform) -> Sentence:

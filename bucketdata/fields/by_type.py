@@ -13,6 +13,7 @@ from bucketdata.cache.spool import Spool
 from bucketdata.columns.arrays import Array, narrow, offsets_of, spread, sum_rows
 from bucketdata.columns.strings import Strings, merge_tables
 from bucketdata.columns.text import Interned
+from bucketdata.errors import FormatError
 from bucketdata.fields.field import ChartField, Field, SubwordField, overrides
 from bucketdata.fields.tokenizer import TransformerTokenizer
 
@@ -129,7 +130,18 @@ def _count_objects(field: Field, column: Interned) -> tuple[list[Any], Array]:
     for block in _blocks(field, column):
         for token, occurrences in zip(block.tokens, block.counts.tolist(), strict=True):
             counts[token] += occurrences
-    tokens = sorted(counts)
+    return sorted_counts(field, counts)
+
+
+def sorted_counts(field: Field, counts: Counter[Any]) -> tuple[list[Any], Array]:
+    try:
+        tokens = sorted(counts)
+    except TypeError:
+        examples = list({type(token): token for token in counts}.values())
+        raise FormatError(
+            f'Field {field.name!r} has tokens of several types, such as {examples}. Convert them, as with '
+            'fn=per_token(str).'
+        ) from None
     return tokens, np.array([counts[token] for token in tokens], np.int64)
 
 

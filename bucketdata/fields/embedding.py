@@ -82,4 +82,4 @@ class Embedding:
 
 def _ends_in_decimal(token: str) -> bool:
     """Such a token has swallowed one number too many."""
-    return ' ' in token and re.fullmatch(r'-?\d+\.\d+(e-?\d+)?', token.rpartition(' ')[2]) is not None
+    return ' ' in token and re.fullmatch(r'-?\d+(\.\d+|(\.\d+)?[eE][-+]?\d+)', token.rpartition(' ')[2]) is not None

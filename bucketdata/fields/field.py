@@ -87,6 +87,8 @@ class Field(RawField):
     tensor([0, 2, 1])
     """
 
+    # The key covers only what cannot be fingerprinted.
+    _cache_key_is_partial = True
     vocab: Any
     embed: torch.Tensor | None
 

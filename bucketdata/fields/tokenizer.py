@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from bucketdata.cache.fingerprint import fingerprint
 from bucketdata.checks import import_extra
 from bucketdata.fields.field import SubwordField
 from bucketdata.fields.vocab import id_mapping
@@ -57,7 +58,8 @@ class TransformerTokenizer:
             rules = [type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs]
         else:
             rules = [json.loads(backend.to_str()) | {'padding': None, 'truncation': None}]
-        described = [*rules, self.unk, getattr(self.tokenizer, 'split_special_tokens', False)]
+        own = {name: value for name, value in vars(self).items() if name not in ('name', 'tokenizer', 'vocab')}
+        described = [*rules, fingerprint(own, lenient=True), getattr(self.tokenizer, 'split_special_tokens', False)]
         return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
     def field(self, name: str, *, fix_len: int = 0) -> SubwordField:

@@ -45,7 +45,7 @@ class ArrowReader(RecordReader):
             lengths = np.maximum(lengths, pc.list_value_length(array).fill_null(0).to_numpy())
         names = [name for name in table.column_names if wanted is None or name in wanted]
         nowhere = np.zeros(len(table), np.int64)
-        columns = {name: _column(table[name].combine_chunks()) for name in names}
+        columns = {name: column for name in names if (column := _column(table[name].combine_chunks()))}
         too_long = np.flatnonzero(lengths > MAX_SENTENCE_TOKENS).tolist()
         findings = Findings(len(table), len(table), len(too_long), [Fault(row, TOO_LONG) for row in too_long])
         return Chunk(text, nowhere, nowhere, np.arange(len(table)), lengths, columns).without(too_long), findings
@@ -54,8 +54,10 @@ class ArrowReader(RecordReader):
         return int(chunk.numbers[row])
 
     def excerpt(self, chunk: Chunk, row: int) -> str:
-        record = _table_of(chunk.text[:]).slice(int(chunk.numbers[row]), 1).to_pylist()[0]
-        return json.dumps(record, ensure_ascii=False, default=str)
+        return json.dumps(_record_of(chunk, row), ensure_ascii=False, default=str)
+
+    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
+        return chunk.columns[column].cell(row) if column in chunk.columns else _record_of(chunk, row).get(column)
 
     def patch(self, chunk: Chunk, row: int, edits: Mapping[str, Any]) -> bytes:
         return json.dumps({key: plain_values(value) for key, value in edits.items()}).encode()
@@ -81,11 +83,16 @@ def _table_of(text: bytes) -> Any:
     return pa.ipc.open_stream(text).read_all()
 
 
+def _record_of(chunk: Chunk, row: int) -> Any:
+    return _table_of(chunk.text[:]).slice(int(chunk.numbers[row]), 1).to_pylist()[0]
+
+
 def _is_list(array: Any) -> bool:
     return any(test(array.type) for test in (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list))
 
 
-def _column(array: Any) -> TextColumn:
+def _column(array: Any) -> TextColumn | None:
+    """`None` for values that JSON cannot hold, such as bytes and dates, which are read from the table itself."""
     if _is_list(array) and not array.null_count:
         tokens = array.flatten()
         is_text = pa.types.is_string(tokens.type) or pa.types.is_large_string(tokens.type)
@@ -94,7 +101,10 @@ def _column(array: Any) -> TextColumn:
             types = Strings.from_arrow(encoded.dictionary.cast(pa.large_string()))
             offsets = offsets_of(pc.list_value_length(array).to_numpy())
             return TextColumn(narrow(dictionary_ids(encoded)), offsets, types, 'text' if is_text else 'json')
-    return column_of(array.to_pylist())
+    try:
+        return column_of(array.to_pylist())
+    except TypeError:
+        return None
 
 
 def _patched(stretch: Stretch) -> Any:
@@ -110,7 +120,7 @@ def _patched(stretch: Stretch) -> Any:
             table = table.append_column(name, array)
         else:
             typed = table[name].null_count < len(table)
-            array = pa.array(values, table[name].type) if typed else array
+            array = array.cast(table[name].type) if typed else array
             table = table.set_column(table.column_names.index(name), name, array)
     return table
 
@@ -168,7 +178,7 @@ class Arrow(RecordTransform):
             ) from error
 
     def _memory_pieces(self, data: Any, reader: Reader) -> Iterator[Piece]:
-        if hasattr(data, 'with_format') and not isinstance(data, Mapping):
+        if hasattr(data, 'with_format') and hasattr(data, '__len__') and not isinstance(data, Mapping):
             # Not `data.data`, which would ignore a Hugging Face dataset's filter or shuffle.
             data = data.with_format('arrow')[:]
         try:

@@ -21,7 +21,7 @@ from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.formats.chunk import Chunk, Fault, Findings
 from bucketdata.formats.corpus import Corpus, Patches
-from bucketdata.formats.reader import Reader, Stretch
+from bucketdata.formats.reader import READERS, Reader, Stretch
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.sources import Piece, Source
 from bucketdata.formats.views import Cells, RowSentence
@@ -150,7 +150,7 @@ class ChunkedCorpus(Corpus):
             stored = chunk.columns.get(column)
             cells = stored.cells(rows.start, rows.stop) if stored else (reader.cell(chunk, i, column) for i in rows)
             for row, cell in enumerate(cells, first + rows.start):
-                yield self._kept[row].values.assigned.get(slot, cell) if row in self._kept else cell
+                yield self._kept[row].values.current(slot, cell) if row in self._kept else cell
 
     def raw_reader(self, name: str) -> Callable[[int], Any]:
         slot = self.transform._slots()[name]
@@ -225,7 +225,16 @@ class ChunkedCorpus(Corpus):
         return None
 
     def write(self, file: IO[bytes], suffix: str, patches: Patches) -> None:
-        stretches = _Stretches(self, patches)
+        stretches, filled = _Stretches(self, patches), [info for info in self.infos if info.findings.n_found]
+        if odd := next((info for info in filled if info.reader != filled[0].reader), None):
+            raise FormatError(
+                f'{self.names[odd.file]} and {self.names[filled[0].file]} have different columns or separators, '
+                'so they cannot be written as one file. Make a Dataset of each.'
+            )
+        if suffix in {
+            s for kind in READERS.values() if kind.textual != self.infos[0].reader.textual for s in kind.suffixes
+        }:
+            raise ValueError(f'A corpus is written in its own format, which is not {suffix}. Choose another suffix.')
         if self._binary_source and not any(stretch.patches for stretch in stretches):
             path, before = self._binary_source
             # A table's bytes cannot be remade from its rows, so an untouched one is copied.
@@ -263,6 +272,8 @@ class ChunkedCorpus(Corpus):
     def _rendering(self, row: int, edits: Mapping[int, Any], render: Callable[[dict[str, Any]], Any]) -> Any:
         reader = self.place(row)[0]
         try:
+            for slot, value in edits.items():
+                self.transform._check_edit(slot, value, partial(self.cell, row))
             return render({self.transform._column(slot, reader): value for slot, value in edits.items()})
         except (ValueError, TypeError) as error:
             raise FormatError(f'{self.locate(row)}: the assigned value cannot be written: {error}') from error

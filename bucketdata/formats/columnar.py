@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -52,6 +52,9 @@ class ColumnarTransform(Transform):
 
     def _remarks(self, field: RawField, corpus: ChunkedCorpus) -> list[str]:
         return []
+
+    def _check_edit(self, slot: int, value: Any, cell: Callable[[int], Any]) -> None:
+        """Raise `ValueError` for a value that the reader would write, but that the fields could not read back."""
 
     def _hides(self, slot: int) -> bool:
         return False

@@ -106,7 +106,8 @@ class Columns(KeyedTransform):
     """One token to a line and a blank line after each sentence: `Columns({0: WORD, -1: TAG})`.
 
     The keys are column positions. `targets` lists those that a model predicts, by default the last key. A file to
-    be tagged may lack the target's column, which is then added when it is written.
+    be tagged may lack the target's column, which is then added when it is written. Negative keys count from the end
+    of the file at hand, so name such a column by its position if the file has unbound columns.
 
     Reader options, given to `Dataset`: `encoding`; `on_error='skip'`; `sep`, a tab or a space, if the file's first
     lines would mislead; and `comments`, true if every line that starts with `#` is a comment and false if none is.
@@ -136,10 +137,13 @@ class Columns(KeyedTransform):
         return super()._memory_pieces(data, ColumnsReader(reader.skip, sep='\t', comments=False))
 
     def _spell(self, instance: Any) -> str:
-        # A bare word goes to the first key's column.
-        indent = max(self._keys[0], 0)
-        rows = [row if len(row) > 1 else (None,) * indent + row for row in token_rows(instance)]
-        lines = ['\t'.join(cell_text(cell, str(position)) for position, cell in enumerate(row)) for row in rows]
+        width, lines = max(0, max(self._keys) + 1) - min(0, min(self._keys)), []
+        for row in token_rows(instance):
+            # A token's cells go to the keys in order. A longer tuple is a whole line.
+            cells = list(row) if len(row) > len(self._keys) else [None] * width
+            for key, cell in zip(self._keys, row if len(row) <= len(self._keys) else (), strict=False):
+                cells[key] = cell
+            lines.append('\t'.join(cell_text(cell, str(position)) for position, cell in enumerate(cells)))
         if any(_DOCUMENT_START.match(line.encode()) for line in lines):
             raise ValueError('-DOCSTART- is a boundary, and cannot be a token.')
         return '\n'.join(lines) + '\n\n'

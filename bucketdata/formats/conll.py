@@ -137,11 +137,19 @@ class CoNLL(ColumnarTransform):
                     yield from file_pieces(path, number, source.reader, encoding)
 
         return replace(
-            source, pieces=pieces, options={**source.options, 'sentence_per_line': is_text, 'tokenizer': tokenizer}
+            source,
+            pieces=pieces,
+            options={**source.options, 'sentence_per_line': is_text, 'extra': self._extra, 'tokenizer': tokenizer},
         )
 
     def _spell(self, instance: Any) -> str:
-        return self.toconll(instance) + '\n'
+        return self.toconll(instance).replace('\n', '\t_' * len(self._extra) + '\n') + '\n'
+
+    def _spelled(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
+        if self._extra:
+            standard = {name: ud_name for ud_name, name in UD_NAMES.items()}
+            yield f'# global.columns = {" ".join(standard.get(c, c) for c in (*COLUMNS, *self._extra))}\n'.encode()
+        yield from super()._spelled(instances, name)
 
     def _n_columns(self) -> int:
         return len(COLUMNS) + len(self._extra)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -36,7 +36,7 @@ def column_of(values: Sequence[Any]) -> TextColumn:
             return TextColumn.of(tokens, lengths)
         if kinds <= {str, int, float, bool}:
             return TextColumn.of(list(map(str if kinds == {int} else json.dumps, tokens)), lengths, 'json')
-    return TextColumn.of([json.dumps(value, default=str) for value in values], [1] * len(values), 'value')
+    return TextColumn.of([json.dumps(value) for value in values], [1] * len(values), 'value')
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RecordReader(Reader):
             if value is None:
                 yield Objection(row, 0, f'{key!r} is missing or null. To predict it, call transform.eval() first.')
             elif kind == 'list':
-                found = shorten(json.dumps(value))
+                found = shorten(json.dumps(value, default=str))
                 yield Objection(
                     row, 0, f'{key!r} must be a list without nulls, found {found}. Make one of it with fn=.'
                 )
@@ -115,6 +115,16 @@ class RecordTransform(KeyedTransform):
             return [('present', key)]
         aligned = self._aligned and any(map(_reads_tokens, fields_in(self[0])))
         return [('list', key), *[('aligned', key, self._keys[0])] * aligned]
+
+    def _check_edit(self, slot: int, value: Any, cell: Callable[[int], Any]) -> None:
+        demands = {demand[0] for field in fields_in(self[slot]) for demand in self._demands(field)}
+        key, value = self._keys[slot], plain_values(value)
+        if 'list' in demands and not isinstance(value, list):
+            raise ValueError(f'{key!r} needs a list, found {shorten(repr(value))}.')
+        if 'aligned' in demands and len(value) != len(cell(0)):
+            raise ValueError(
+                f'{key!r} got {len(value)} values for {len(cell(0))} tokens. Leave out bos, eos and padding.'
+            )
 
     def _record(self, instance: Any) -> dict[str, Any]:
         """A mapping as it is. The cells of a list of tokens go to the keys in order."""

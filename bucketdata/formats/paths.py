@@ -5,7 +5,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,27 @@ from bucketdata.streams import content_suffix
 
 logger = logging.getLogger(__name__)
 
-_NOT_DATA = re.compile(r'readme|licen[cs]e|copying|notice|changelog|contributing', re.IGNORECASE)
+_NOT_DATA = re.compile(r'(readme|licen[cs]e|copying|notice|changelog|contributing)\b', re.IGNORECASE)
+_PATH_LIKE = re.compile(r'[\w*\]][./][\w*]')
 
 
 def find_files(data: Any, suffixes: Collection[str] = ()) -> list[Path] | None:
     """The files of a path, folder or glob, or of a list of those; `None` if `data` is the sentences themselves."""
     if isinstance(data, str | os.PathLike):
         return _expand(data, suffixes)
-    if isinstance(data, list | tuple) and data and all(_looks_like_path(item, suffixes) for item in data):
+    if isinstance(data, list | tuple) and _are_paths(data, suffixes):
         return [path for item in data for path in _expand(item, suffixes)]
     return None
 
 
-def _looks_like_path(item: Any, suffixes: Collection[str]) -> bool:
-    """A list of strings is one sentence, unless every one of them is plainly a file's name."""
-    if not isinstance(item, str):
-        return isinstance(item, os.PathLike)
-    if not re.search(r'\w[./]\w', item):
+def _are_paths(items: Sequence[Any], suffixes: Collection[str]) -> bool:
+    """A list of strings is one sentence, unless all look like names of files and one plainly is."""
+    if not all(isinstance(item, os.PathLike) or (isinstance(item, str) and _PATH_LIKE.search(item)) for item in items):
         return False
-    return content_suffix(Path(item)) in (*suffixes, '.txt') or os.path.exists(item) or bool(glob.glob(item))
+    return any(
+        isinstance(item, os.PathLike) or content_suffix(Path(item)) in (*suffixes, '.txt') or glob.glob(item)
+        for item in items
+    )
 
 
 def _expand(data: str | os.PathLike[str], suffixes: Collection[str]) -> list[Path]:
@@ -54,8 +56,10 @@ def _files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith('.')]
         files += [Path(parent, name) for name in names if not name.startswith('.')]
-    files = sorted(path for path in files if not _NOT_DATA.match(path.name))
-    chosen = [path for path in files if any(suffix.lower() in suffixes for suffix in path.suffixes)] or files
-    if others := sorted(set(files) - set(chosen)):
+    # `.txt` may follow the true suffix, as in wikigold.conll.txt.
+    kinds = {path: content_suffix(path.with_suffix('') if path.suffix.lower() == '.txt' else path) for path in files}
+    chosen = sorted(path for path in files if kinds[path] in suffixes)
+    others = sorted(path for path in files if kinds[path] not in suffixes and not _NOT_DATA.match(path.name))
+    if chosen and others:
         logger.warning('%s: left out %d file(s) with other suffixes, such as %s.', folder, len(others), others[0].name)
-    return chosen
+    return chosen or others

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, MutableMapping, Sized
 from typing import TYPE_CHECKING, Any
 
 from bucketdata.fields.by_sentence import numericalize
-from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.field import RawField
 
 if TYPE_CHECKING:
     from bucketdata.formats.corpus import Corpus
     from bucketdata.formats.transform import Transform
 
-_OWN_ATTRIBUTES = frozenset({'transform', 'index', 'values', 'fields'})
+OWN_ATTRIBUTES = frozenset({'transform', 'index', 'values', 'fields'})
 
 
 class Sentence:
@@ -40,8 +40,8 @@ class Sentence:
         return True
 
     def __len__(self) -> int:
-        """The length of the first field that is not raw, with `bos` and `eos`."""
-        field = next((field for field in self.transform._fields(True) if isinstance(field, Field)), None)
+        """The length of the first input field that is not raw, with `bos` and `eos`."""
+        field = self.transform._length_field()
         if field is None:
             return self._raw_length()
         if field.name in self.fields:
@@ -59,7 +59,7 @@ class Sentence:
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = self.__dict__
-        slot = self.maps.get(name) if name not in _OWN_ATTRIBUTES and 'values' in own else None
+        slot = self.maps.get(name) if name not in OWN_ATTRIBUTES and 'values' in own else None
         if slot is not None and slot < len(self.values):
             if isinstance(self.values, tuple):
                 self.values = list(self.values)

@@ -116,7 +116,8 @@ class Transform:
             attributes = dict(state['attributes'])
         except (KeyError, TypeError) as error:
             raise StateError(f'This is not what transform.state_dict() returns: {error!r}.') from error
-        needed = {name for name, field in fields.items() if field.use_vocab and not hasattr(field, 'vocab')}
+        active = [field for field in self._fields(training=True) if isinstance(field, Field)]
+        needed = {field.name for field in active if field.use_vocab and not hasattr(field, 'vocab')}
         if not needed <= vocabs.keys() <= fields.keys():
             raise StateError(
                 f'The state has vocabularies for {sorted(vocabs)}, but the transform has the fields {sorted(fields)}. '
@@ -130,6 +131,11 @@ class Transform:
         inputs, targets = ({id(f) for slot in slots for f in fields_in(slot)} for slots in (self.src, self.tgt))
         active = inputs | targets if training else inputs - targets
         return [field for field in self._all_fields() if id(field) in active]
+
+    def _length_field(self) -> Field | None:
+        """The first input with ids or, without one, the first target."""
+        fields = [*self._fields(training=False), *self._fields(training=True)]
+        return next((field for field in fields if isinstance(field, Field)), None)
 
     def _all_fields(self) -> list[RawField]:
         return [field for slot in self for field in fields_in(slot)]

@@ -14,7 +14,7 @@ from bucketdata.formats.constituents import JOIN, MARK, Node, assemble, binary_s
 from bucketdata.formats.reader import Reader
 from bucketdata.formats.sources import Piece, Source
 from bucketdata.formats.transform import Slot
-from bucketdata.formats.tree_reader import USUAL_TRACES, TreeReader, escape, to_brackets
+from bucketdata.formats.tree_reader import NOT_WORDS, USUAL_TRACES, TreeReader, escape, to_brackets
 
 
 class Tree(ColumnarTransform):
@@ -124,4 +124,6 @@ def _flat_tree(tokens: Any, root: str) -> Node:
     rows = token_rows(tokens)
     if any(len(row) > 2 or not all(isinstance(cell, str) for cell in row) for row in rows):
         raise ValueError('a token must be a word or a (word, tag) pair.')
+    if reserved := {row[1] for row in rows if row[1:]}.intersection(NOT_WORDS):
+        raise ValueError(f'the tag {reserved.pop()} marks what is not a word. Choose another.')
     return Node(root, [Node('', [Node(escape(row[1]) if row[1:] else '_', [escape(row[0])])]) for row in rows])

@@ -35,6 +35,7 @@ WHITESPACE = ' \t\n\r\f\v'
 _ITEM = re.compile(r'\(\s*([^\s()]+)\s+([^\s()]+)\s*\)|\(\s*([^\s()]*)|(\))|([^\s()]+)', re.ASCII)
 _TAGGED, _OPEN, _CLOSE = 2, 3, 4
 _METADATA = ('ID', 'CODE')
+NOT_WORDS = (*_METADATA, '-NONE-')
 _FUNCTION_TAGS = re.compile(r'^([^-=]+)[-=].*')
 
 

@@ -56,6 +56,9 @@ class Cells(Sequence[Any]):
         scratch.assigned, scratch._lent, scratch._is_scratch = copy.deepcopy(self.assigned, memo), {}, True
         return scratch
 
+    def current(self, slot: int, in_source: Any) -> Any:
+        return self.assigned.get(slot, self._lent.get(slot, in_source))
+
     def edits(self) -> dict[int, Any]:
         changed = {slot: value for slot, value in self._lent.items() if value != self.corpus.cell(self.row, slot)}
         return changed | self.assigned

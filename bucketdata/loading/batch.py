@@ -36,8 +36,7 @@ class Batch:
 
     fields: dict[str, Any]
     step_tokens: int | None
-    _rows: Sequence[Sentence]
-    _sentences: list[Sentence] | None
+    _rows: Selection | list[Sentence]
     _lens: torch.Tensor | None
     _width: int
     _composed: dict[str, RawField]
@@ -45,9 +44,7 @@ class Batch:
     def __init__(self, sentences: Iterable[Sentence]) -> None:
         rows = sentences if isinstance(sentences, Selection) else list(sentences)
         tokens = rows.step.tokens if isinstance(rows, Selection) else None
-        vars(self).update(
-            _rows=rows, _sentences=None, _lens=None, _width=0, _composed={}, fields={}, step_tokens=tokens
-        )
+        vars(self).update(_rows=rows, _lens=None, _width=0, _composed={}, fields={}, step_tokens=tokens)
 
     def __repr__(self) -> str:
         shapes = (
@@ -73,7 +70,7 @@ class Batch:
                 return rows.table.values(name, rows.indices)
             if name in self._composed or (rows and name in rows[0].fields):
                 return self._values(self._composed.get(name) or RawField(name))
-            if rows and hasattr((self._sentences or rows)[0], name) and name not in _SENTENCE_INTERFACE:
+            if rows and hasattr(rows[0], name) and name not in _SENTENCE_INTERFACE:
                 return [getattr(sentence, name) for sentence in self.sentences]
         raise AttributeError(f'The batch has no field or sentence attribute {name!r}. Its fields are {self.names}.')
 
@@ -95,7 +92,7 @@ class Batch:
             # The sentences stay behind: predictions must land on the main process's own.
             step = Step(rows.indices.tolist())
             vars(step).update(vars(rows.step))
-            state.update(_rows=(rows.table.lineage, step), _sentences=None, _composed=list(self._composed))
+            state.update(_rows=(rows.table.lineage, step), _composed=list(self._composed))
         elif isinstance(rows, Selection):
             state.update(_rows=self.sentences, _known_indices=self.indices)
         return state
@@ -112,9 +109,7 @@ class Batch:
     @property
     def sentences(self) -> list[Sentence]:
         """In memory, these are the dataset's own objects."""
-        if self._sentences is None:
-            self._sentences = self._rows[:] if isinstance(self._rows, Selection) else list(self._rows)
-        return self._sentences
+        return self._rows.sentences if isinstance(self._rows, Selection) else self._rows
 
     @property
     def names(self) -> list[str]:
@@ -183,12 +178,12 @@ class Batch:
         if size <= 0:
             raise RuntimeError('The batch cannot shrink to no sentences. If one is too much, lower max_len.')
         chosen = np.random.default_rng().permutation(len(self))[:size]
-        rows = self._rows
-        smaller = Batch(
-            Selection(rows.table, rows.indices[chosen]) if isinstance(rows, Selection) else [rows[i] for i in chosen]
-        )
-        smaller._sentences = [self.sentences[position] for position in chosen]
-        return smaller
+        sentences = [self.sentences[position] for position in chosen]
+        if not isinstance(self._rows, Selection):
+            return Batch(sentences)
+        selection = Selection(self._rows.table, self._rows.indices[chosen])
+        selection.sentences = sentences
+        return Batch(selection)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         """A batch of the same sentences with its tensors on `device`."""

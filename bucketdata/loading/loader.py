@@ -16,16 +16,14 @@ from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, RawField, overrides
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.batch import Batch, collate_fn, is_plain_text
-from bucketdata.loading.prefetch import ensure_composed, prefetched, release
+from bucketdata.loading.prefetch import ensure_composed, pass_epoch_on, prefetched, release
 from bucketdata.loading.table import Table
 from bucketdata.loading.tensors import default_device
 from bucketdata.loading.transfer import Transfer, Transfers
 from bucketdata.sampling.passes import Step
 from bucketdata.sampling.sampler import Sampler
 
-_WORKER_OPTIONS = (
-    'num_workers collate_fn timeout worker_init_fn multiprocessing_context generator prefetch_factor persistent_workers'
-)
+_WORKER_OPTIONS = 'num_workers collate_fn timeout worker_init_fn multiprocessing_context generator prefetch_factor'
 
 
 class _Feed:
@@ -61,12 +59,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.transform, self.device, self.prefetch = transform, device, whole_number('prefetch', prefetch, 0)
         self._only: Collection[str] | None = None
         self._transfers = Transfers()
-        self._feed = _Feed()
         self._workers: torch.utils.data.DataLoader[Any] | None = None
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), '_feed': _Feed(), '_workers': None, '_passes': None}
+        return {**vars(self), '_workers': None, '_passes': None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _passes=weakref.WeakSet())
@@ -78,9 +75,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing that of a state just loaded keeps its position."""
-        samplers = [sampler for sampler in (self.batch_sampler, self.sampler) if hasattr(sampler, 'set_epoch')]
-        if samplers:
-            samplers[0].set_epoch(epoch)  # type: ignore[union-attr]
+        pass_epoch_on(epoch, self.batch_sampler, self.sampler)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over so far: small, plain data that is the same on every rank."""
@@ -114,10 +109,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self.batch_sampler
 
     def _begin(self) -> tuple[list[RawField], Transfer]:
-        fields = [field for field in self.transform.flattened_fields if self._only is None or field.name in self._only]
         table = getattr(self.dataset, '_table', self.dataset)
-        if isinstance(table, Table):
-            table.prepare(fields)
+        fields = active_fields(self.transform, table if isinstance(table, Table) else None, self._only)
         return fields, self._transfers.to(default_device(self.device), self.pin_memory)
 
     def _one_pass(self) -> Generator[Batch, None, None]:
@@ -139,7 +132,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             with closing(prefetched(source, prepare, self.prefetch, transfer, any_thread)) as batches:
                 for batch in batches:
                     if run:
-                        run.advance()
+                        tokens = sampler._advance(run)
+                        if isinstance(batch, Batch):
+                            batch.step_tokens = tokens
                     yield batch
             if run:
                 run.finish()
@@ -156,16 +151,18 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return plain and isinstance(self.dataset, Table) and self.collate_fn is collate_fn and not self.num_workers
 
     def _through_workers(self, steps: Iterator[Step]) -> Iterator[Any]:
-        if self.persistent_workers:
-            # The workers serve one pass at a time.
-            for batches in list(self._passes):
-                if inspect.getgeneratorstate(batches) == inspect.GEN_SUSPENDED:
-                    batches.close()
-        if self._workers is None or not self.persistent_workers:
+        # Persistent workers serve one pass at a time, so a pass inside another gets workers of its own.
+        busy = any(inspect.getgeneratorstate(each) == inspect.GEN_SUSPENDED for each in self._passes)
+        persistent = self.persistent_workers and not busy
+        workers = self._workers if persistent else None
+        if workers is None:
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS.split()}
-            self._workers = torch.utils.data.DataLoader(self.dataset, batch_sampler=self._feed, **options)
-        self._feed.steps = steps
-        return iter(self._workers)
+            workers = torch.utils.data.DataLoader(
+                self.dataset, batch_sampler=_Feed(), persistent_workers=persistent, **options
+            )
+        self._workers = workers if persistent else self._workers
+        workers.batch_sampler.steps = steps  # type: ignore[union-attr]
+        return iter(workers)
 
     def _fetch(self, fields: list[RawField], transfer: Transfer, step: Step) -> Any:
         dataset: Any = self.dataset
@@ -173,6 +170,14 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if self.collate_fn is collate_fn:
             return Batch(rows)._compose(fields, transfer.widen)
         return ensure_composed(fields, transfer, self.collate_fn(rows))
+
+
+def active_fields(transform: Transform, table: Table | None, only: Collection[str] | None) -> list[RawField]:
+    """The fields of a pass that begins now, numericalised."""
+    fields = [field for field in transform.flattened_fields if only is None or field.name in only]
+    if table is not None:
+        table.prepare(fields)
+    return fields
 
 
 def _named(indices: Iterable[int], fields: list[RawField]) -> Step:

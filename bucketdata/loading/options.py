@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ import torch
 from bucketdata.checks import whole_number
 from bucketdata.columns.arrays import Array
 from bucketdata.corpora.field_keys import vocab_digest
-from bucketdata.loading.loader import DataLoader
+from bucketdata.loading.loader import DataLoader, active_fields
 from bucketdata.loading.table import Table
 from bucketdata.loading.tensors import default_device
 from bucketdata.ranks import group_size, require_agreement, resolve_rank
@@ -77,10 +79,12 @@ class BuildOptions:
         names = ('batch_size', 'distributed', 'rank', 'world_size', *_PLANNING)
         return {'sizes': table.sizes, 'lens': table.lens, **{name: getattr(self, name) for name in names}}
 
-    def make_loader(self, table: Table, sampler: Sampler, **kwargs: Any) -> DataLoader:
-        return DataLoader(
+    def make_loader(
+        self, table: Table, sampler: Sampler, only: Collection[str] | None = None, **kwargs: Any
+    ) -> DataLoader:
+        sampler._active_fields = partial(active_fields, table.transform, table, only)
+        loader = DataLoader(
             table.transform,
-            dataset=table,
             batch_sampler=sampler,
             num_workers=self.n_workers,
             pin_memory=self.pin_memory,
@@ -89,8 +93,10 @@ class BuildOptions:
             persistent_workers=self.persistent_workers,
             device=self.device,
             prefetch=self.prefetch,
-            **kwargs,
+            **{'dataset': table, **kwargs},
         )
+        loader._only = only
+        return loader
 
     def compare_ranks(self, table: Table, sampler: Sampler) -> None:
         """Ranks whose plans differ would hang in some later collective, and ones whose ids differ would learn noise."""

@@ -23,7 +23,7 @@ from bucketdata.loading.transfer import Transfer, Transfers
 _END = object()
 _JOIN_SECONDS = 10.0
 # About what it costs to wake the thread and to be woken by it.
-_HAND_OVER_SECONDS = 2e-4
+HAND_OVER_SECONDS = 2e-4
 
 
 class _Producer:
@@ -106,7 +106,7 @@ def prefetched(
             producer.order(wanted)
             result, left = transfer.receive(*result), perf_counter()
             yield result
-            wanted = 0 if any_thread and perf_counter() - left < _HAND_OVER_SECONDS else depth
+            wanted = 0 if any_thread and perf_counter() - left < HAND_OVER_SECONDS else depth
     except _Exhausted:
         return
     finally:
@@ -122,6 +122,18 @@ def release(source: Iterator[Any]) -> None:
         source.close()
 
 
+def pass_epoch_on(epoch: int, *owners: Any) -> None:
+    """Call the first `set_epoch` that there is."""
+    for owner in owners:
+        if hasattr(owner, 'set_epoch'):
+            owner.set_epoch(epoch)
+            return
+
+
+def set_epoch_of(loader: Any, epoch: int) -> None:
+    pass_epoch_on(epoch, loader, getattr(loader, 'batch_sampler', None), getattr(loader, 'sampler', None))
+
+
 def ensure_composed(fields: Sequence[RawField], transfer: Transfer, item: Any) -> Any:
     if isinstance(item, Batch) and (item._lens is None or list(item._composed) != [field.name for field in fields]):
         return item._compose(fields, transfer.widen)
@@ -133,6 +145,8 @@ def _one_pass(
 ) -> Generator[Any, None, None]:
     # Workers start in iter(), which must happen on the consumer's thread and before ours exists.
     source = iter(loader)
+    # Our own loader has its thread already, and would count what a second one took as handed over.
+    depth = 0 if hasattr(loader, 'costliest_batch') else depth
     try:
         with closing(prefetched(source, prepare, depth, transfer)) as items:
             yield from items
@@ -196,3 +210,7 @@ class PrefetchDataLoader:
     def __iter__(self) -> Iterator[Any]:
         transfer = self._transfers.to(default_device(self.device), self.pin_memory, self.non_blocking)
         yield from _one_pass(self.loader, lambda item: item, self.prefetch_factor, transfer)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Passed on to the loader or its sampler, if either takes it."""
+        set_epoch_of(self.loader, epoch)

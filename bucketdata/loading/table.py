@@ -7,7 +7,7 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -118,8 +118,16 @@ class Selection(Sequence[Sentence]):
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
-            return [self.table.sentence(index) for index in self.indices[position].tolist()]
-        return self.table[int(self.indices[position])]
+            return self.sentences[position]
+        return self.sentences[position] if 'sentences' in vars(self) else self.table[int(self.indices[position])]
+
+    def __iter__(self) -> Iterator[Sentence]:
+        return iter(self.sentences)
+
+    @cached_property
+    def sentences(self) -> list[Sentence]:
+        """Made once for a batch and its moved copies, since a cached corpus keeps assignments on these alone."""
+        return [self.table.sentence(index) for index in self.indices.tolist()]
 
 
 class CorpusTable(Table):
@@ -139,7 +147,7 @@ class CorpusTable(Table):
         counted = [field.name for field in fields if isinstance(field, Field)]
         if size_by is not None and size_by not in counted:
             raise ValueError(f'size_by must name an active field that has ids, one of {counted}; got {size_by!r}.')
-        self._first = next(iter(counted), None)
+        self._first = getattr(self.transform._length_field(), 'name', '')
         self.corpus.ids = {}
         self.prepare(fields)
         self.corpus.rows = self.rows
@@ -206,7 +214,7 @@ class CorpusTable(Table):
     def _all_lens(self) -> Array:
         if self._numericalizer.hooks('__len__'):
             return narrow(np.array([len(self.corpus.sentence(row)) for row in range(len(self.corpus))], np.int64))
-        lens = self.corpus.raw_lengths() if self._first is None else self._stored(self._first).lengths
+        lens = self._stored(self._first).lengths if self._first in self._finished else self.corpus.raw_lengths()
         return narrow(np.ascontiguousarray(lens))
 
     @cached_property

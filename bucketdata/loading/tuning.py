@@ -61,8 +61,8 @@ def optimize_dataloader(
 def _batching(dataset: Any, batch_size: int | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords that say what the batches are."""
     is_ours = hasattr(dataset, '_make_table')
-    if is_ours and batch_size is not None:
-        raise ValueError('This dataset has a token budget. Give batch_size to its build(), and leave it out here.')
+    if batch_size is not None and (is_ours or isinstance(dataset, DataLoader)):
+        raise ValueError('This data has its batches already, from build() or its loader. Leave batch_size out here.')
     loader = dataset.loader if is_ours else dataset
     if not isinstance(loader, DataLoader):
         is_batched = 'batch_sampler' in kwargs or (batch_size is None and hasattr(dataset, 'batch_size'))

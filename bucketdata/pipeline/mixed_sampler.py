@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,13 @@ class MixedSampler(Sampler):
 
     def _lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
         if self._latest is None or self._latest[0] != (settings, epoch, lap):
-            drawn = [self._draw(number, settings, epoch + lap) for number in range(len(self._members))]
+            # An extended epoch takes several stretches of the cycles, and the next goes on after them.
+            laps = (
+                -(-settings.steps // max(len(self._lap(replace(settings, steps=None), 1, 0)), 1))
+                if settings.steps
+                else 1
+            )
+            drawn = [self._draw(number, settings, (epoch - 1) * laps + lap) for number in range(len(self._members))]
             self._latest = (settings, epoch, lap), self._arrange(drawn, settings, (epoch, 0, lap), fill=True)
         return self._latest[1]
 
@@ -50,11 +57,11 @@ class MixedSampler(Sampler):
         drawn = [indices[np.isin(indices, members)] for members in self._members]
         return self._arrange(drawn, settings, (epoch, leg, 0), fill=False)
 
-    def _draw(self, number: int, settings: PlanSettings, epoch: int) -> Array:
+    def _draw(self, number: int, settings: PlanSettings, stretch: int) -> Array:
         """The next stretch of one fixed cycle, so that nothing repeats before all has come, from any first epoch."""
         members, quota = self._members[number], self._quotas[number]
         cycle = seeded(settings.seed, _CYCLE, number).permutation(members) if settings.shuffle else members
-        drawn: Array = cycle[((epoch - 1) * quota + np.arange(quota)) % max(len(cycle), 1)]
+        drawn: Array = cycle[(stretch * quota + np.arange(quota)) % max(len(cycle), 1)]
         return drawn
 
     def _arrange(self, drawn: list[Array], settings: PlanSettings, key: tuple[int, ...], fill: bool) -> Plan:

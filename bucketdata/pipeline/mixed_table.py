@@ -72,7 +72,7 @@ class MixedTable(Table):
             shape = np.max([array.shape[1:] for array in arrays], axis=0)
             whole = np.full((len(indices), *shape), self._pads[name], np.result_type(*arrays))
             for (rows, _), array in zip(shares, arrays, strict=True):
-                whole[(rows, *(slice(side) for side in array.shape[1:]))] = array
+                whole[(slice(None), *(slice(side) for side in array.shape[1:]))][rows] = array
             merged[name] = whole, promote(list(dtypes))
         return merged
 

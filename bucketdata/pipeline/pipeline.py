@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import logging
+import os
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -19,6 +20,7 @@ from bucketdata.columns.arrays import Array
 from bucketdata.dataset import Dataset
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.options import BuildOptions
+from bucketdata.loading.prefetch import set_epoch_of
 from bucketdata.loading.table import Table
 from bucketdata.pipeline.applying import Numbered, OpRunner, PassThrough
 from bucketdata.pipeline.mixture import Mixture
@@ -70,7 +72,8 @@ class Pipeline:
         BuildOptions(1, **options)
         self._options = options
         self._recipe = Recipe({'train': train, 'eval': eval, 'test': test}, batch_size, ops or ())
-        self._tables: dict[int, Table] = {}
+        # Each with the marks of its vocabularies, and those themselves so that their ids stay theirs.
+        self._tables: dict[int, tuple[Any, list[tuple[int, int]], list[Any]]] = {}
         self._samplers: dict[Any, Sampler] = {}
 
     def __repr__(self) -> str:
@@ -105,6 +108,8 @@ class Pipeline:
 
     def transform(self, instance: Any, mode: str = 'infer', *, epoch: int = 1, ds_id: str | None = None) -> Any:
         """One raw sentence as a batch of its input fields, after that mode's ops; `None` if a filter rejects it."""
+        if isinstance(instance, str | os.PathLike):
+            raise TypeError(f'transform() takes a list of tokens, got {instance!r}. Split the sentence first.')
         if mode not in MODES:
             raise ValueError(f'Unknown mode {mode!r}. The modes are {list(MODES)}.')
         candidates = [
@@ -122,7 +127,7 @@ class Pipeline:
         table = dataset._make_table(options)
         sampler = dataset._make_sampler(table, options, _kept(table, ops))
         sampler.set_epoch(epoch)
-        return next(iter(_with_ops(options, table, sampler, ops)), None)
+        return next(iter(options.make_loader(table, sampler, collate_fn=_collate(ops))), None)
 
     def get_results(
         self, mode: str = 'train', epoch: int = 1, ds_id: str | None = None, num_steps: int = 1
@@ -177,28 +182,37 @@ class Pipeline:
         steps = None if steps is None else whole_number('steps_per_epoch', steps)
         if not isinstance(data, Dataset | Mixture):
             options = self._build_options(mode, 1)
-            for owner in _epoch_takers(data):
-                owner.set_epoch(epoch)
+            set_epoch_of(data, epoch)
             return PassThrough(data, OpRunner(ops, timings), (options.seed, epoch, options.rank or 0), steps, only)
         names = [field.name for field in data.transform.flattened_fields]
         if unknown := set(only or ()) - set(names):
             raise ValueError(f'output_keys names {min(unknown)!r}, and the active fields are {names}.')
         options = self._build_options(mode, self._recipe.batch_size(mode, ds_id, epoch))
-        if id(data) not in self._tables:
-            self._tables[id(data)] = data._make_table(options)
-        sampler = copy.copy(self._sampler(data, options, ops, steps))
+        table = self._table(data, options)
+        sampler = copy.copy(self._sampler(data, table, options, ops, steps))
         sampler.set_epoch(epoch)
+        sampler._only_epoch = epoch
         if timings is not None:
             options = replace(options, prefetch=0, **_NO_WORKERS)
-        loader = _with_ops(options, self._tables[id(data)], sampler, ops, timings)
-        loader._only = only
-        return loader
+        return options.make_loader(table, sampler, only, collate_fn=_collate(ops, timings))
 
-    def _sampler(self, data: Any, options: BuildOptions, ops: list[Numbered], steps: int | None) -> Sampler:
+    def _table(self, data: Dataset | Mixture, options: BuildOptions) -> Table:
+        """Made again only if a vocabulary was replaced or has grown."""
+        vocabs = [vocab for field in data.transform._all_fields() if (vocab := getattr(field, 'vocab', None))]
+        marks = [(id(vocab), len(vocab)) for vocab in vocabs]
+        if id(data) not in self._tables or self._tables[id(data)][1] != marks:
+            self._tables[id(data)] = data._make_table(options), marks, vocabs
+        if isinstance(data, Dataset):
+            data._serve(self._tables[id(data)][0], options)
+        table: Table = self._tables[id(data)][0]
+        return table
+
+    def _sampler(
+        self, data: Any, table: Table, options: BuildOptions, ops: list[Numbered], steps: int | None
+    ) -> Sampler:
         """Kept for later epochs, since filters may be slow and layouts take time."""
-        key = id(data), options, steps, *(op for _, op in ops if isinstance(op, Filter))
+        key = table, options, steps, *(op for _, op in ops if isinstance(op, Filter))
         if key not in self._samplers:
-            table = self._tables[id(data)]
             sampler: Sampler = data._make_sampler(table, options, _kept(table, ops))
             sampler._settings = replace(sampler._settings, steps=steps)
             options.compare_ranks(table, sampler)
@@ -218,15 +232,6 @@ def _kept(table: Table, ops: list[Numbered]) -> Array:
     return kept
 
 
-def _with_ops(
-    options: BuildOptions, table: Table, sampler: Sampler, ops: list[Numbered], timings: Counter[str] | None = None
-) -> DataLoader:
+def _collate(ops: list[Numbered], timings: Counter[str] | None = None) -> OpRunner | None:
     ops = [(number, op) for number, op in ops if not isinstance(op, Filter)]
-    return options.make_loader(
-        table, sampler, collate_fn=OpRunner(ops, timings) if ops or timings is not None else None
-    )
-
-
-def _epoch_takers(loader: Any) -> Iterator[Any]:
-    owners = loader, getattr(loader, 'batch_sampler', None), getattr(loader, 'sampler', None)
-    return islice((owner for owner in owners if hasattr(owner, 'set_epoch')), 1)
+    return OpRunner(ops, timings) if ops or timings is not None else None

@@ -25,24 +25,25 @@ class Pass:
     def __init__(self, plan: Plan, position: Position, ranks: list[int], lens: Array | None) -> None:
         self.position = position
         self.open, self.finished = True, False
-        self._plan, self._ranks, self._lens = plan, ranks, lens
-        self._first, self._batches = sum(leg.steps for leg in position.legs), 0
+        self._plan, self._first, self._taken = plan, sum(leg.steps for leg in position.legs), 0
+        self._tokens = [None] * len(plan) if lens is None else plan.reduce(np.add, lens).sum(axis=1).tolist()
+        # The step and the rank of each batch that this pass serves.
+        numbers, columns = np.nonzero((plan.stops > plan.starts)[:, ranks])
+        self._numbers, self._ranks = numbers.tolist(), np.array(ranks)[columns].tolist()
 
     def steps(self) -> Iterator[Step]:
-        plan, settings = self._plan, self.position.legs[-1].settings
-        tokens = [None] * len(plan) if self._lens is None else plan.reduce(np.add, self._lens).sum(axis=1).tolist()
-        starts, stops = plan.starts[:, self._ranks].tolist(), plan.stops[:, self._ranks].tolist()
-        for number in range(len(plan)):
-            for rank, start, stop in zip(self._ranks, starts[number], stops[number], strict=True):
-                if start < stop:
-                    step = Step(plan.indices[start:stop].tolist())
-                    step.tokens = tokens[number]
-                    step.key = (settings.seed, self.position.epoch, self._first + number, rank)
-                    yield step
+        plan, seed = self._plan, self.position.legs[-1].settings.seed
+        for number, rank in zip(self._numbers, self._ranks, strict=True):
+            step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
+            step.tokens, step.key = self._tokens[number], (seed, self.position.epoch, self._first + number, rank)
+            yield step
 
-    def advance(self) -> None:
-        self._batches += 1
-        self.position.legs[-1].steps += self._batches % len(self._ranks) == 0
+    def advance(self) -> int | None:
+        """Count a batch as handed over. Returns its step's tokens."""
+        number, self._taken = self._numbers[self._taken], self._taken + 1
+        self.position.legs[-1].steps += self._numbers[self._taken : self._taken + 1] != [number]
+        tokens: int | None = self._tokens[number]
+        return tokens
 
     def finish(self) -> None:
         self.finished = True

@@ -74,6 +74,10 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self._lens = np.asarray(lens) if lens is not None else None if sizes is None else self._sizes
         self._ranks = [self.rank]
         self._checksum: Callable[[], str] | None = None
+        # Tells a stock loader's workers the transform's mode, which their own copies may have missed.
+        self._active_fields: Callable[[], list[Any]] | None = None
+        # The only epoch that a state may be from, in the loader of one epoch.
+        self._only_epoch: int | None = None
         self._upcoming = Position(1)
         self._epoch_was_chosen = False
         self._upcoming_is_spent = False
@@ -105,10 +109,12 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since torch calls iter() twice for one epoch and reads only the second.
+        names = tuple(field.name for field in self._active_fields()) if self._active_fields else None
         run = self._begin()
         try:
             for step in run.steps():
-                run.advance()
+                self._advance(run)
+                step.names = names
                 yield step
             run.finish()
         finally:
@@ -130,6 +136,11 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         """Make the next pass go on from `state`, under this sampler's own budget and world size."""
         position = Position.from_state(state, self._data)
         spent = bool(position.legs) and not len(self._resume(position)[0])
+        if self._only_epoch not in (None, position.epoch, position.epoch + spent):
+            raise StateError(
+                f'The state goes on in epoch {position.epoch + spent}, and this loader is for epoch '
+                f"{self._only_epoch}. Open the pipeline with epoch=state['epoch']."
+            )
         self._epoch_was_chosen &= position.epoch == self._upcoming.epoch
         self._upcoming, self._upcoming_is_spent, self._current = position, spent, None
 
@@ -260,6 +271,11 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self._upcoming = Position(run.position.epoch + 1)
         self._epoch_was_chosen = self._upcoming_is_spent = False
         return run
+
+    def _advance(self, run: Pass) -> int | None:
+        """The state follows whichever pass handed over a batch last, so a peek in mid-epoch does not spoil it."""
+        self._current = run
+        return run.advance()
 
     @contextmanager
     def _undisturbed(self) -> Iterator[None]:

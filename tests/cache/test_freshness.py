@@ -107,6 +107,10 @@ dataset.build(99)
         'import numpy\nTABLE = numpy.arange(5000)\nTABLE[2500] = {n}\ndef fn(x): return TABLE[x]',
         'import torch\nfn = torch.nn.Embedding.from_pretrained(torch.full((2, 2), {n}.0))',
         'import user_helpers\nuser_helpers.N = {n}\ndef fn(x): return user_helpers.cut(x)',
+        'import user_helpers as h\nh.N = {n}\ndef cut(x, c): return x[: c.N]\ndef fn(x): return cut(x, h)',
+        'import os\nos.environ["CUT"] = "{n}"\ndef fn(x): return x[: int(os.environ["CUT"])]',
+        'class A:\n  cache_key = "v1"\n  def __call__(self, x): return {n}\nfn = A()',
+        'from bucketdata import Field\nF = Field("f", cache_key="v")\nF.vocab = dict(a={n})\nfn = lambda x: F.vocab[x]',
         'import user_helpers as h\nh.N = {n}\ndef fn(x):\n  from user_helpers import cut\n  return cut(x)',
     ],
 )
@@ -114,6 +118,7 @@ def test_a_fingerprint_follows_everything_that_a_fn_reaches(source, tmp_path, mo
     write(tmp_path / 'user_helpers.py', 'N = 0\ndef cut(x): return x[:N]')
     monkeypatch.syspath_prepend(tmp_path)
     importlib.invalidate_caches()
+    monkeypatch.setenv('CUT', '')
 
     def of(n, noise=''):
         scope = {'__name__': 'script'}
@@ -150,6 +155,11 @@ class Opaque(Pairs):
         return super().load(data, limit=len(kwargs))
 
 
+class Configured(Pairs):
+    def load(self, data, **kwargs):
+        return super().load(data, limit=locals()['kwargs']['n'])
+
+
 def test_a_custom_load_is_keyed_by_the_keywords_that_it_reads_and_the_mode(tmp_path, built):
     path = write(tmp_path / 'pairs', 'a ||| b\nc ||| d\n')
 
@@ -160,6 +170,7 @@ def test_a_custom_load_is_keyed_by_the_keywords_that_it_reads_and_the_mode(tmp_p
 
     assert [first_words(Reversed), first_words(Reversed, lr=1)] == [(['a', 'c'], 1), (['a', 'c'], 0)]
     assert [first_words(Reversed, backwards=True), first_words(Reversed, limit=1)] == [(['c', 'a'], 1), (['a'], 1)]
+    assert [first_words(Configured, n=1), first_words(Configured, n=2)] == [(['a'], 1), (['a', 'c'], 1)]
     assert first_words(Reversed, training=False) == (['a', 'c'], 1)
     assert [first_words(Opaque, x=1), first_words(Opaque, x=1, y=2)] == [(['a'], 1), (['a', 'c'], 1)]
 
@@ -178,12 +189,12 @@ def test_results_are_the_same_for_any_number_of_jobs(sample, tmp_path, chunk_byt
 
 
 def test_only_long_work_starts_a_pool(sample, monkeypatch):
-    def pids():
-        field = Field('pids', use_vocab=False, fn=lambda words: [os.getpid()])
+    def pids(held=None):
+        field = Field('pids', use_vocab=False, fn=lambda words, held=held: [os.getpid()])
         return {ids['pids'][0] for ids in ids_of(Dataset(CoNLL(FORM=field), sample).build(99, chunk_size=30))}
 
     monkeypatch.setattr('bucketdata.cache.workers.usable_cpus', lambda: 2)
     monkeypatch.setattr('bucketdata.cache.workers._WORTH_A_POOL_SECONDS', 3600)
     assert pids() == {os.getpid()}
     monkeypatch.setattr('bucketdata.cache.workers._WORTH_A_POOL_SECONDS', 0)
-    assert pids() > {os.getpid()}
+    assert pids() > {os.getpid()} == pids(held=threading.Lock())

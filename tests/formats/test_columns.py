@@ -42,11 +42,23 @@ def test_predictions_change_one_cell_or_add_the_missing_column(tmp_path):
     with pytest.raises(FormatError, match='separator'):
         dataset.save(tmp_path / 'out')
 
+    with pytest.raises(FormatError, match=r'transform.eval\(\)'):
+        Dataset(tagger(), write(tmp_path / 'y', 'a\n')).build(9)
     for data, expected in ((write(tmp_path / 'y', 'a\nb\n'), b'a B\nb I\n'), ([['a', 'b']], b'a\tB\nb\tI\n\n')):
         dataset = Dataset(tagger(), data)
-        with pytest.raises(FormatError, match=r'transform.eval\(\)'):
-            dataset.build(9)
         dataset.transform.eval()
         (batch,) = dataset.build(9).loader
         batch.tags = [['B', 'I']]
         assert (batch.names, saved_bytes(dataset, tmp_path)) == (['words'], expected)
+
+
+def test_cells_given_in_python_go_to_the_keys_in_order():
+    sentence = Dataset(Columns({1: RawField('words'), 3: RawField('tags')}), [[('a', 'X'), 'b']])[0]
+    assert (sentence.words, str(sentence)) == (('a', 'b'), '_\ta\t_\tX\n_\tb\t_\t_\n')
+
+
+def test_files_with_other_columns_are_not_written_as_one(tmp_path):
+    dataset = Dataset(tagger(), [write(tmp_path / 'a', 'a O\n'), write(tmp_path / 'b', 'b\tN\tO\n')])
+    assert dataset.tags == [('O',), ('O',)]
+    with pytest.raises(FormatError, match='different columns'):
+        dataset.save(tmp_path / 'out')

@@ -201,3 +201,20 @@ def test_conllu_plus_takes_its_columns_from_the_header(tmp_path, mode, chunk_byt
 def test_a_block_of_comments_alone_is_kept_and_reported(tmp_path, caplog):
     dataset = reference(write(tmp_path / 'x.conllu', '# text = lost\n\n' + CLEAN))
     assert (dataset.words, '1 block(s) of comments' in caplog.text) == (WORDS, True)
+
+
+def test_a_folder_gives_the_formats_files_and_reports_the_rest(tmp_path, caplog):
+    for name in ('notices.conllu', 'train.conllu', 'train.conllu.bak', 'README.md'):
+        write(tmp_path / name, conll(name))
+    assert reference(tmp_path).words == [('notices.conllu',), ('train.conllu',)]
+    assert '1 file(s) with other suffixes, such as train.conllu.bak' in caplog.text
+    with pytest.raises(FileNotFoundError):
+        reference([str(tmp_path / 'train.conllu.bak'), str(tmp_path / 'typo.bak')])
+
+
+def test_extra_columns_can_be_predicted_for_token_lists(tmp_path):
+    transform = CoNLL(FORM=RawField('words'), extra={'MY:NER': RawField('names')})
+    dataset = Dataset(transform, [['Oslo']])
+    dataset[0].names = ['LOC']
+    dataset.save(tmp_path / 'out')
+    assert Dataset(transform, tmp_path / 'out').names == [('LOC',)]

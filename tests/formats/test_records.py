@@ -110,3 +110,28 @@ def test_a_truncated_table_is_an_error(tmp_path):
     _, path = store(RECORDS, tmp_path / 'x.parquet')
     with pytest.raises(FormatError, match='x.parquet'):
         Dataset(transform(Arrow), write(path, path.read_bytes()[:-9]))
+
+
+@pytest.mark.parametrize('suffix', ['.jsonl', '.parquet'])
+def test_predictions_that_would_not_read_back_are_refused(suffix, tmp_path):
+    kind, path = store(RECORDS, tmp_path / f'x{suffix}')
+    dataset = Dataset(transform(kind), path)
+    with pytest.raises(ValueError, match='its own format'):
+        dataset.save(tmp_path / ('y.parquet' if kind is JSONLines else 'y.jsonl'))
+    for tags in ([1, 0], 'P', *[[0.7]] * (kind is Arrow)):
+        dataset[2].tags = tags
+        with pytest.raises(FormatError):
+            dataset.save(path)
+
+
+def test_values_beyond_json_keep_their_type(tmp_path, mode):
+    _, path = store([{'tokens': ['a'], 'image': b'\x89PNG'}], tmp_path / 'x.parquet')
+    dataset = Dataset(Arrow({'tokens': RawField('words'), 'image': RawField('images')}), path, **mode)
+    assert next(iter(dataset.build(9).loader))[1] == [b'\x89PNG']
+
+
+def test_lengths_come_from_an_input_though_a_label_is_bound_first():
+    labelled = JSONLines({'label': Field('label', fn=lambda x: [x]), 'tokens': Field('words')}, targets=['label'])
+    assert with_vocabs(Dataset(labelled, [{'label': 'x', 'tokens': ['a', 'b']}])).build(9).sizes == [2]
+    with pytest.raises(FormatError, match='several types'):
+        with_vocabs(Dataset(JSONLines({'tokens': Field('words')}), [{'tokens': ['a', 1990]}]))

@@ -39,6 +39,8 @@ def test_the_root_label_is_recorded_on_a_hit_too(tmp_path):
     sentence = Dataset(trees, [['f(x)', ')']])[0]
     assert (str(sentence), sentence.charts) == ('(TOP ( (_ f-LRB-x-RRB-)) ( (_ -RRB-)))', None)
     assert list(map(Tree.unescape, sentence.words)) == ['f(x)', ')']
+    with pytest.raises(FormatError, match='tag ID'):
+        Dataset(trees, [[('passport', 'ID')]])
     assert sentence.trees == Tree.totree(['f(x)', ')'], 'TOP')
 
 

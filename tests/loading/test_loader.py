@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from bucketdata import Batch, DataLoader, PrefetchGenerator, Sampler, StateError, collate_fn
+from bucketdata import Batch, DataLoader, PrefetchDataLoader, PrefetchGenerator, Sampler, StateError, collate_fn
 from tests.helpers import SAMPLE, check_resuming, epoch, reference, snapshot, wait_until, write
 
 
@@ -169,3 +169,47 @@ def test_supars_way_of_wiring_the_parts_works():
     assert [len(batch) for batch in islice(by_count, 2)] == [7, 7]
     with pytest.raises(StateError, match='Sampler'):
         by_count.state_dict()
+
+
+@pytest.mark.parametrize('options', [{}, {'n_workers': 1, 'persistent_workers': True}])
+def test_a_peek_in_mid_epoch_spoils_neither_the_pass_nor_its_state(options):
+    loader = reference().build(300, 4, True, **options).loader
+    for step, _ in enumerate(loader, 1):
+        state = loader.state_dict()
+        assert (state['epoch'], state['legs'][0]['steps']) == (1, step)
+        if step == 3:
+            next(iter(loader))
+    assert step == len(loader)
+    loader.close()
+
+
+def test_a_wrapper_around_our_loader_does_not_run_its_state_ahead():
+    loader = reference().build(300, 4, True).loader
+    for wrapper in (PrefetchDataLoader(loader), PrefetchGenerator(loader.transform, loader)):
+        assert len(list(islice(wrapper, 3))) == loader.state_dict()['legs'][0]['steps'] == 3
+
+
+def test_persistent_workers_of_a_stock_loader_follow_the_mode():
+    dataset = reference().build(900)
+    options = {'collate_fn': collate_fn, 'num_workers': 1, 'persistent_workers': True}
+    stock = torch.utils.data.DataLoader(dataset, batch_sampler=dataset.loader.batch_sampler, **options)
+    for training, n_fields in ((True, 5), (False, 3)):
+        dataset.transform.train(training)
+        assert {len(batch.names) for batch in stock} == {n_fields}
+
+
+def test_the_thread_rests_only_while_the_consumer_takes_no_time(monkeypatch):
+    now, threads, compose = [0.0], [], Batch._compose
+    monkeypatch.setattr('bucketdata.loading.prefetch.perf_counter', lambda: now[0])
+    monkeypatch.setattr(
+        Batch, '_compose', lambda *args: threads.append(threading.current_thread().daemon) or compose(*args)
+    )
+    loader = reference().build(300, 4, True).loader
+    served = []
+    for batch in loader:
+        served.append(snapshot(batch))
+        now[0] += len(served) >= 8
+    assert threads == [True] * 3 + [False] * 6 + [True] * (len(loader) - 9)
+    loader.set_epoch(1)
+    loader.prefetch = 0
+    assert served == epoch(loader)

@@ -12,9 +12,11 @@ from bucketdata import (
     LengthFilter,
     Mixture,
     Pipeline,
+    PrefetchDataLoader,
     RepeatSchedule,
     SentenceOp,
     Sometimes,
+    StateError,
     WordDropout,
 )
 from tests.helpers import epoch, pairs, reference, snapshot, through_checkpoint, with_vocabs, write
@@ -208,3 +210,46 @@ def test_one_instance_runs_through_everything(dataset):
 def test_a_contradictory_set_up_fails_at_construction(dataset, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Pipeline(**{'train': dataset, 'batch_size': 9, **options})
+
+
+def test_a_served_dataset_knows_its_rank_and_its_positions(tmp_path):
+    for rank in range(2):
+        dataset = reference(max_len=12)
+        with (
+            Pipeline(test=dataset, batch_size=99, rank=rank, world_size=2)('test') as loader,
+            dataset.writer(tmp_path / 'out') as writer,
+        ):
+            for batch in loader:
+                assert [dataset[index] for index in batch.indices] == batch.sentences
+                batch.tags = [['Z'] * len(sentence.words) for sentence in batch.sentences]
+                writer.write(batch)
+    assert sum('Z' in tags for tags in reference(tmp_path / 'out').tags) == len(dataset)
+
+
+def test_a_new_vocabulary_is_noticed_and_a_state_of_another_epoch_refused(dataset):
+    pipe = Pipeline(dataset, batch_size=99)
+    with pipe('train', 1) as loader:
+        assert next(iter(loader))[2].max() < 20
+    dataset.transform.CPOS.vocab = {token: 20 + index for token, index in dataset.transform.CPOS.vocab.items()}
+    with pipe('train', 2) as other, pytest.raises(StateError, match='goes on in epoch 1'):
+        assert next(iter(other))[2].max() > 20
+        other.load_state_dict(loader.state_dict())
+    with pytest.raises(TypeError, match='list of tokens'):
+        pipe.transform('She left .')
+
+
+def test_extended_epochs_of_a_mixture_do_not_overlap():
+    pipe = Pipeline(Mixture({'big': treebanks()['big']}, epoch_size=10), batch_size=10**4)
+    seen = [
+        index
+        for number in (1, 2, 3)
+        for b in run(pipe, 'train', number, steps_per_epoch=4)
+        for index in b.indices.tolist()
+    ]
+    assert sorted(seen) == list(range(120))
+
+
+def test_the_epoch_reaches_a_foreign_sampler():
+    sampler = torch.utils.data.DistributedSampler(range(9), 1, 0)
+    run(Pipeline(PrefetchDataLoader(torch.utils.data.DataLoader(range(9), sampler=sampler))), 'train', 4)
+    assert sampler.epoch == 4
