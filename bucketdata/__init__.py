@@ -2,8 +2,10 @@
 
 from bucketdata.dataset import Dataset
 from bucketdata.errors import BucketDataError, CacheError, FormatError, StateError
+from bucketdata.fields.chart import ChartField
 from bucketdata.fields.embedding import Embedding
-from bucketdata.fields.field import ChartField, Field, RawField, SubwordField
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import TransformerTokenizer
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab

@@ -31,6 +31,7 @@ from bucketdata.loading.options import BuildOptions
 from bucketdata.loading.table import CorpusTable
 from bucketdata.plain import PlainCodec
 from bucketdata.portable import Portable
+from bucketdata.sampling.planner import Planner
 from bucketdata.sampling.sampler import Sampler
 
 _OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle')
@@ -87,7 +88,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
     def __repr__(self) -> str:
         parts = [repr(self._corpus.name), f'n_sentences={len(self)}']
         if self._table is not None:
-            n_buckets = len(self.loader.batch_sampler._means)  # type: ignore[union-attr]
+            n_buckets = len(self.loader._own_sampler('repr')._planner.means)
             parts += [f'n_tokens={self._table.lens.sum()}', f'n_batches={len(self.loader)}', f'n_buckets={n_buckets}']
         return f'{type(self).__name__}({", ".join(parts + ["cache=True"] * self.cache)})'
 
@@ -235,7 +236,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
             self._table, self._options = table, options
 
     def _make_sampler(self, table: CorpusTable, options: BuildOptions, kept: Array | None = None) -> Sampler:
-        return Sampler(options.buckets(table, kept), **options.for_sampler(table))._over(table.checksum)
+        return options.make_sampler(Planner(options.buckets(table, kept), table.sizes, table.lens, table.checksum))
 
     def _built(self) -> tuple[CorpusTable, BuildOptions]:
         if self._table is None or self._options is None:

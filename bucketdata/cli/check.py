@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from bucketdata.cli.corpus import add_corpus_arguments, make_transform, reader_options
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import Field
-from bucketdata.formats.chunked import LineCounter, read_piece
+from bucketdata.formats.chunk_info import LineCounter, read_piece
 from bucketdata.formats.dependencies import get_arcs
 
 

@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from bucketdata.cli.corpus import add_corpus_arguments, make_transform, reader_options
 from bucketdata.dataset import Dataset
-from bucketdata.fields.field import Field, SubwordField
+from bucketdata.fields.field import Field
+from bucketdata.fields.subword import SubwordField
 from bucketdata.loading.profiling import profile_dataloader
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from bucketdata.cache.fingerprint import Fingerprinter, fingerprint
-from bucketdata.fields.field import Field, RawField, overrides
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.hooks import overrides
 from bucketdata.fields.vocab import Vocab, default_id
 
 _SETTINGS = ('pad', 'unk', 'bos', 'eos', 'lower', 'use_vocab', 'fix_len', 'cache_key')

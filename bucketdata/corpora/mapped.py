@@ -14,7 +14,8 @@ from bucketdata.cache.shards import Part
 from bucketdata.cache.stage import Stage
 from bucketdata.corpora.storage import Storage
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.chunked import ChunkedCorpus, ChunkInfo, LineCounter, adler_of, read_piece
+from bucketdata.formats.chunk_info import ChunkInfo, LineCounter, adler_of, read_piece
+from bucketdata.formats.chunked import ChunkedCorpus
 from bucketdata.formats.columnar import ColumnarTransform
 from bucketdata.formats.sources import Piece, Source
 

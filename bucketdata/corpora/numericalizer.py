@@ -26,7 +26,8 @@ from bucketdata.corpora.finished import RawValues, Stored, from_layer, from_part
 from bucketdata.corpora.sentence_tasks import FieldJob, Rows, located, merge_summaries, summarize
 from bucketdata.corpora.storage import Storage
 from bucketdata.fields import by_sentence, by_type
-from bucketdata.fields.field import Field, RawField, overrides, tally_unseen
+from bucketdata.fields.field import Field, RawField, tally_unseen
+from bucketdata.fields.hooks import overrides
 from bucketdata.formats.corpus import Corpus
 from bucketdata.formats.sentence import Sentence
 from bucketdata.plain import PlainCodec

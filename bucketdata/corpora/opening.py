@@ -17,7 +17,7 @@ from bucketdata.cache.fingerprint import Unfingerprintable
 from bucketdata.corpora.mapped import open_mapped
 from bucketdata.corpora.objects import LoadedObjects, open_stored
 from bucketdata.corpora.storage import Storage
-from bucketdata.fields.field import overrides
+from bucketdata.fields.hooks import overrides
 from bucketdata.formats.columnar import IN_MEMORY, ColumnarTransform
 from bucketdata.formats.corpus import Corpus
 from bucketdata.formats.paths import find_files

@@ -12,7 +12,9 @@ from bucketdata.cache.shards import Part
 from bucketdata.cache.spool import Spool
 from bucketdata.columns.arrays import Array, narrow
 from bucketdata.fields.by_type import promote
-from bucketdata.fields.field import ChartField, Field, RawField, SubwordField
+from bucketdata.fields.chart import ChartField
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.subword import SubwordField
 from bucketdata.plain import PlainCodec
 
 _NUMPY_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}

@@ -14,7 +14,10 @@ from bucketdata.columns.arrays import Array, narrow, offsets_of, spread, sum_row
 from bucketdata.columns.strings import Strings, merge_tables
 from bucketdata.columns.text import Interned
 from bucketdata.errors import FormatError
-from bucketdata.fields.field import ChartField, Field, SubwordField, overrides
+from bucketdata.fields.chart import ChartField
+from bucketdata.fields.field import Field
+from bucketdata.fields.hooks import overrides
+from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import TransformerTokenizer
 
 # Pieces beyond this many are stored apart, so that one long URL does not widen the table for every type.

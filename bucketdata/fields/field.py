@@ -6,7 +6,7 @@ The methods here define the result. `by_type` reaches the same result faster, un
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import repeat
@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bucketdata.checks import whole_number
 from bucketdata.columns.arrays import Array
 from bucketdata.errors import StateError
 from bucketdata.fields.vocab import Vocab, default_id
@@ -33,15 +32,6 @@ def tally_unseen() -> Iterator[Counter[Any]]:
         yield tally
     finally:
         _unseen.reset(token)
-
-
-def overrides(instance: object, *hooks: str) -> bool:
-    """Whether any of these methods is not the library's own, on the instance or on its class."""
-    for hook in hooks:
-        scope = getattr(getattr(type(instance), hook), '__globals__', {})
-        if hook in instance.__dict__ or not scope.get('__name__', '').startswith('bucketdata.'):
-            return True
-    return False
 
 
 class RawField:
@@ -280,67 +270,3 @@ class Field(RawField):
         matrix = torch.zeros(len(vocab), embed.dim)
         matrix[[vocab.stoi[token] for token in rows]] = torch.as_tensor(embed.vectors)[list(rows.values())].float()
         return matrix
-
-
-class SubwordField(Field):
-    """Several ids for each token: its characters, or the pieces that `tokenize` makes of it.
-
-    `fn` and `tokenize` each take one token. `fix_len` caps a token's pieces, and 0 means no cap.
-    """
-
-    def __init__(self, *args: Any, fix_len: int = 0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.fix_len = whole_number('fix_len', max(fix_len or 0, 0), 0)
-
-    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        for sequence in sequences:
-            words = [list(self.preprocess(token)) for token in sequence]
-            ids, start = self._ids([piece for word in words for piece in word]).tolist(), 0
-            rows = [[self.bos_index]] * (self.bos is not None)
-            for word in words:
-                rows.append(ids[start : start + len(word)][: self.fix_len or None] or [self.unk_index])
-                start += len(word)
-            rows += [[self.eos_index]] * (self.eos is not None)
-            width, pad = max(map(len, rows), default=0), self.pad_index
-            padded = self._numbers([row + [pad] * (width - len(row)) for row in rows])
-            yield torch.from_numpy(padded.reshape(len(rows), width))
-
-    def _shown(self) -> list[str]:
-        return super()._shown() + [f'fix_len={self.fix_len}'] * bool(self.fix_len)
-
-    def _tokens(self, value: Any) -> Iterable[Any]:
-        return (piece for token in value for piece in self.preprocess(token))
-
-    def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
-        return self._lowered(tokens) if self.lower else tokens
-
-
-class ChartField(Field):
-    """A matrix of labels for each sentence. `None` becomes -1, and `bos` and `eos` add a row each."""
-
-    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        for sequence in sequences:
-            chart: Sequence[Any] = self.preprocess(sequence)
-            if isinstance(chart, torch.Tensor) or (isinstance(chart, np.ndarray) and not self.use_vocab):
-                yield torch.from_numpy(self._between_ends(self._numbers(chart)))
-                continue
-            shape = len(chart), len(chart[0]) if len(chart) else 0
-            if any(len(row) != shape[1] for row in chart):
-                raise ValueError('the rows of a chart must all have the same length')
-            cells = [cell for row in chart for cell in row]
-            labelled = [position for position, cell in enumerate(cells) if cell is not None]
-            labels = self._ids([cells[position] for position in labelled])
-            if labels.dtype == bool and len(labelled) < len(cells):
-                labels = labels.astype(np.int64)
-            ids = np.full(len(cells), -1).astype(labels.dtype)
-            ids[labelled] = labels
-            yield torch.from_numpy(self._between_ends(ids.reshape(shape)))
-
-    def _lowered(self, tokens: Iterable[Any]) -> list[Any]:
-        return [[None if cell is None else cell.lower() for cell in row] for row in tokens]
-
-    def _tokens(self, value: Any) -> Iterable[Any]:
-        return (cell for row in self.preprocess(value) for cell in row if cell is not None)
-
-    def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
-        return [token.lower() for token in tokens] if self.lower else tokens

@@ -10,7 +10,7 @@ from typing import Any
 
 from bucketdata.cache.fingerprint import fingerprint
 from bucketdata.checks import import_extra
-from bucketdata.fields.field import SubwordField
+from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
 
 _WORDS_PER_CALL = 1000

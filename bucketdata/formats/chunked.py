@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import logging
 import shutil
-import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
@@ -19,11 +18,12 @@ from bucketdata.columns.arrays import Array, offsets_of
 from bucketdata.columns.text import Interned
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
-from bucketdata.formats.chunk import Chunk, Fault, Findings
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.chunk_info import FAULTS_SHOWN, ChunkInfo, LineCounter, adler_of
 from bucketdata.formats.corpus import Corpus, Patches
 from bucketdata.formats.reader import READERS, Reader, Stretch
 from bucketdata.formats.sentence import Sentence
-from bucketdata.formats.sources import Piece, Source
+from bucketdata.formats.sources import Source
 from bucketdata.formats.views import Cells, RowSentence
 from bucketdata.streams import content_suffix, open_decompressed
 
@@ -31,60 +31,6 @@ if TYPE_CHECKING:
     from bucketdata.formats.columnar import ColumnarTransform
 
 logger = logging.getLogger(__name__)
-
-_FAULTS_SHOWN = 5
-
-
-@dataclass
-class ChunkInfo:
-    """What is known of a chunk without opening it. A manifest stores this."""
-
-    reader: Reader
-    file: int
-    encoding: str
-    has_mark: bool
-    n_sentences: int
-    findings: Findings
-    # The text's Adler-32 and length, where they were computed.
-    adler: tuple[int, int] | None = None
-
-    def to_meta(self) -> dict[str, Any]:
-        meta = asdict(self)
-        meta['findings']['faults'] = self.findings.faults[:_FAULTS_SHOWN]
-        return meta
-
-    @classmethod
-    def from_meta(cls, meta: Mapping[str, Any], kind: type[Reader]) -> ChunkInfo:
-        findings = Findings(**meta['findings'] | {'faults': [Fault(*fault) for fault in meta['findings']['faults']]})
-        return cls(**{**meta, 'reader': kind(**meta['reader']), 'findings': findings})
-
-
-def read_piece(piece: Piece, wanted: Collection[str] | None = None) -> tuple[Chunk, ChunkInfo]:
-    chunk, findings = piece.reader.read(piece.text(), wanted)
-    return chunk, ChunkInfo(piece.reader, piece.file, piece.encoding, piece.has_mark, len(chunk), findings)
-
-
-class LineCounter:
-    """Turns the line numbers of successive chunks into those of their files."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
-        self._next: Counter[int] = Counter()
-
-    def advance(self, info: ChunkInfo) -> int:
-        """The number of the chunk's first line."""
-        first = self._next[info.file] + 1
-        self._next[info.file] += info.findings.n_lines
-        return first
-
-    def faults(self, info: ChunkInfo) -> list[str]:
-        first = self.advance(info)
-        return [f'{self._names[info.file]}:{first + line}: {message}' for line, message in info.findings.faults]
-
-    def raise_first_fault(self, info: ChunkInfo) -> None:
-        faults = self.faults(info)
-        if faults and not info.reader.skip:
-            raise FormatError(faults[0])
 
 
 class ChunkedCorpus(Corpus):
@@ -117,7 +63,7 @@ class ChunkedCorpus(Corpus):
     def report(self) -> None:
         """Log what was left out, and give the transform what reading recorded."""
         counter, where = LineCounter(self.names), self.name
-        faults = [fault for info in self.infos for fault in counter.faults(info)][:_FAULTS_SHOWN]
+        faults = [fault for info in self.infos for fault in counter.faults(info)][:FAULTS_SHOWN]
         if n_faulty := sum(info.findings.n_faulty for info in self.infos):
             logger.warning(
                 '%s: skipped %d faulty sentence(s), starting with:\n  %s', where, n_faulty, '\n  '.join(faults)
@@ -277,10 +223,6 @@ class ChunkedCorpus(Corpus):
             return render({self.transform._column(slot, reader): value for slot, value in edits.items()})
         except (ValueError, TypeError) as error:
             raise FormatError(f'{self.locate(row)}: the assigned value cannot be written: {error}') from error
-
-
-def adler_of(chunk: Chunk) -> tuple[int, int]:
-    return zlib.adler32(chunk.text[:]), len(chunk.text)
 
 
 @dataclass

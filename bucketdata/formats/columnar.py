@@ -12,7 +12,8 @@ from bucketdata.cache.workers import on_threads
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.chunked import ChunkedCorpus, ChunkInfo, LineCounter, read_piece
+from bucketdata.formats.chunk_info import ChunkInfo, LineCounter, read_piece
+from bucketdata.formats.chunked import ChunkedCorpus
 from bucketdata.formats.paths import find_files
 from bucketdata.formats.reader import Demand, Reader
 from bucketdata.formats.sentence import Sentence

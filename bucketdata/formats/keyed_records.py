@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 
 from bucketdata.columns.text import TextColumn
-from bucketdata.fields.field import ChartField, Field, RawField, SubwordField, overrides
+from bucketdata.fields.chart import ChartField
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.hooks import overrides
+from bucketdata.fields.subword import SubwordField
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.columnar import KeyedTransform, token_rows
 from bucketdata.formats.reader import (

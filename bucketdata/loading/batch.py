@@ -12,7 +12,8 @@ from bucketdata.checks import never_stopping
 from bucketdata.columns.arrays import Array
 from bucketdata.errors import StateError
 from bucketdata.fields.by_sentence import numericalize
-from bucketdata.fields.field import Field, RawField, overrides
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.hooks import overrides
 from bucketdata.formats.sentence import RowIds, Sentence
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.table import Selection, Table

@@ -13,7 +13,8 @@ import torch
 
 from bucketdata.checks import whole_number
 from bucketdata.errors import StateError
-from bucketdata.fields.field import Field, RawField, overrides
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.hooks import overrides
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.batch import Batch, collate_fn, is_plain_text
 from bucketdata.loading.prefetch import ensure_composed, pass_epoch_on, prefetched, release

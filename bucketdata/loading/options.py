@@ -17,6 +17,7 @@ from bucketdata.loading.table import Table
 from bucketdata.loading.tensors import default_device
 from bucketdata.ranks import group_size, require_agreement, resolve_rank
 from bucketdata.sampling.kmeans import bucket_by_size
+from bucketdata.sampling.planner import Planner
 from bucketdata.sampling.sampler import Sampler
 from bucketdata.sampling.settings import PlanSettings
 
@@ -75,9 +76,9 @@ class BuildOptions:
             return bucket_by_size(table.sizes, self.n_buckets)
         return {mean: kept[members] for mean, members in bucket_by_size(table.sizes[kept], self.n_buckets).items()}
 
-    def for_sampler(self, table: Table) -> dict[str, Any]:
+    def make_sampler(self, planner: Planner) -> Sampler:
         names = ('batch_size', 'distributed', 'rank', 'world_size', *_PLANNING)
-        return {'sizes': table.sizes, 'lens': table.lens, **{name: getattr(self, name) for name in names}}
+        return Sampler(planner, **{name: getattr(self, name) for name in names})
 
     def make_loader(
         self, table: Table, sampler: Sampler, only: Collection[str] | None = None, **kwargs: Any
@@ -102,4 +103,4 @@ class BuildOptions:
         """Ranks whose plans differ would hang in some later collective, and ones whose ids differ would learn noise."""
         if self.distributed and group_size() > 1:
             vocabs = {f'vocabulary of {f.name}': vocab_digest(f) for f in table.transform.flattened_fields}
-            require_agreement({**sampler._data, **asdict(sampler._settings), **vocabs})
+            require_agreement({**sampler._planner.data, **asdict(sampler._settings), **vocabs})

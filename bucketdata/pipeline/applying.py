@@ -14,7 +14,9 @@ import torch
 
 from bucketdata.checks import never_stopping
 from bucketdata.fields.by_sentence import numericalize
-from bucketdata.fields.field import ChartField, Field, RawField, overrides
+from bucketdata.fields.chart import ChartField
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.hooks import overrides
 from bucketdata.formats.sentence import Sentence
 from bucketdata.loading.batch import Batch, collate_fn
 from bucketdata.loading.prefetch import release

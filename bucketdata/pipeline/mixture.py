@@ -15,7 +15,7 @@ from bucketdata.columns.arrays import Array
 from bucketdata.dataset import Dataset
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.options import BuildOptions
-from bucketdata.pipeline.mixed_sampler import MixedSampler
+from bucketdata.pipeline.mixed_planner import MixedPlanner
 from bucketdata.pipeline.mixed_table import MixedTable
 from bucketdata.sampling.sampler import Sampler
 
@@ -112,10 +112,7 @@ class Mixture:
         kept = np.arange(len(table)) if kept is None else kept
         members = [kept[start:stop] for start, stop in pairwise(kept.searchsorted(table.bounds))]
         quotas = self._quotas(members, table.sizes)
-        sampler = MixedSampler(
-            options.buckets(table, kept), members, quotas, self._pattern, **options.for_sampler(table)
-        )
-        return sampler._over(table.checksum)
+        return options.make_sampler(MixedPlanner(options.buckets(table, kept), table, members, quotas, self._pattern))
 
     def _quotas(self, members: list[Array], sizes: Array) -> list[int]:
         counts = np.array([len(each) for each in members], np.float64)

@@ -216,7 +216,6 @@ class Pipeline:
             sampler: Sampler = data._make_sampler(table, options, _kept(table, ops))
             sampler._settings = replace(sampler._settings, steps=steps)
             options.compare_ranks(table, sampler)
-            len(sampler)  # Lays the batches out once, for all copies.
             if len(self._samplers) >= _SAMPLERS_KEPT:
                 del self._samplers[next(iter(self._samplers))]
             self._samplers[key] = sampler

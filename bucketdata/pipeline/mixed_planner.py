@@ -1,4 +1,4 @@
-"""A sampler whose epochs each draw a quota from every corpus."""
+"""A planner whose epochs each draw a quota from every corpus."""
 
 from __future__ import annotations
 
@@ -10,33 +10,31 @@ from typing import Any
 import numpy as np
 
 from bucketdata.columns.arrays import Array
+from bucketdata.loading.table import Table
 from bucketdata.sampling.plan import Plan, seeded
-from bucketdata.sampling.sampler import Sampler
+from bucketdata.sampling.planner import Planner
 from bucketdata.sampling.settings import PlanSettings
 
 _CYCLE = 0xC7C1E
 
 
-class MixedSampler(Sampler):
+class MixedPlanner(Planner):
     """Corpus `c` is `members[c]`, whose indices lie below those of the next. `pattern` lists corpus numbers."""
 
     def __init__(
         self,
         buckets: Mapping[float, Array],
+        table: Table,
         members: Sequence[Array],
         quotas: Sequence[int],
         pattern: Sequence[int] | None,
-        **options: Any,
     ) -> None:
-        super().__init__(buckets, **options)
+        super().__init__(buckets, table.sizes, table.lens, table.checksum)
         self._members, self._quotas, self._pattern = members, list(quotas), pattern and list(pattern)
         self._latest: tuple[Any, Plan] | None = None
 
-    def __len__(self) -> int:
-        """The batches of the pass in progress, or else of the next. Epochs hold other sentences, so this may vary."""
-        in_progress = self._current is not None and self._current.open
-        epoch = self._current.position.epoch if self._current and in_progress else self.epoch
-        return self._count(self._plan(self._settings, epoch))
+    def steps(self, settings: PlanSettings, epoch: int) -> Plan:
+        return self.plan(settings, epoch)
 
     def _describe_data(self) -> dict[str, Any]:
         return {**super()._describe_data(), 'quotas': self._quotas, 'pattern': self._pattern}

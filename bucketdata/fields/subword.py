@@ -1,0 +1,44 @@
+"""The field of characters and word pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from bucketdata.checks import whole_number
+from bucketdata.fields.field import Field
+
+
+class SubwordField(Field):
+    """Several ids for each token: its characters, or the pieces that `tokenize` makes of it.
+
+    `fn` and `tokenize` each take one token. `fix_len` caps a token's pieces, and 0 means no cap.
+    """
+
+    def __init__(self, *args: Any, fix_len: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fix_len = whole_number('fix_len', max(fix_len or 0, 0), 0)
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        for sequence in sequences:
+            words = [list(self.preprocess(token)) for token in sequence]
+            ids, start = self._ids([piece for word in words for piece in word]).tolist(), 0
+            rows = [[self.bos_index]] * (self.bos is not None)
+            for word in words:
+                rows.append(ids[start : start + len(word)][: self.fix_len or None] or [self.unk_index])
+                start += len(word)
+            rows += [[self.eos_index]] * (self.eos is not None)
+            width, pad = max(map(len, rows), default=0), self.pad_index
+            padded = self._numbers([row + [pad] * (width - len(row)) for row in rows])
+            yield torch.from_numpy(padded.reshape(len(rows), width))
+
+    def _shown(self) -> list[str]:
+        return super()._shown() + [f'fix_len={self.fix_len}'] * bool(self.fix_len)
+
+    def _tokens(self, value: Any) -> Iterable[Any]:
+        return (piece for token in value for piece in self.preprocess(token))
+
+    def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
+        return self._lowered(tokens) if self.lower else tokens

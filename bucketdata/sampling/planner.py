@@ -1,0 +1,163 @@
+"""From buckets to the plan of any epoch, under any settings. Nothing here remembers where a run is."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bucketdata.columns.arrays import Array, narrow, offsets_of
+from bucketdata.errors import StateError
+from bucketdata.sampling.passes import Step
+from bucketdata.sampling.plan import Layout, Plan
+from bucketdata.sampling.position import Leg, Position
+from bucketdata.sampling.settings import PlanSettings
+
+logger = logging.getLogger(__name__)
+
+_LAYOUTS_KEPT = 2
+
+
+class Planner:
+    """`lens` is what a step's tokens sum, and `checksum` tells the data from other data of the same sizes."""
+
+    def __init__(
+        self,
+        buckets: Mapping[float, Sequence[int] | Array],
+        sizes: Sequence[int] | Array | None,
+        lens: Array | None = None,
+        checksum: Callable[[], str] | None = None,
+    ) -> None:
+        filled = {mean: np.asarray(members, np.int64) for mean, members in buckets.items() if len(members)}
+        self.means = [float(mean) for mean in filled]
+        self._bounds = offsets_of(list(map(len, filled.values()))).tolist()
+        self._indices = narrow(np.concatenate([np.zeros(0, np.int64), *filled.values()]))
+        self._sizes = self._checked_sizes(sizes)
+        self.knows_sizes = sizes is not None
+        self.lens = self._sizes if lens is None and self.knows_sizes else lens
+        self._checksum = checksum
+        self._layouts: dict[PlanSettings, Layout] = {}
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """What a state must match."""
+        return self._describe_data()
+
+    def plan(self, settings: PlanSettings, epoch: int) -> Plan:
+        laps = [self._lap(settings, epoch, 0)]
+        if settings.steps is None or not len(laps[0]):
+            return laps[0]
+        while sum(map(len, laps)) < settings.steps:
+            laps.append(self._lap(settings, epoch, len(laps)))
+        return Plan.join(laps).select(slice(settings.steps))
+
+    def steps(self, settings: PlanSettings, epoch: int) -> Plan | Layout:
+        """Enough of a plan to count its batches."""
+        return self._layout(settings) if settings.steps is None else self.plan(settings, epoch)
+
+    def resume(self, position: Position, settings: PlanSettings) -> tuple[Plan, Position]:
+        """The steps that remain after `position`, and a copy of it whose last leg has these settings."""
+        legs = [replace(leg) for leg in position.legs]
+        if not legs or legs[-1].settings != settings:
+            legs.append(Leg(settings))
+        plan = self.plan(legs[0].settings, position.epoch)
+        for number, leg in enumerate(legs):
+            if number:
+                plan = self._replan(plan.members(), leg.settings, position.epoch, number)
+            if not 0 <= leg.steps <= len(plan):
+                raise StateError(f'The loader state counts {leg.steps} steps in a plan of {len(plan)}: it is damaged.')
+            plan = plan.select(slice(leg.steps, None))
+        return plan, Position(position.epoch, legs)
+
+    def costliest(self, settings: PlanSettings, epoch: int, quadratic: bool) -> Step:
+        plan = self.plan(settings, epoch)
+        if not len(plan):
+            raise StateError('There is no costliest batch, since there are no sentences.')
+        widths = settings.padded(plan.reduce(np.maximum, self._sizes))
+        costs = (plan.stops - plan.starts) * (widths**2 if quadratic else settings.row_cost(widths))
+        number, rank = divmod(int(np.lexsort((widths.ravel(), costs.ravel()))[-1]), settings.world_size)
+        step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
+        step.key = settings.seed, epoch, number, rank
+        step.tokens = None if self.lens is None else int(plan.reduce(np.add, self.lens)[number].sum())
+        return step
+
+    def warn_of_oversize(self, settings: PlanSettings) -> None:
+        costs = settings.row_cost(settings.padded(np.arange(int(self._sizes.max(initial=0)) + 1)))
+        if settings.strict and costs[-1] > settings.batch_size:
+            sizes = self._sizes[self._indices]
+            if count := np.count_nonzero((costs > settings.batch_size)[sizes]):
+                logger.warning(
+                    '%d sentence(s) exceed batch_size=%d (the longest costs %g) and get a batch each. '
+                    'Raise batch_size, or leave them out with max_len.',
+                    count,
+                    settings.batch_size,
+                    costs[sizes.max()],
+                )
+
+    def _checked_sizes(self, given: Sequence[int] | Array | None) -> Array:
+        end = int(self._indices.max()) + 1 if len(self._indices) else 0
+        sizes = np.zeros(end, np.int64) if given is None else np.asarray(given)
+        if len(sizes) < end or self._indices.min(initial=0) < 0:
+            raise ValueError(f'The buckets hold indices outside the {len(sizes)} sizes. Give a size for each sentence.')
+        if given is None:
+            sizes[self._indices] = np.repeat(np.ceil(self.means), np.diff(self._bounds))
+        if len(sizes) and (sizes.min() < 0 or (sizes.dtype.kind == 'f' and (sizes % 1).any())):
+            raise ValueError('sizes must be whole numbers of at least 0.')
+        return narrow(sizes if sizes.dtype.kind in 'iu' else sizes.astype(np.int64))
+
+    def _describe_data(self) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for array in (self._bounds, self._indices, self._sizes[self._indices]):
+            digest.update(np.asarray(array, '<i8').data)
+        return {
+            'sentences': len(self._indices),
+            'tokens': int(self._sizes[self._indices].sum()),
+            'buckets': len(self.means),
+            'sizes': digest.hexdigest()[:16],
+            'content': self._checksum() if self._checksum else None,
+        }
+
+    @cached_property
+    def _labels(self) -> Array:
+        labels = np.zeros(len(self._sizes), np.int32)
+        labels[self._indices] = np.repeat(np.arange(len(self.means)), np.diff(self._bounds))
+        return narrow(labels)
+
+    def _layout(self, settings: PlanSettings) -> Layout:
+        settings = replace(settings, steps=None)
+        if settings not in self._layouts:
+            if len(self._layouts) >= _LAYOUTS_KEPT:
+                self._layouts.popitem()
+            layout = Layout(self._indices, self._sizes[self._indices], self._bounds, self.means, settings)
+            self._layouts[settings] = _reported(layout)
+        return self._layouts[settings]
+
+    def _lay_out(self, indices: Array, settings: PlanSettings, min_steps: int = 0) -> Layout:
+        """A layout for any of the sentences, each any number of times."""
+        indices = indices[np.argsort(self._labels[indices], kind='stable')]
+        counts = np.bincount(self._labels[indices], minlength=len(self.means))
+        means, bounds = np.array(self.means)[counts > 0].tolist(), offsets_of(counts[counts > 0]).tolist()
+        return _reported(Layout(indices, self._sizes[indices], bounds, means, settings, min_steps))
+
+    def _lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
+        """One trip through the data. An epoch is one trip, unless `settings.steps` asks for more."""
+        return self._layout(settings).draw(epoch, 0, lap)
+
+    def _replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
+        return self._lay_out(indices, settings).draw(epoch, leg, 0)
+
+
+def _reported(layout: Layout) -> Layout:
+    if layout.repeats.any():
+        logger.warning(
+            'There are too few sentences to give each of %d ranks a batch at every step, so %d are repeated. '
+            'Pass even=False to never repeat one.',
+            layout.repeats.shape[1],
+            layout.repeats.sum(),
+        )
+    return layout
