@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from bucketdata import BatchOp, Pipeline, PrefetchDataLoader
+from bucketdata import Batch, BatchOp, Pipeline, PrefetchDataLoader
 from bucketdata.loading.prefetch import prefetched
 from bucketdata.loading.tensors import tensors_in
 from bucketdata.loading.transfer import CudaTransfer
@@ -159,3 +159,14 @@ def test_devices_and_memory():
     assert dataset.loader.costliest_batch()[0].is_cuda
     assert all(batch[0].is_pinned() for batch in dataset.build(300, 4, device='cpu').loader)
     assert epoch(dataset.loader) == on_device
+
+
+def test_widening_after_the_copy_gives_what_widening_before_it_does(monkeypatch):
+    monkeypatch.setattr(torch.cuda, 'Stream', lambda device: None)
+    dataset = reference().build(300, 4)
+    widen = CudaTransfer(torch.device('cpu'), pin=False).widen
+    for batch in dataset.loader:
+        twin = Batch(batch._rows)._compose(dataset.transform.flattened_fields, widen)
+        assert all(
+            a.dtype == b.dtype and a.equal(b) for a, b in zip((*batch, batch.lens), (*twin, twin.lens), strict=True)
+        )
