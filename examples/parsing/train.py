@@ -100,7 +100,7 @@ class Trainer:
         waited, total_loss, n_tokens = 0.0, torch.zeros((), device=self.device), 0
         for batch in tqdm(loader, desc=f'epoch {epoch}', leave=False, disable=None if is_main() else True):
             waited += time.perf_counter() - asked
-            # Dropout that depends only on the position makes a resumed run the same as an unbroken one.
+            # Seeded by the position, so that a resumed run drops what an unbroken one would.
             torch.manual_seed(hash((self.args.seed, self.progress.tokens, rank)))
             done = (self.progress.tokens + batch.step_tokens / 2) / (self.args.epochs * self.epoch_tokens)
             for group in self.optimizer.param_groups:
