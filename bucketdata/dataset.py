@@ -24,6 +24,7 @@ from bucketdata.corpora.opening import open_corpus
 from bucketdata.corpora.storage import Storage
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field
+from bucketdata.fields.hooks import overrides
 from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.loader import DataLoader
@@ -99,7 +100,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         return self.sentences[index]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Sentence]:
-        if self._table is None or type(self).__getitem__ is not Dataset.__getitem__:
+        if self._table is None or overrides(self, '__getitem__'):
             return [self[index] for index in indices]
         return self._table.__getitems__(indices)
 
@@ -146,7 +147,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         """The loader of the latest `build`."""
         table, options = self._built()
         # A subclass that has its own `__getitem__` is served sentence by sentence.
-        own: dict[str, Any] = {} if type(self).__getitem__ is Dataset.__getitem__ else {'dataset': copy.copy(self)}
+        own: dict[str, Any] = {'dataset': copy.copy(self)} if overrides(self, '__getitem__') else {}
         return options.make_loader(table, self._make_sampler(table, options), **own)
 
     def build(

@@ -32,6 +32,7 @@ class MixedPlanner(Planner):
         super().__init__(buckets, table.sizes, table.lens, table.checksum)
         self._members, self._quotas, self._pattern = members, list(quotas), pattern and list(pattern)
         self._latest: tuple[Any, Plan] | None = None
+        self._laps: dict[PlanSettings, int] = {}
 
     def steps(self, settings: PlanSettings, epoch: int) -> Plan:
         return self.plan(settings, epoch)
@@ -41,15 +42,19 @@ class MixedPlanner(Planner):
 
     def _lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
         if self._latest is None or self._latest[0] != (settings, epoch, lap):
-            # An extended epoch takes several stretches of the cycles, and the next goes on after them.
-            laps = (
-                -(-settings.steps // max(len(self._lap(replace(settings, steps=None), 1, 0)), 1))
-                if settings.steps
-                else 1
-            )
+            laps = self._laps_per_epoch(settings)
             drawn = [self._draw(number, settings, (epoch - 1) * laps + lap) for number in range(len(self._members))]
             self._latest = (settings, epoch, lap), self._arrange(drawn, settings, (epoch, 0, lap), fill=True)
         return self._latest[1]
+
+    def _laps_per_epoch(self, settings: PlanSettings) -> int:
+        """An extended epoch takes several stretches of the cycles, and the next goes on after them."""
+        if settings.steps is None:
+            return 1
+        if settings not in self._laps:
+            first_lap = self._lap(replace(settings, steps=None), 1, 0)
+            self._laps[settings] = -(-settings.steps // max(len(first_lap), 1))
+        return self._laps[settings]
 
     def _replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
         drawn = [indices[np.isin(indices, members)] for members in self._members]

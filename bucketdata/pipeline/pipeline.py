@@ -21,7 +21,7 @@ from bucketdata.dataset import Dataset
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.options import BuildOptions
 from bucketdata.loading.prefetch import set_epoch_of
-from bucketdata.loading.table import Table
+from bucketdata.loading.table import CorpusTable, Table
 from bucketdata.pipeline.applying import Numbered, OpRunner, PassThrough
 from bucketdata.pipeline.mixture import Mixture
 from bucketdata.pipeline.ops import MODES, Filter
@@ -72,8 +72,8 @@ class Pipeline:
         BuildOptions(1, **options)
         self._options = options
         self._recipe = Recipe({'train': train, 'eval': eval, 'test': test}, batch_size, ops or ())
-        # Each with the marks of its vocabularies, and those themselves so that their ids stay theirs.
-        self._tables: dict[int, tuple[Any, list[tuple[int, int]], list[Any]]] = {}
+        # Each with the vocabularies that it was made with, and their sizes then.
+        self._tables: dict[int, tuple[Table, list[tuple[Any, int]]]] = {}
         self._samplers: dict[Any, Sampler] = {}
 
     def __repr__(self) -> str:
@@ -198,13 +198,15 @@ class Pipeline:
 
     def _table(self, data: Dataset | Mixture, options: BuildOptions) -> Table:
         """Made again only if a vocabulary was replaced or has grown."""
-        vocabs = [vocab for field in data.transform._all_fields() if (vocab := getattr(field, 'vocab', None))]
-        marks = [(id(vocab), len(vocab)) for vocab in vocabs]
-        if id(data) not in self._tables or self._tables[id(data)][1] != marks:
-            self._tables[id(data)] = data._make_table(options), marks, vocabs
+        fields = data.transform._all_fields()
+        vocabs = [(vocab, len(vocab)) for field in fields if (vocab := getattr(field, 'vocab', None))]
+        table, made_with = self._tables.get(id(data), (None, None))
+        if table is None or made_with != vocabs:
+            table = data._make_table(options)
+            self._tables[id(data)] = table, vocabs
         if isinstance(data, Dataset):
-            data._serve(self._tables[id(data)][0], options)
-        table: Table = self._tables[id(data)][0]
+            assert isinstance(table, CorpusTable)
+            data._serve(table, options)
         return table
 
     def _sampler(
