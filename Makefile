@@ -33,7 +33,7 @@ bench: .venv/.bench
 
 # SuPar is an oracle and a peer. Its data layer needs none of the packages that it asks for.
 .venv/.test: .venv/.base
-	$(PIP) -c constraints.txt -e '.[trees,transformers,plot,dask]' --group test --group lint
+	$(PIP) -c constraints.txt -e '.[trees,transformers,plot,dask]' --group test --group s3 --group lint
 	$(PIP) -c constraints.txt --no-deps supar
 	touch $@
 

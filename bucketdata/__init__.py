@@ -1,5 +1,6 @@
 """Treebanks and tagged corpora as token-budget batches for PyTorch."""
 
+from bucketdata.arrays.interned import TextColumn
 from bucketdata.dataset import Dataset
 from bucketdata.errors import BucketDataError, CacheError, FormatError, StateError
 from bucketdata.fields.chart import ChartField
@@ -10,17 +11,20 @@ from bucketdata.fields.tokenizer import TransformerTokenizer
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab
 from bucketdata.formats.arrow import Arrow
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.chunk_transform import FormatTransform
 from bucketdata.formats.columns import Columns
 from bucketdata.formats.conll import CoNLL
+from bucketdata.formats.format import Format, TableFormat
 from bucketdata.formats.jsonl import JSONLines
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.transform import Transform
 from bucketdata.formats.tree import Tree
 from bucketdata.loading.batch import Batch, collate_fn
 from bucketdata.loading.loader import DataLoader
-from bucketdata.loading.prefetch import PrefetchDataLoader, PrefetchGenerator
 from bucketdata.loading.profiling import profile_dataloader
 from bucketdata.loading.tuning import find_optimal_num_workers, optimize_dataloader
+from bucketdata.loading.wrappers import PrefetchDataLoader, PrefetchGenerator
 from bucketdata.pipeline.mixture import Mixture
 from bucketdata.pipeline.ops import BatchOp, Filter, LengthFilter, SentenceOp, Sometimes, WordDropout
 from bucketdata.pipeline.pipeline import Pipeline
@@ -37,6 +41,7 @@ __all__ = [
     'BucketDataError',
     'CacheError',
     'ChartField',
+    'Chunk',
     'CoNLL',
     'Columns',
     'DataLoader',
@@ -45,7 +50,9 @@ __all__ = [
     'EpochSchedule',
     'Field',
     'Filter',
+    'Format',
     'FormatError',
+    'FormatTransform',
     'JSONLines',
     'LengthFilter',
     'Mixture',
@@ -60,6 +67,8 @@ __all__ = [
     'Sometimes',
     'StateError',
     'SubwordField',
+    'TableFormat',
+    'TextColumn',
     'Transform',
     'TransformerTokenizer',
     'Tree',

@@ -18,8 +18,23 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def overrides(instance: object, *hooks: str) -> bool:
+    """Whether any of these methods is not the library's own, on the instance or on its class."""
+    for hook in hooks:
+        scope = getattr(getattr(type(instance), hook), '__globals__', {})
+        if hook in instance.__dict__ or not scope.get('__name__', '').startswith('bucketdata.'):
+            return True
+    return False
+
+
+def reraise_from_property(instance: object, name: str) -> None:
+    """Raise a property's own `AttributeError` again. Python drops it, and calls `__getattr__` instead."""
+    if hasattr(type(instance), name):
+        object.__getattribute__(instance, name)
+
+
 def never_stopping(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """A `StopIteration` from a user's hook would make a torch loader drop the batch or end the epoch, silently."""
+    """Turn a hook's `StopIteration` into an error. A torch loader would take it for the end of the epoch."""
 
     @wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -1,4 +1,4 @@
-"""`Dataset`, which wires a corpus, its fields, a sampler and a loader together."""
+"""`Dataset`: some rows of a corpus, read through a transform, and what builds, slices and writes them."""
 
 from __future__ import annotations
 
@@ -6,45 +6,61 @@ import copy
 import difflib
 import os
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 
-from bucketdata import writing
-from bucketdata.cache.workers import Executor, Workers
-from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array
-from bucketdata.corpora.load_inputs import keywords_of
-from bucketdata.corpora.numericalizer import Numericalizer
-from bucketdata.corpora.opening import open_corpus
-from bucketdata.corpora.storage import Storage
+from bucketdata import views, writing
+from bucketdata.arrays.ids import Column
+from bucketdata.arrays.ragged import Array
+from bucketdata.cache.layer import Layer
+from bucketdata.checks import overrides, reraise_from_property, whole_number
+from bucketdata.corpus.caching import CacheOptions
+from bucketdata.corpus.load_inputs import keywords_of
+from bucketdata.corpus.numericalizer import Numericalizer
+from bucketdata.corpus.opening import open_corpus
+from bucketdata.corpus.rows import CorpusIds, Rows
 from bucketdata.errors import StateError
-from bucketdata.fields.field import Field
-from bucketdata.fields.hooks import overrides
+from bucketdata.fields.field import Field, TokenCounts
+from bucketdata.files.outputs import Output, output_for
+from bucketdata.files.remote import is_url, local_path
 from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
-from bucketdata.formats.transform import Transform
-from bucketdata.loading.loader import DataLoader
-from bucketdata.loading.options import BuildOptions
-from bucketdata.loading.table import CorpusTable
-from bucketdata.plain import PlainCodec
-from bucketdata.portable import Portable
-from bucketdata.sampling.planner import Planner
-from bucketdata.sampling.sampler import Sampler
+from bucketdata.formats.transform import Transform, all_fields, slots_of
+from bucketdata.loading.build import Build, build_rows
+from bucketdata.loading.options import Buildable, BuildOptions
+from bucketdata.parallel import Executor, Workers
+from bucketdata.pickling import DillFallback
 
-_OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle')
-_BUILT = ('sizes', 'buckets', 'loader')
-_ROWS_PER_READ = 4096
+Method = TypeVar('Method')
+_OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle', 'storage_options')
+_DERIVED = ('sizes', 'buckets', 'loader')
 
 
-class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
+class _UnlessAField:
+    """A method that gives way to a field of its name. `Dataset.split(data, ...)` still reaches it."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, dataset: Dataset | None, kind: type) -> Any:
+        if dataset is not None and self._method.__name__ in _exposed_names(dataset.transform):
+            return dataset.__getattr__(self._method.__name__)
+        return self._method.__get__(dataset, kind)
+
+
+def _unless_a_field(method: Method) -> Method:
+    return cast(Method, _UnlessAField(method))
+
+
+class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     """A corpus read through a transform. Make it, build the fields' vocabularies on it, then `build` it.
 
     Args:
-        data: A path, folder or glob, a list of those, or the sentences themselves.
+        data: A path, folder, glob, URL or open file, a list of those, or the sentences themselves.
         cache: Keep the corpus and its ids in mapped shards, which later runs and other ranks reuse.
         binarize: Rebuild the cache even if it is there.
         bin: The cache folder. The default is `.bucketdata` beside the source.
@@ -52,6 +68,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         n_jobs: The size of the process pool. By default, long work uses all the CPUs that this process may.
         executor: Anything with a `concurrent.futures`-style `submit`, in place of the pool.
         allow_pickle: Let the cache hold values that are not plain data. Reading those can run code.
+        storage_options: What fsspec needs to open a URL, such as credentials.
         kwargs: Passed to `transform.load`, which ignores those that it does not know.
 
     `dataset.<name>` gives an active field's raw values, with any predictions: a list or, if cached, a lazy sequence.
@@ -69,6 +86,7 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         n_jobs: int | None = None,
         executor: Executor | None = None,
         allow_pickle: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         _check_transform(transform)
@@ -77,78 +95,71 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
         self.data = data if isinstance(data, str | os.PathLike) else None
         self.max_len = None if max_len in (None, float('inf')) else whole_number('max_len', max_len, 0)
         workers = Workers(None if n_jobs is None else whole_number('n_jobs', n_jobs), executor)
-        make_storage = partial(Storage, bin=bin, rebuild=binarize, codec=PlainCodec(allow_pickle), workers=workers)
-        self._corpus, storage = open_corpus(
-            transform, data, kwargs, make_storage if cache or binarize else None, not cache, workers.size
-        )
-        self._numericalizer = Numericalizer(self._corpus, storage, workers)
-        self._table: CorpusTable | None = None
-        self._options: BuildOptions | None = None
-        self._rank, self._world_size = 0, 1
+        folder = None if bin is None else local_path(bin, 'The cache folder, bin,')
+        caching = CacheOptions(folder, binarize, allow_pickle, not cache) if cache or binarize else None
+        keywords = kwargs if storage_options is None else {**kwargs, 'storage_options': storage_options}
+        corpus, opened = open_corpus(transform, data, keywords, caching, workers)
+        # An output at the source's protocol is opened with the source's options.
+        urls = filter(is_url, data if isinstance(data, list | tuple) else [data]) if storage_options else ()
+        self._storage_options = {url.partition('://')[0]: storage_options for url in urls}
+        self._start(Rows((CorpusIds(corpus, Numericalizer(corpus, opened, workers)),)))
 
     def __repr__(self) -> str:
-        parts = [repr(self._corpus.name), f'n_sentences={len(self)}']
-        if self._table is not None:
-            n_buckets = len(self.loader._own_sampler('repr')._planner.means)
-            parts += [f'n_tokens={self._table.lens.sum()}', f'n_batches={len(self.loader)}', f'n_buckets={n_buckets}']
-        return f'{type(self).__name__}({", ".join(parts + ["cache=True"] * self.cache)})'
+        parts = [*(repr(member.corpus.name) for member in self._rows.members), f'n_sentences={len(self)}']
+        if self._built is not None:
+            build, options = self._built
+            n_buckets = min(options.n_buckets, len(np.unique(build.sizes)))
+            parts += [f'n_tokens={build.lens.sum()}', f'n_batches={len(self.loader)}', f'n_buckets={n_buckets}']
+        if self.cache:
+            parts.append('cache=True')
+        return f'{type(self).__name__}({", ".join(parts)})'
 
     def __len__(self) -> int:
-        return len(self._corpus if self._table is None else self._table)
+        return len(self._current_rows())
 
     def __getitem__(self, index: Any) -> Any:
         return self.sentences[index]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Sentence]:
-        if self._table is None or overrides(self, '__getitem__'):
-            return [self[index] for index in indices]
-        return self._table.__getitems__(indices)
+        if self._built is not None and not overrides(self, '__getitem__'):
+            return self._built[0].__getitems__(indices)
+        items = [self[index] for index in indices]
+        if self._built is None or not all(isinstance(item, Sentence) for item in items):
+            return items
+        return self._built[0].__getitems__(indices).replaced_by(items)
 
     def __iter__(self) -> Iterator[Sentence]:
         return map(self.__getitem__, range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
-        if name in _BUILT:
-            raise AttributeError(f'A dataset has no {name} before build() is called.')
         transform = vars(self).get('transform')
-        if name.startswith('_') or transform is None:
-            raise AttributeError(name)
-        names = [field.name for field in transform.flattened_fields]
-        names += [
-            slot for slot in transform.fields if slot in transform._slots() and slot not in type(transform).fields
-        ]
-        if name not in names:
+        names = [] if name.startswith('_') or transform is None else _exposed_names(transform)
+        if name not in names or name in _DERIVED:
+            reraise_from_property(self, name)
             raise AttributeError(f'The dataset has no attribute or active field {name!r}. Its fields are {names}.')
-        values = _Lazy(len(self), partial(_attribute, self.sentences, name), partial(self._raw_values, name))
+        values = views.RawValues(self._current_rows(), self.sentences, name)
         return values if self.cache else list(values)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _BUILT}
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
 
     @property
     def sentences(self) -> Sequence[Sentence]:
-        """In corpus order. After `build`, those that `max_len` kept."""
-        return _Lazy(len(self), (self._corpus if self._table is None else self._table).sentence)
+        """In corpus order, or in a view's. After `build`, those that `max_len` kept."""
+        self._show_ids(self._current_rows() if self._built else None)
+        return views.Lazy(len(self), partial(self._current_rows().sentence, ids=self._ids))
 
     @cached_property
     def sizes(self) -> list[int]:
         """What each sentence takes from a batch's budget."""
-        sizes: list[int] = self._built()[0].sizes.tolist()
+        sizes: list[int] = self._latest('sizes')[0].sizes.tolist()
         return sizes
 
     @cached_property
     def buckets(self) -> dict[float, list[int]]:
         """Each bucket's mean size, and its sentences' positions."""
-        table, options = self._built()
-        return {mean: members.tolist() for mean, members in options.buckets(table).items()}
-
-    @cached_property
-    def loader(self) -> DataLoader:
-        """The loader of the latest `build`."""
-        table, options = self._built()
-        # A subclass that has its own `__getitem__` is served sentence by sentence.
-        own: dict[str, Any] = {'dataset': copy.copy(self)} if overrides(self, '__getitem__') else {}
-        return options.make_loader(table, self._make_sampler(table, options), **own)
+        build, options = self._latest('buckets')
+        return {mean: members.tolist() for mean, members in build.buckets(options.n_buckets).items()}
 
     def build(
         self,
@@ -199,100 +210,145 @@ class Dataset(Portable, torch.utils.data.Dataset[Sentence]):
             persistent_workers: Keep the workers between passes.
         """
         options = BuildOptions(**{name: value for name, value in locals().items() if name != 'self'}).resolved()
-        self._table, self._options = self._make_table(options), options
-        self._serve(self._table, options)
-        for name in _BUILT:
+        self._rebuild(options)
+        for name in ('sizes', 'buckets'):
             vars(self).pop(name, None)
-        options.compare_ranks(self._table, self.loader._own_sampler('build'))
+        self._ranks = options.rank or 0, options.world_size or 1
+        self._edits_at_build = sum(member.corpus.edits.n_kept for member in self._rows.members)
+        self._show_ids(self._current_rows())
         return self
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the corpus in source order, changing only what was assigned. `.gz`, `.bz2` and `.xz` compress."""
-        writing.save(self._corpus, writing.destination(path))
+    @_unless_a_field
+    def select(self, indices: Iterable[int] | slice) -> Dataset:
+        """A view of the sentences at these positions, in that order.
 
-    def writer(self, path: str | os.PathLike[str]) -> writing.Writer:
+        A view is an unbuilt `Dataset` that shares this one's text, ids, cache and edits, and has its `max_len`.
+        """
+        return self._view(views.checked_positions(indices, len(self)))
+
+    @_unless_a_field
+    def filter(self, keep: Callable[[Sentence], object]) -> Dataset:
+        """A view of the sentences for which `keep(sentence)` is true."""
+        return self._view(np.flatnonzero([bool(keep(sentence)) for sentence in self]))
+
+    @_unless_a_field
+    def split(self, fractions: Sequence[float], *, seed: int = 1) -> list[Dataset]:
+        """Disjoint views that together hold every sentence, drawn by `seed` alone. Each keeps this dataset's order.
+
+        `fractions` sum to 1, or are counts that sum to the length.
+        """
+        return list(map(self._view, views.split_positions(len(self), fractions, seed)))
+
+    @_unless_a_field
+    @staticmethod
+    def concat(datasets: Iterable[Dataset]) -> Dataset:
+        """A view of the sentences of several datasets or views of one transform, end to end."""
+        datasets = [datasets] if isinstance(datasets, Dataset) else list(datasets)
+        if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
+            raise TypeError('Dataset.concat takes a list of one or more datasets.')
+        if any(dataset.transform is not datasets[0].transform for dataset in datasets):
+            raise ValueError('The datasets have different transforms. Make them with one, or use a Mixture.')
+        if len(limits := {dataset.max_len or None for dataset in datasets}) > 1:
+            raise ValueError(f'The datasets have different values of max_len, {limits}. Set their max_len alike.')
+        joined = copy.copy(datasets[0])
+        joined.data, joined.cache = None, any(dataset.cache for dataset in datasets)
+        joined._storage_options = dict(ChainMap(*(dataset._storage_options for dataset in datasets)))
+        joined._start(Rows.concat([dataset._unbuilt_rows() for dataset in datasets]))
+        return joined
+
+    def save(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write the sentences in order to a path, URL or open file, changing only what was assigned.
+
+        A suffix of `.gz`, `.bz2`, `.xz` or `.zst` compresses.
+        """
+        writing.save(self._rows, self._output(path, storage_options))
+
+    def writer(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> writing.Writer:
         """A context manager whose `write(batch)` takes predictions in any order, from any rank.
 
-        Every rank of the latest `build` or pipeline must enter it. On leaving, there is one file in source order.
+        Every rank of the latest `build` or pipeline must enter it. On leaving, there is one file, as from `save`.
         """
-        return writing.Writer(self._corpus, writing.destination(path), len(self), self._rank, self._world_size)
+        return writing.Writer(self._rows, self._current_rows(), self._output(path, storage_options), *self._ranks)
 
     def verify(self) -> None:
         """Read every cached byte that this dataset uses, and raise `CacheError` if one has changed."""
-        storage = self._numericalizer.storage
-        if storage is None:
+        if not (layers := cached_layers(self)):
             raise StateError('This dataset has no cache to verify. Pass cache=True.')
-        for layer in storage.layers.values():
+        for layer in layers:
             layer.verify()
 
-    def _make_table(self, options: BuildOptions) -> CorpusTable:
-        return CorpusTable(
-            self._numericalizer, self.max_len, options.size_by, options.pad_to_multiple_of, options.chunk_size
-        )
+    def _start(self, rows: Rows) -> None:
+        """Be an unbuilt dataset of these rows."""
+        self._rows, self._built, self._ranks, self._edits_at_build = rows, None, (0, 1), 0
+        # What `sentence.fields` shows for each member. A sentence that was given out earlier follows each build.
+        self._ids: list[ChainMap[str, Column]] = [ChainMap() for _ in rows.members]
 
-    def _serve(self, table: CorpusTable, options: BuildOptions) -> None:
-        """Note who is serving this dataset, so that `writer` knows its rank and `batch.indices` are positions here."""
-        self._rank, self._world_size = options.rank or 0, options.world_size or 1
-        if self._table is None:
-            self._table, self._options = table, options
+    def _show_ids(self, rows: Rows | None) -> None:
+        for ids, member in zip(self._ids, rows.members if rows is not None else (), strict=False):
+            ids.maps = [member.columns]  # type: ignore[list-item]
 
-    def _make_sampler(self, table: CorpusTable, options: BuildOptions, kept: Array | None = None) -> Sampler:
-        return options.make_sampler(Planner(options.buckets(table, kept), table.sizes, table.lens, table.checksum))
+    def _current_rows(self) -> Rows:
+        return self._rows if self._built is None else self._built[0].rows
 
-    def _built(self) -> tuple[CorpusTable, BuildOptions]:
-        if self._table is None or self._options is None:
-            raise AttributeError('not built')  # `__getattr__` gives the message.
-        return self._table, self._options
+    def _unbuilt_rows(self) -> Rows:
+        return Rows(self._rows.members, self._current_rows().index)
 
-    def _frequent_tokens(self, field: Field, min_freq: int) -> list[Any]:
-        return self._numericalizer.frequent_tokens(field, min_freq)
+    def _view(self, positions: Array) -> Dataset:
+        view = copy.copy(self)
+        view._start(self._unbuilt_rows().select(positions))
+        view._ids = [ids.copy() for ids in self._ids]
+        return view
 
-    def _raw_values(self, name: str) -> Iterator[Any]:
-        corpus = self._corpus
-        if len(self) < len(corpus):
-            return (getattr(sentence, name) for sentence in self.sentences)
-        starts = range(0, len(corpus), _ROWS_PER_READ)
-        return chain.from_iterable(corpus.values(name, at, min(at + _ROWS_PER_READ, len(corpus))) for at in starts)
+    def _output(self, path: Any, storage_options: Mapping[str, Any] | None) -> Output:
+        if storage_options is None and is_url(path):
+            storage_options = self._storage_options.get(path.partition('://')[0])
+        return output_for(path, storage_options)
 
+    def _token_counts(self, field: Field) -> list[TokenCounts]:
+        return [self._rows.token_counts(field)]
 
-class _Lazy(Sequence[Any]):
-    """A sequence whose items are made when they are asked for. `read_all` may give them faster in bulk."""
+    def _make_build(self, options: BuildOptions) -> Build:
+        multiple = options.pad_to_multiple_of or 1
+        return build_rows(self.transform, self._rows, self.max_len, options.size_by, multiple, options.chunk_size)
 
-    def __init__(
-        self, length: int, read: Callable[[int], Any], read_all: Callable[[], Iterator[Any]] | None = None
-    ) -> None:
-        self._positions, self._read, self._read_all = range(length), read, read_all
-
-    def __repr__(self) -> str:
-        return f'<sequence of {len(self)}>'
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return list(map(self._read, self._positions[index]))
-        if not -len(self) <= index < len(self):
-            raise IndexError(f'Index {index} is out of range for {len(self)} sentences.')
-        return self._read(self._positions[index])
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._read_all() if self._read_all else map(self._read, self._positions)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Lazy | list) and list(self) == list(other)
+    def _served(self, build: Build) -> Any:
+        if not overrides(self, '__getitem__'):
+            return build
+        # A copy, which later builds leave alone.
+        served = copy.copy(self)
+        served._ids = [ChainMap() for _ in self._ids]
+        return served
 
 
-def _attribute(sentences: Sequence[Sentence], name: str, index: int) -> Any:
-    return getattr(sentences[index], name)
+def serve(dataset: Dataset, build: Build, options: BuildOptions) -> None:
+    """Note that a pipeline serves a dataset, so that `writer` knows its rank and `batch.indices` are positions here."""
+    dataset._ranks = options.rank or 0, options.world_size or 1
+    if dataset._built is None:
+        dataset._built = build, options
+
+
+def edits_to_serve(dataset: Dataset) -> tuple[int, int]:
+    """Changes with each edit that a pipeline is to serve. Predictions count only once the dataset is built again."""
+    return sum(member.corpus.edits.n_direct for member in dataset._rows.members), dataset._edits_at_build
+
+
+def cached_layers(dataset: Dataset) -> list[Layer]:
+    caches = [member.numericalizer.cache for member in dataset._rows.members]
+    return [layer for cache in caches if cache is not None for layer in cache.store.layers.values()]
+
+
+def _exposed_names(transform: Transform) -> list[str]:
+    """Those of the active fields, and of the appended ones."""
+    appended = [name for name in transform.fields if name in slots_of(transform) and name not in type(transform).fields]
+    return [field.name for field in transform.flattened_fields] + appended
 
 
 def _check_transform(transform: Transform) -> None:
     if not isinstance(transform, Transform):
         raise TypeError(f'The first argument must be a Transform, such as CoNLL(FORM=...); got {transform!r}.')
-    if reserved := [name for name in transform._slots() if name in (*OWN_ATTRIBUTES, 'maps', *dir(Sentence))]:
+    if reserved := [name for name in slots_of(transform) if name in (*OWN_ATTRIBUTES, 'maps', *dir(Sentence))]:
         raise ValueError(f'A field cannot be called {reserved[0]!r}, which every Sentence has. Choose another name.')
-    if repeated := [name for name, n in Counter(field.name for field in transform._all_fields()).items() if n > 1]:
+    if repeated := [name for name, n in Counter(field.name for field in all_fields(transform)).items() if n > 1]:
         raise ValueError(
             f'More than one field is called {repeated[0]!r}. Give each its own name; they may share a vocab.'
         )

@@ -9,22 +9,21 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
+from bucketdata.arrays.ragged import Array
 from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array
 from bucketdata.errors import FormatError
-from bucketdata.formats.paths import find_files
-from bucketdata.loading.prefetch import HAND_OVER_SECONDS
+from bucketdata.files.paths import find_files
+from bucketdata.files.reading import File
+from bucketdata.files.remote import local_path
 from bucketdata.ranks import resolve_rank
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _MOST_THREADS = 4
-_CACHED_READ_SECONDS = 1e-3
 
 
 class _Column:
@@ -32,7 +31,8 @@ class _Column:
 
     def __init__(self, name: str, files: Files, dtype: Any, row_shape: int | Sequence[int]) -> None:
         entries = [files] if isinstance(files, str | os.PathLike) else files
-        self.paths = [path.absolute() for entry in entries for path in find_files(os.fspath(entry)) or ()]
+        found = [file for entry in entries for file in find_files(local_path(entry, 'A file of records')) or ()]
+        self.paths = [file.path.absolute() for file in found if isinstance(file, File)]
         if not self.paths or any(path.suffix in ('.npy', '.npz') for path in self.paths):
             raise ValueError(f'Column {name!r} needs files of bare records, as array.tofile() writes; got {files!r}.')
         self.dtype = np.dtype(str(dtype).removeprefix('torch.') if isinstance(dtype, torch.dtype) else dtype)
@@ -98,7 +98,6 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self._stop = (self.rank + 1) * share + min(self.rank + 1, extra)
         self._start = self._stop - share - (extra > 0)
         self._ahead: _ReadAhead | None = None
-        self._read_seconds = 0.0
 
     def __repr__(self) -> str:
         columns = ', '.join(f'{name}={column.dtype}{list(column.shape)}' for name, column in self._columns.items())
@@ -128,14 +127,10 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             ready = ahead.futures.pop(index, None)
             for stale in ahead.futures.keys() - upcoming:
                 ahead.futures.pop(stale).cancel()
-            # With no work to hide behind and no slow disk to wait for, a thread would only add its hand-over.
-            worthwhile = perf_counter() - ahead.left > HAND_OVER_SECONDS or self._read_seconds > _CACHED_READ_SECONDS
-            for later in upcoming if worthwhile else ():
+            for later in upcoming:
                 if later not in ahead.futures:
                     ahead.futures[later] = ahead.pool.submit(self._read, later)
-        batch = self._read(index) if ready is None else ready.result()
-        ahead.left = perf_counter()
-        return batch
+        return self._read(index) if ready is None else ready.result()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), '_ahead': None}
@@ -149,15 +144,11 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def _read(self, index: int) -> dict[str, torch.Tensor]:
         start = self._start + index * self.batch_size
         stop = min(start + self.batch_size, self._stop)
-        began = perf_counter()
-        batch = {name: torch.from_numpy(column.read(start, stop)) for name, column in self._columns.items()}
-        self._read_seconds = perf_counter() - began
-        return batch
+        return {name: torch.from_numpy(column.read(start, stop)) for name, column in self._columns.items()}
 
 
 class _ReadAhead:
     def __init__(self, threads: int) -> None:
         self.pid, self.lock = os.getpid(), threading.Lock()
-        self.left = -math.inf
         self.pool = ThreadPoolExecutor(threads, 'bucketdata-read')
         self.futures: dict[int, Future[dict[str, torch.Tensor]]] = {}

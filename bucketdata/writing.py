@@ -1,74 +1,66 @@
-"""Writes a corpus back with its predictions: at once, or batch by batch from any number of ranks."""
+"""Writes a dataset back with its predictions: at once, or batch by batch from any number of ranks."""
 
 from __future__ import annotations
 
 import logging
 import os
-import shutil
-import stat
+import tempfile
 import uuid
 from array import array
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
-from bucketdata.cache.files import atomic_file, json_digest
+from bucketdata.arrays.ragged import Array
+from bucketdata.cache.digests import json_digest
+from bucketdata.corpus.rows import Rows
+from bucketdata.corpus.writing import write_rows
 from bucketdata.errors import StateError
-from bucketdata.formats.corpus import Corpus
-from bucketdata.loading.batch import Batch
+from bucketdata.files.outputs import Output
+from bucketdata.files.parts import Parts
+from bucketdata.formats.edits import RowFields
+from bucketdata.loading.batch import Batch, selection_of
 from bucketdata.ranks import announce, exchange, group_size
-from bucketdata.streams import COMPRESSIONS, content_suffix
 
 logger = logging.getLogger(__name__)
 
-_UNCHANGED = -1
+_UNCHANGED, _NOT_WRITTEN = -1, -2
 # What tells one launch of a job from an earlier one, where there is no process group to agree on a name.
 _LAUNCH = ('TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT', 'SLURM_JOB_ID', 'SLURM_STEP_ID', 'SLURM_RESTART_COUNT')
 
 
-def destination(path: str | os.PathLike[str]) -> Path:
-    """Through any link, so that the rename replaces the file and not the link."""
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not target.is_file():
-        raise ValueError(f'{path} is not a regular file. Name the file to write.')
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target
-
-
-@contextmanager
-def _output(path: Path) -> Iterator[IO[bytes]]:
-    with atomic_file(path) as file, ExitStack() as stack:
-        if path.exists():
-            os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))
-        compress = COMPRESSIONS.get(path.suffix.lower())
-        yield stack.enter_context(compress(file, 'wb')) if compress else file
-
-
-def save(corpus: Corpus, path: Path) -> None:
-    if corpus.assigned_slots and not corpus.keeps_assignments:
+def save(rows: Rows, output: Output) -> None:
+    if any(member.corpus.edits.n_dropped for member in rows.members):
         raise StateError(
             'A cached dataset does not keep what is assigned to its batches, so save() would lose it. '
             'Write each batch through `with dataset.writer(path) as writer: writer.write(batch)`.'
         )
-    with _output(path) as file:
-        corpus.write(file, content_suffix(path), corpus.kept_patches)
+    write_rows(rows, output, partial(_kept_patch, rows))
+
+
+def _kept_patch(rows: Rows, number: int) -> bytes | None:
+    member, row = rows.place(number)
+    corpus = rows.members[member].corpus
+    return corpus.patch(corpus.sentence(row)) if corpus.may_differ(row) else None
 
 
 class Writer:
-    """Takes batches in any order, and makes one file in source order when the `with` block ends without an error.
+    """Takes batches in any order, and makes one file of the rows when the `with` block ends without an error.
 
-    Each rank appends its sentences' output to a part beside the file, and keeps only their positions in memory.
+    Each rank appends its sentences' output to a part, and keeps only their places in memory. A part ends with those
+    places and their count. `served` are the rows that batches are expected to hold.
     """
 
-    def __init__(self, corpus: Corpus, path: Path, expected: int, rank: int, world_size: int) -> None:
-        self._corpus, self._path, self._expected = corpus, path, expected
+    def __init__(self, rows: Rows, served: Rows, output: Output, rank: int, world_size: int) -> None:
+        self._rows, self._served, self._output = rows, served, output
         self._rank, self._world_size = rank, world_size
         self._in_group = 1 < world_size == group_size()
-        # Row, offset and length of each sentence in this rank's part.
-        self._index = array('q')
+        self._members = {member.corpus.edits: number for number, member in enumerate(rows.members)}
+        self._is_own = np.bincount(rows.numbers, minlength=rows.bounds[-1]) > 0
+        # The number, offset and length of each sentence in this rank's part.
+        self._places = array('q')
         self._part: IO[bytes] | None = None
 
     def __enter__(self) -> Writer:
@@ -76,65 +68,64 @@ class Writer:
         if self._in_group:
             run = exchange('writer()', run)[0]
         elif self._world_size > 1:
-            run = json_digest([self._world_size, self._corpus.checksum(), *map(os.environ.get, _LAUNCH)])
-        self._folder = self._path.with_name(f'.{self._path.name}.{run[:12]}.parts')
-        self._folder.mkdir(exist_ok=True)
-        self._file(self._rank, 'index').unlink(missing_ok=True)
-        self._part = open(self._file(self._rank, 'text'), 'wb')
+            run = json_digest([self._world_size, self._rows.checksum(), *map(os.environ.get, _LAUNCH)])
+        self._parts, self._stack = Parts(self._output, run[:12], self._world_size), ExitStack()
+        self._part = self._stack.enter_context(self._parts.create(self._rank))
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *failure: Any) -> None:
         assert self._part is not None
-        part, self._part = self._part, None
-        complete = False
+        part, self._part, is_complete = self._part, None, False
         try:
-            with part:
-                part.flush()
-                os.fsync(part.fileno())
-            if kind is None:
+            if failure[0] is not None:
+                self._stack.__exit__(*failure)
+                return
+            with self._stack:
                 self._require_predictions()
-                with atomic_file(self._file(self._rank, 'index')) as file:
-                    file.write(self._index.tobytes())
-                complete = True
+                part.write(self._places + array('q', [len(self._places)]))
+            is_complete = True
         finally:
-            if self._in_group:
-                self._finish_in_group(complete)
-            else:
-                self._finish_alone(complete)
+            if not is_complete:
+                if self._in_group:
+                    # The others may be in a collective that waits for this rank, so it must not wait for them.
+                    announce('the end of writer()', False)
+                self._parts.remove()
+        if self._in_group:
+            self._finish_in_group()
+        elif self._parts.claim():
+            self._merge()
 
     def write(self, batch: Batch) -> None:
         """Record a batch's sentences as they are now."""
         if self._part is None:
             raise StateError('Use the writer in a with block: `with dataset.writer(path) as writer`.')
+        selection = selection_of(batch)
+        if selection.build.is_view and selection.step.world_size not in (None, self._world_size):
+            raise StateError(
+                f'The batch is from a view built for {selection.step.world_size} rank(s), and this writer is for '
+                f"{self._world_size}. Use the view's writer, or build this dataset for the same ranks."
+            )
         for sentence in batch.sentences:
-            row = self._corpus.row_of(sentence)
-            if row is None:
+            home = sentence.fields
+            member = self._members.get(home.edits) if isinstance(home, RowFields) else None
+            if member is None or not self._is_own[number := self._rows.bounds[member] + home.row]:
                 raise ValueError("The batch is from another dataset. Write it through that dataset's writer.")
-            patch = self._corpus.patch(sentence)
-            self._index.extend((row, self._part.tell(), _UNCHANGED if patch is None else len(patch)))
+            patch = self._rows.members[member].corpus.patch(sentence)
+            self._places.extend((number, self._part.tell(), _UNCHANGED if patch is None else len(patch)))
             self._part.write(patch or b'')
 
     def _require_predictions(self) -> None:
-        """Otherwise the source would be written out unchanged, and would score as perfect predictions."""
-        lengths = self._index[2::3]
-        if self._corpus.assigned_slots and not self._corpus.keeps_assignments and set(lengths) == {_UNCHANGED}:
+        """Refuse to write the source unchanged after predictions were dropped. It would score as perfect."""
+        if any(edits.n_dropped for edits in self._members) and set(self._places[2::3]) == {_UNCHANGED}:
             raise StateError(
                 'Values were assigned, but not to the batches that were written. A cached dataset keeps them on '
                 'that batch alone, so write the very batch that you assigned to.'
             )
 
-    def _file(self, rank: int, kind: str) -> Path:
-        return self._folder / f'{rank}.{kind}'
-
-    def _finish_in_group(self, complete: bool) -> None:
+    def _finish_in_group(self) -> None:
         """Rank 0 merges, and no rank leaves before the file exists."""
-        if not complete:
-            # The others may be in a collective that waits for this rank, so it must not wait for them.
-            announce('the end of writer()', False)
-            shutil.rmtree(self._folder, ignore_errors=True)
-            return
         if not all(exchange('the end of writer()', True)):
-            raise StateError(f'Another rank failed, so {self._path} was not written.')
+            raise StateError(f'Another rank failed, so {self._output.name} was not written.')
         problem = None
         try:
             if self._rank == 0:
@@ -145,41 +136,35 @@ class Writer:
         finally:
             problem = exchange('the merging of writer()', problem)[0]
         if problem:
-            raise StateError(f'Rank 0 could not write {self._path}: {problem}')
-
-    def _finish_alone(self, complete: bool) -> None:
-        """Without a group nobody waits: whichever rank finds all parts complete merges them."""
-        if not complete:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        elif all(self._file(rank, 'index').exists() for rank in range(self._world_size)):
-            mine = self._folder.with_suffix(f'.{uuid.uuid4().hex[:8]}')
-            try:
-                self._folder = self._folder.rename(mine)
-            except FileNotFoundError:
-                return  # Another rank finished at the same moment, and merges.
-            self._merge()
+            raise StateError(f'Rank 0 could not write {self._output.name}: {problem}')
 
     def _merge(self) -> None:
+        # The offset and length of each row's output among all the parts, end to end.
+        spans = np.full((self._rows.bounds[-1], 2), _NOT_WRITTEN)
         with ExitStack() as stack:
-            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            ranks = range(self._world_size)
-            if not all(self._file(rank, 'index').exists() for rank in ranks):
-                raise StateError(f'Not every rank can see {self._path.parent}. Write to a shared folder.')
-            parts = [stack.enter_context(open(self._file(rank, 'text'), 'rb')) for rank in ranks]
-            indexes = [np.fromfile(self._file(rank, 'index'), np.int64).reshape(-1, 3) for rank in ranks]
-            entries = np.column_stack((np.concatenate(indexes), np.repeat(ranks, list(map(len, indexes)))))
-            entries = entries[np.argsort(entries[:, 0], kind='stable')]
-            rows = entries[:, 0].copy()
+            stack.callback(self._parts.remove)
+            joined = stack.enter_context(tempfile.TemporaryFile(dir=self._parts.scratch))
+            for rank in range(self._world_size):
+                start = joined.tell()
+                if not self._parts.append_to(joined, rank):
+                    if self._in_group:
+                        raise StateError(f'Not every rank can see {self._output.name}. Write to a shared folder.')
+                    return  # Another rank finished at the same moment, and has merged the parts.
+                joined.seek(-8, os.SEEK_END)
+                (count,) = array('q', joined.read())
+                joined.seek(-8 * (count + 1), os.SEEK_END)
+                places = np.frombuffer(joined.read(), np.int64, count).reshape(-1, 3)
+                spans[places[:, 0]] = places[:, 1:] + np.array([start, 0])
+            write_rows(self._rows, self._output, partial(_written_patch, joined, spans))
+        if missing := np.count_nonzero(spans[self._served.numbers, 1] == _NOT_WRITTEN):
+            logger.warning(
+                '%s: %d sentence(s) were in no batch, and are written unchanged.', self._output.name, missing
+            )
 
-            def patches(start: int, stop: int) -> dict[int, bytes]:
-                found: dict[int, Any] = {}
-                for row, offset, length, rank in entries[slice(*rows.searchsorted([start, stop]))].tolist():
-                    if length != _UNCHANGED:
-                        parts[rank].seek(offset)
-                        found[row] = parts[rank].read(length)
-                return found
 
-            with _output(self._path) as file:
-                self._corpus.write(file, content_suffix(self._path), patches)
-        if (missing := self._expected - len(np.unique(rows))) > 0:
-            logger.warning('%s: %d sentence(s) were in no batch, and are written unchanged.', self._path, missing)
+def _written_patch(joined: IO[bytes], spans: Array, number: int) -> bytes | None:
+    offset, length = spans[number].tolist()
+    if length < 0:
+        return None
+    joined.seek(offset)
+    return joined.read(length)

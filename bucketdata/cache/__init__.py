@@ -1,1 +1,1 @@
-"""Shards, manifests, fingerprints, publishing and the workers that build them. Knows columns and files."""
+"""Layers of arrays, named by what they depend on, in memory or on disk. Knows nothing of corpora or fields."""

@@ -8,19 +8,24 @@ claim to take it over: they make the next attempt, so two who notice a death at 
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import shutil
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bucketdata.cache.files import read_json, write_json
+from bucketdata.cache.digests import read_json, write_json
 from bucketdata.errors import CacheError, FormatError
+from bucketdata.parallel import progress_bar
+
+logger = logging.getLogger(__name__)
 
 CLAIM_SUFFIX = re.compile(r'\.(?:build-(?P<attempt>\d+)|new-[0-9a-f]{32})')
 # The start time of a process that lives but is hidden, as another user's may be.
@@ -95,6 +100,29 @@ class Claim:
             f'Process {owner.get("pid")} on {owner.get("host")} failed to build the cache that this one waits for: '
             f'{end["type"]}: {end["error"]}'
         )
+
+    def wait_for_owner(self, target: Path) -> bool:
+        """Wait while `target` is built. True if the owner must be replaced, false if it published or was replaced."""
+        if self.is_over():
+            return True  # An error from before this process came may have been put right since.
+        owner = self.owner()
+        logger.info('Waiting for process %s on %s to build %s.', owner.get('pid'), owner.get('host'), target)
+        pulse, heard, pause = self.pulse(), time.monotonic(), 0.005
+        with progress_bar(f'Waiting for {target.name.rsplit("-", 2)[0]}') as show:
+            while not target.is_dir() and self.path.is_dir():
+                if self.is_over():
+                    if failure := self.failure():
+                        raise failure
+                    return True
+                if (latest := self.pulse()) != pulse:
+                    pulse, heard = latest, time.monotonic()
+                    show(*pulse.get('progress', (0, None)))
+                if time.monotonic() - heard > lease_seconds():
+                    logger.warning('The builder of %s was silent for %g s. Replacing it.', target, lease_seconds())
+                    return True
+                time.sleep(pause)
+                pause = min(1.3 * pause, 0.25)
+        return False
 
     def end(self, error: BaseException) -> None:
         """Tell those who wait. After an interrupt one of them goes on; after an error they all raise it."""

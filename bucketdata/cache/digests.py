@@ -1,25 +1,64 @@
-"""Digests of source files, remembered so that a warm open need not read them."""
+"""Digests of JSON and of files. A source's digest is remembered, so that a warm open need not read it."""
 
+import hashlib
+import json
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from bucketdata.cache.files import file_digest, json_digest, read_json, write_json
 from bucketdata.errors import CacheError
+from bucketdata.files.outputs import atomic_file
+from bucketdata.files.reading import file_signature
 
 MEMO_PREFIX = 'source-'
+_READ_SIZE = 1 << 20
+_DIGEST_BLOCK = 1 << 24
 
 
-def signature(path: Path) -> list[int]:
-    """What any write to the file changes. A user can set the mtime back, but not the ctime."""
-    status = path.stat()
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
+    with atomic_file(path, scratch) as file:
+        file.write(json.dumps(value, indent=1).encode())
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """A JSON object, or `None` if the file is missing, unreadable or anything else."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(',', ':')).encode()).hexdigest()
+
+
+def file_digest(path: Path, threads: int = 1) -> str:
+    """SHA-256 over the SHA-256 of each 16 MiB block, so that threads can share the work."""
+
+    def block_digest(start: int) -> bytes:
+        digest = hashlib.sha256()
+        with open(path, 'rb', buffering=0) as file:
+            file.seek(start)
+            left = _DIGEST_BLOCK
+            while left and (data := file.read(min(left, _READ_SIZE))):
+                digest.update(data)
+                left -= len(data)
+        return digest.digest()
+
+    starts = range(0, path.stat().st_size, _DIGEST_BLOCK)
+    if min(threads, len(starts)) < 2:
+        return hashlib.sha256(b''.join(map(block_digest, starts))).hexdigest()
+    with ThreadPoolExecutor(threads) as pool:
+        return hashlib.sha256(b''.join(pool.map(block_digest, starts))).hexdigest()
 
 
 def source_digests(paths: Sequence[Path], folders: Sequence[Path], threads: int) -> list[str]:
     """Each file's digest, from a memo in any of `folders`, or else computed and noted in the first that allows."""
-    signatures = [signature(path) for path in paths]
+    signatures = [file_signature(path) for path in paths]
     names = [
         f'{MEMO_PREFIX}{json_digest([str(p.resolve()), s])[:32]}.json' for p, s in zip(paths, signatures, strict=True)
     ]
@@ -39,7 +78,7 @@ def source_digests(paths: Sequence[Path], folders: Sequence[Path], threads: int)
 
 def require_unchanged(paths: Sequence[Path], signatures: Sequence[list[int]]) -> None:
     for path, before in zip(paths, signatures, strict=True):
-        if signature(path) != before:
+        if file_signature(path) != before:
             raise CacheError(f'{path} changed while it was being read. Try again once it is complete.')
 
 
@@ -52,7 +91,7 @@ def _recall(name: str, folders: Sequence[Path]) -> str:
 
 
 def _remember(name: str, folders: Sequence[Path], path: Path, digest: str) -> None:
-    memo = {'format': 1, 'path': str(path.resolve()), 'signature': signature(path), 'digest': digest}
+    memo = {'format': 1, 'path': str(path.resolve()), 'signature': file_signature(path), 'digest': digest}
     for folder in folders:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

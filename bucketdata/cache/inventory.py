@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from bucketdata.cache.claim import CLAIM_SUFFIX, Claim
-from bucketdata.cache.digests import MEMO_PREFIX, signature, source_digests
-from bucketdata.cache.files import read_json
-from bucketdata.cache.layer import LAYER_NAME, MANIFEST, Layer, NewerFormatError
+from bucketdata.cache.digests import MEMO_PREFIX, read_json, source_digests
+from bucketdata.cache.layer import COPY, LAYER_NAME, MANIFEST, Layer, NewerFormatError
 from bucketdata.errors import CacheError
+from bucketdata.files.reading import file_signature
 
 _MEMO_NAME = re.compile(rf'{MEMO_PREFIX}[0-9a-f]{{32}}\.json')
 _DAY = 86_400
@@ -22,7 +22,7 @@ _DAY = 86_400
 
 @dataclass
 class Entry:
-    """`kind` is text, counts, ids, build or memo. `waste` says why the entry can go, if it can."""
+    """`kind` is copy, text, counts, ids, build or memo. `waste` says why the entry can go, if it can."""
 
     path: Path
     kind: str
@@ -48,7 +48,7 @@ def take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
     for path in sorted(path for path in folder.iterdir() if not path.is_symlink()):
         match = LAYER_NAME.match(path.name)
         if match and path.is_dir() and match.end() == len(path.name):
-            if all(name == MANIFEST or name.endswith('.pt') for name in os.listdir(path)):
+            if all(name in (MANIFEST, COPY) or name.endswith('.pt') for name in os.listdir(path)):
                 entry, description = _layer_entry(path)
                 layers[path] = entry, match, description
                 entries.append(entry)
@@ -59,7 +59,8 @@ def take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
             entries.append(entry)
         elif _MEMO_NAME.fullmatch(path.name) and (memo := read_json(path)) and 'signature' in memo:
             entry, source = _entry(path, 'memo', [memo['path']]), Path(memo['path'])
-            entry.waste = None if source.exists() and signature(source) == memo['signature'] else 'its file changed'
+            is_current = source.exists() and file_signature(source) == memo['signature']
+            entry.waste = None if is_current else 'its file changed'
             entries.append(entry)
     newest = {match['stem']: int(match['generation']) for _, match, _ in sorted(layers.values(), key=_generation)}
     outdated = set()

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import re
+import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bucketdata.cache.files import file_digest, json_digest, read_json, write_json
-from bucketdata.cache.shards import read_shard, require_size
-from bucketdata.columns.arrays import Array
+import numpy as np
+import torch
+
+from bucketdata.arrays.ragged import Array
+from bucketdata.cache.digests import file_digest, json_digest, read_json, write_json
 from bucketdata.errors import CacheError
+from bucketdata.files.outputs import atomic_file
 
 CACHE_FORMAT = 1
 MANIFEST = 'manifest.json'
-LAYER_NAME = re.compile(r'(?P<stem>(?P<label>(?:text|counts|ids)-\w*)-[0-9a-f]{32})-(?P<generation>\d+)', re.ASCII)
+# The one file of a layer that holds a remote source.
+COPY = 'source'
+LAYER_NAME = re.compile(r'(?P<stem>(?P<label>(?:copy|text|counts|ids)-\w*)-[0-9a-f]{32})-(?P<generation>\d+)', re.ASCII)
 
 
 class NewerFormatError(CacheError):
@@ -59,20 +66,62 @@ class Layer:
         shards: list[dict[str, Any]] = self.manifest['shards']
         return shards
 
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        """The content of a layer that has one shard."""
+        return self.read(0)
+
     def read(self, number: int) -> dict[str, Array]:
-        return read_shard(self._path_of(self.shards[number]), self.shards[number]['size'])
+        return read_shard(self.path_of(self.shards[number]), self.shards[number]['size'])
 
     def check_sizes(self) -> None:
         for shard in self.shards:
-            require_size(self._path_of(shard), shard['size'])
+            _require_size(self.path_of(shard), shard['size'])
 
     def verify(self) -> None:
         """Read every byte, and raise `CacheError` unless it is as it was written."""
         self.__dict__.pop('manifest', None)
         self.check_sizes()
         for shard in self.shards:
-            if file_digest(self._path_of(shard)) != shard['digest']:
-                raise CacheError(f'{self._path_of(shard)} does not match its digest. Rebuild it with binarize=True.')
+            if file_digest(self.path_of(shard)) != shard['digest']:
+                raise CacheError(f'{self.path_of(shard)} does not match its digest. Rebuild it with binarize=True.')
 
-    def _path_of(self, shard: dict[str, Any]) -> Path:
+    def path_of(self, shard: dict[str, Any]) -> Path:
         return self.path / Path(shard['file']).name
+
+
+def write_shard(path: Path, arrays: Mapping[str, Array], scratch: Path) -> None:
+    """Write a `.pt` file of named tensors."""
+    with warnings.catch_warnings():
+        # The tensors only lend the arrays to torch.save.
+        warnings.filterwarnings('ignore', message='The given NumPy array is not writable')
+        tensors = {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
+    # Saved to a file object, equal data gives equal bytes, so a retried task cannot spoil a digest.
+    with atomic_file(path, scratch) as file:
+        try:
+            torch.save(tensors, file)
+        except RuntimeError as error:
+            # torch hides a failed write behind its complaint about the unfinished archive.
+            raise OSError(str(error.__context__ or error)) from error
+
+
+def read_shard(path: Path, size: int) -> dict[str, Array]:
+    """Map a shard read-only. Its size is checked first, since reading past the end of a mapping is a bus error."""
+    _require_size(path, size)
+    try:
+        tensors = torch.load(path, mmap=True, weights_only=True)
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    except Exception as error:  # torch raises many kinds for a damaged archive.
+        raise CacheError(f'{path} is damaged ({type(error).__name__}). Rebuild it with binarize=True.') from error
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays
+
+
+def _require_size(path: Path, size: int) -> None:
+    try:
+        found = path.stat().st_size
+    except OSError as error:
+        raise CacheError(f'{path} cannot be opened ({error.strerror}). Make the Dataset again.') from error
+    if found != size:
+        raise CacheError(f'{path} has {found} bytes instead of {size}. Make the Dataset again.')

@@ -1,4 +1,4 @@
-"""Arrays that grow by appending, in memory or on disk."""
+"""Arrays that grow by appending, and move to disk once they are large."""
 
 import uuid
 from collections.abc import Mapping
@@ -7,43 +7,42 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.columns.arrays import Array
+from bucketdata.arrays.ragged import Array
 
 _SPILL_BYTES = 1 << 25
 
 
 class Spool:
-    """Concatenates the like-named arrays of many parts. Given a folder, it keeps little of them in memory."""
+    """Concatenates the like-named arrays of many shards, and keeps little of them in memory."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._parts: dict[str, list[Array]] = {}
+        self._held_arrays: dict[str, list[Array]] = {}
         self._spilled: dict[str, list[tuple[Path, np.dtype[Any], tuple[int, ...]]]] = {}
-        self._held = 0
+        self._held_bytes = 0
 
     def append(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
-            self._parts.setdefault(name, []).append(array)
-            self._held += array.nbytes
-        if self._folder is not None and self._held > _SPILL_BYTES:
+            self._held_arrays.setdefault(name, []).append(array)
+            self._held_bytes += array.nbytes
+        if self._held_bytes > _SPILL_BYTES:
             self._spill()
 
     def finish(self) -> dict[str, Array]:
         if not self._spilled:
-            return {name: np.concatenate(parts) for name, parts in self._parts.items()}
+            return {name: np.concatenate(arrays) for name, arrays in self._held_arrays.items()}
         self._spill()
         return {name: self._join(name) for name in self._spilled}
 
     def _new_path(self) -> Path:
-        assert self._folder is not None
         return self._folder / f'.spool-{uuid.uuid4().hex}.tmp'
 
     def _spill(self) -> None:
-        for name, parts in self._parts.items():
-            array, path = np.concatenate(parts), self._new_path()
+        for name, arrays in self._held_arrays.items():
+            array, path = np.concatenate(arrays), self._new_path()
             path.write_bytes(array.tobytes())
             self._spilled.setdefault(name, []).append((path, array.dtype, array.shape))
-        self._parts, self._held = {}, 0
+        self._held_arrays, self._held_bytes = {}, 0
 
     def _join(self, name: str) -> Array:
         runs, joined = self._spilled[name], self._new_path()

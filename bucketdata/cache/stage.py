@@ -8,26 +8,29 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.claim import Claim
-from bucketdata.cache.files import read_json, write_json
-from bucketdata.cache.layer import write_manifest
-from bucketdata.cache.shards import Part, read_shard, write_shard
-from bucketdata.cache.workers import Workers
+from bucketdata.cache.digests import file_digest, read_json, write_json
+from bucketdata.cache.layer import COPY, read_shard, write_manifest, write_shard
+from bucketdata.cache.spool import Spool
+from bucketdata.cache.store import Stage, Task
+from bucketdata.files.outputs import atomic_file
+from bucketdata.parallel import Workers
 
-Task = TypeVar('Task')
 _FOLDERS = ('layer', 'parts', 'receipts')
 
 
-class Stage:
+class DiskStage(Stage):
     def __init__(self, claim: Claim) -> None:
         self.path, self._claim = claim.path, claim
         self._shards: list[dict[str, Any]] = []
+        self._spool = Spool(self.path)
         for folder in _FOLDERS:
             (self.path / folder).mkdir()
 
@@ -44,14 +47,27 @@ class Stage:
                         shutil.copyfile(earlier.path / place, self.path / place)
                     write_json(self.path / 'receipts' / path.name, receipt, self.path)
 
-    def add(self, name: str, part: Part) -> None:
-        """Write one shard of the layer, here and now."""
-        self._shards.append(_finish(self.path, 'layer', _same, (name, part)))
+    def add(self, name: str, arrays: dict[str, Array]) -> None:
+        write_shard(self.path / 'layer' / f'{name}.pt', arrays, self.path)
+        self._shards.append(_receipt(self.path / 'layer' / f'{name}.pt', {}))
+
+    def add_file(self, path: Path) -> dict[str, Any]:
+        """Make a file the layer's content, as it is. Returns the layer's meta."""
+        with open(path, 'rb') as file, atomic_file(self.path / 'layer' / COPY, self.path) as copy:
+            shutil.copyfileobj(file, copy)
+        self._shards.append(_receipt(self.path / 'layer' / COPY, {}))
+        return {}
+
+    def append(self, arrays: Mapping[str, Array]) -> None:
+        self._spool.append(arrays)
+
+    def joined(self) -> dict[str, Array]:
+        return self._spool.finish()
 
     def add_all(
         self,
         workers: Workers,
-        make: Callable[[Task], Part],
+        make: Callable[[Task], Shard],
         tasks: Iterable[tuple[str, Task]],
         label: str,
         total: int | None,
@@ -63,10 +79,10 @@ class Stage:
                 self._claim.report(len(self._shards), total)
                 yield receipt['meta']
 
-    def checkpoint(
-        self, workers: Workers, make: Callable[[Task], Part], tasks: Iterable[tuple[str, Task]], label: str, total: int
-    ) -> Generator[Part, None, None]:
-        """Like `add_all` for results that are not published, but should outlive a builder."""
+    def run(
+        self, workers: Workers, make: Callable[[Task], Shard], tasks: Iterable[tuple[str, Task]], label: str, total: int
+    ) -> Generator[Shard, None, None]:
+        """The results are not published, but a successor can adopt them."""
         with closing(workers.map(partial(_finish, self.path, 'parts', make), tasks, label, total)) as receipts:
             for done, receipt in enumerate(receipts, 1):
                 self._claim.report(done, total)
@@ -93,17 +109,18 @@ class Stage:
             path.unlink(missing_ok=True)
 
 
-def _same(part: Part) -> Part:
-    return part
+def _receipt(path: Path, meta: dict[str, Any]) -> dict[str, Any]:
+    return {'file': path.name, 'size': path.stat().st_size, 'digest': file_digest(path), 'meta': meta}
 
 
-def _finish(stage: Path, folder: str, make: Callable[[Task], Part], named_task: tuple[str, Task]) -> dict[str, Any]:
+def _finish(stage: Path, folder: str, make: Callable[[Task], Shard], named_task: tuple[str, Task]) -> dict[str, Any]:
     """Runs in a worker, perhaps more than once for a task."""
     name, task = named_task
     path = stage / 'receipts' / f'{folder}-{name}.json'
     receipt = read_json(path)
     if receipt is None:
         arrays, meta = make(task)
-        receipt = {'file': f'{name}.pt', **write_shard(stage / folder / f'{name}.pt', arrays, stage), 'meta': meta}
+        write_shard(stage / folder / f'{name}.pt', arrays, stage)
+        receipt = _receipt(stage / folder / f'{name}.pt', meta)
         write_json(path, receipt, stage)
     return receipt

@@ -8,8 +8,8 @@ import sys
 from contextlib import ExitStack
 
 from bucketdata.checks import import_extra
-from bucketdata.cli.corpus import add_corpus_arguments, make_transform, reader_options
-from bucketdata.dataset import Dataset
+from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
+from bucketdata.dataset import Dataset, cached_layers
 from bucketdata.fields.field import Field
 from bucketdata.formats.transform import Transform
 
@@ -48,16 +48,16 @@ def run(args: argparse.Namespace) -> int:
             client = stack.enter_context(import_extra('distributed', 'dask').Client(args.scheduler, timeout=15))
             executor = client.get_executor(pure=False)
         for name in args.files:
-            transform = make_transform(args, name) if given is None else given
+            data = data_named(name)
+            transform = make_transform(args, data) if given is None else given
             options = {'n_jobs': args.jobs, 'executor': executor, **reader_options(args, transform)}
-            dataset = Dataset(transform, name, cache=True, binarize=args.force, bin=args.bin, **options)
+            dataset = Dataset(transform, data, cache=True, binarize=args.force, bin=args.bin, **options)
             for field in fields.values():
                 if field.use_vocab:
                     field.build(dataset, min_freq=int(min_freqs.get(field.name, 1)))
             if given is not None:
                 dataset.build(2**40)
-            storage = dataset._numericalizer.storage
-            layers = [str(path) for path in storage.layers] if storage else []
+            layers = [str(layer.path) for layer in cached_layers(dataset)]
             reports.append({'file': name, 'sentences': len(dataset), 'layers': layers})
             if not args.json:
                 print(f'{name}: {len(dataset):,} sentences in {len(layers)} layer(s) under {args.bin}')

@@ -5,18 +5,19 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from bucketdata.cache.disk import BESIDE_SOURCE, user_cache_folder
 from bucketdata.cache.inventory import Entry, take_inventory
 from bucketdata.cache.layer import Layer
-from bucketdata.cache.store import BESIDE_SOURCE, user_cache_folder
 from bucketdata.errors import CacheError
+from bucketdata.files.remote import local_path
 
-_LAYER_KINDS = ('text', 'counts', 'ids')
+_LAYER_KINDS = ('copy', 'text', 'counts', 'ids')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('action', choices=('list', 'verify', 'prune'))
     parser.add_argument(
-        'folder', nargs='?', type=Path, metavar='DIR', help=f"default: {BESIDE_SOURCE} here, or else the user's cache"
+        'folder', nargs='?', metavar='DIR', help=f"default: {BESIDE_SOURCE} here, or else the user's cache"
     )
     parser.add_argument('--older-than', type=float, metavar='DAYS', help='prune also what was built before that')
     parser.add_argument('--all', action='store_true', help='prune every layer')
@@ -24,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    folder = args.folder or (Path(BESIDE_SOURCE) if Path(BESIDE_SOURCE).is_dir() else user_cache_folder())
+    default = Path(BESIDE_SOURCE) if Path(BESIDE_SOURCE).is_dir() else user_cache_folder()
+    folder = local_path(args.folder or default, 'The cache folder')
     folder = folder / BESIDE_SOURCE if (folder / BESIDE_SOURCE).is_dir() else folder
     entries = take_inventory(folder, check_sources=args.action == 'prune')
     if args.action == 'prune':
@@ -53,13 +55,8 @@ def run(args: argparse.Namespace) -> int:
 def _prunable(entries: list[Entry], days: float | None) -> list[Entry]:
     for entry in entries:
         # Not a build in progress, nor a layer that this release cannot read.
-        if (
-            days is not None
-            and not entry.waste
-            and entry.age_days >= days
-            and entry.kind != 'build'
-            and not entry.problem
-        ):
+        is_sound = entry.kind != 'build' and not entry.problem
+        if is_sound and not entry.waste and days is not None and entry.age_days >= days:
             entry.waste = 'as asked'
     return [entry for entry in entries if entry.waste]
 

@@ -2,29 +2,31 @@
 
 import argparse
 import ast
+import io
+import sys
 from pathlib import Path
 from typing import Any
 
-from bucketdata.corpora.load_inputs import keywords_of
+from bucketdata.corpus.load_inputs import keywords_of
 from bucketdata.fields.field import RawField
-from bucketdata.formats.arrow import Arrow, ArrowReader
-from bucketdata.formats.columnar import ColumnarTransform
-from bucketdata.formats.columns import Columns, ColumnsReader
+from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.reading import open_bytes, open_text
+from bucketdata.formats.arrow import Arrow, ArrowFormat
+from bucketdata.formats.brackets import BracketsFormat
+from bucketdata.formats.chunk_transform import ChunkTransform
+from bucketdata.formats.columns import Columns, ColumnsFormat
 from bucketdata.formats.conll import CoNLL
-from bucketdata.formats.conll_reader import CoNLLReader
-from bucketdata.formats.jsonl import JSONLines, JSONLinesReader
-from bucketdata.formats.paths import find_files
+from bucketdata.formats.conll_format import CoNLLFormat
+from bucketdata.formats.jsonl import JSONLines, JSONLinesFormat
 from bucketdata.formats.transform import Slot, Transform
 from bucketdata.formats.tree import Tree
-from bucketdata.formats.tree_reader import TreeReader
-from bucketdata.streams import open_text
 
 _SUFFIXES = {
-    'conll': CoNLLReader.suffixes,
-    'columns': ColumnsReader.suffixes,
-    'tree': TreeReader.suffixes,
-    'jsonl': JSONLinesReader.suffixes,
-    'arrow': ArrowReader.suffixes,
+    'conll': CoNLLFormat.suffixes,
+    'columns': ColumnsFormat.suffixes,
+    'tree': BracketsFormat.suffixes,
+    'jsonl': JSONLinesFormat.suffixes,
+    'arrow': ArrowFormat.suffixes,
 }
 
 
@@ -52,9 +54,18 @@ def reader_options(args: argparse.Namespace, transform: Transform) -> dict[str, 
     return options
 
 
+def data_named(name: str) -> Any:
+    """What to give `Dataset` for a file argument. `-` is standard input, read once and kept."""
+    if name != '-':
+        return name
+    copy = io.BytesIO(sys.stdin.buffer.read())
+    copy.name = '<stdin>'
+    return copy
+
+
 def make_transform(
-    args: argparse.Namespace, data: str, words: Slot = None, heads: RawField | None = None
-) -> ColumnarTransform:
+    args: argparse.Namespace, data: Any, words: Slot = None, heads: RawField | None = None
+) -> ChunkTransform:
     kind, column = args.format or _guess_format(data, args.encoding or 'utf-8'), getattr(args, 'column', None)
     if kind == 'conll':
         return CoNLL(FORM=words, HEAD=heads)
@@ -65,14 +76,20 @@ def make_transform(
     return (JSONLines if kind == 'jsonl' else Arrow)({column or 'tokens': words})
 
 
-def _guess_format(data: str, encoding: str) -> str:
-    path: Path = (find_files(data, [suffix for suffixes in _SUFFIXES.values() for suffix in suffixes]) or [])[0]
-    suffixes = {suffix.lower() for suffix in path.suffixes}
+def _guess_format(data: Any, encoding: str) -> str:
+    found = (find_files(data, [suffix for suffixes in _SUFFIXES.values() for suffix in suffixes]) or [])[0]
+    suffixes = set(Path(found.name.partition('::')[0].lower()).suffixes)
     kinds = [kind for kind, known in _SUFFIXES.items() if suffixes.intersection(known)]
     if len(kinds) == 1:
         return kinds[0]
-    with open_text(path, encoding) as stream:
-        lines = [line for line in stream.read(1 << 16).splitlines() if line.strip() and not line.startswith(b'#')]
+    with local_copies([found]) as (file,):
+        if isinstance(data, io.BytesIO):
+            data.seek(0)
+        with open_bytes(file) as opened:
+            if opened.read(8).startswith((b'PAR1\x15', b'ARROW1\0')):
+                return 'arrow'
+        with open_text(file, encoding) as stream:
+            lines = [line for line in stream.read(1 << 16).splitlines() if line.strip() and not line.startswith(b'#')]
     first = lines[0].strip() if lines else b''
     if not first or (first[:1].isdigit() and first.count(b'\t') >= 7):
         return 'conll'

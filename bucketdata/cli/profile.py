@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from bucketdata.cli.corpus import add_corpus_arguments, make_transform, reader_options
+from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
 from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field
 from bucketdata.fields.subword import SubwordField
@@ -12,7 +12,7 @@ from bucketdata.loading.profiling import profile_dataloader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('file')
+    parser.add_argument('file', help='a path, a URL, or - for standard input')
     parser.add_argument('--batch-size', type=int, default=5000, help='the token budget (default: %(default)s)')
     parser.add_argument('--buckets', type=int, default=32, help='default: %(default)s')
     parser.add_argument('--workers', type=int, default=0, help='loader processes (default: %(default)s)')
@@ -25,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     specials = '<pad>', '<unk>', '<bos>'
     fields = Field('words', *specials, lower=True), SubwordField('chars', *specials, fix_len=20)
-    transform = make_transform(args, args.file, fields)
-    dataset = Dataset(transform, args.file, cache=bool(args.bin), bin=args.bin, **reader_options(args, transform))
+    data = data_named(args.file)
+    transform = make_transform(args, data, fields)
+    dataset = Dataset(transform, data, cache=bool(args.bin), bin=args.bin, **reader_options(args, transform))
     for field in fields:
         field.build(dataset)
     dataset.build(args.batch_size, args.buckets, shuffle=True, n_workers=args.workers, device=args.device)

@@ -2,16 +2,18 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bucketdata.arrays.ragged import Array
 from bucketdata.checks import import_extra
-from bucketdata.cli.corpus import add_corpus_arguments, make_transform, reader_options
-from bucketdata.columns.arrays import Array
+from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
 from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field
+from bucketdata.files.outputs import output_for
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.sampler import Sampler
 
@@ -23,16 +25,17 @@ _WORTHWHILE = 0.03
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('file')
+    parser.add_argument('file', help='a path, a URL, or - for standard input')
     parser.add_argument('--batch-size', type=int, default=5000, help='the token budget (default: %(default)s)')
-    parser.add_argument('--plot', metavar='FILE', type=Path, help='draw lengths, bucket edges and padding')
+    parser.add_argument('--plot', metavar='FILE', help='draw lengths, bucket edges and padding; - is standard output')
     add_corpus_arguments(parser, words=True)
 
 
 def run(args: argparse.Namespace) -> int:
     words = Field('words')
-    transform = make_transform(args, args.file, words)
-    dataset = Dataset(transform, args.file, **reader_options(args, transform))
+    data = data_named(args.file)
+    transform = make_transform(args, data, words)
+    dataset = Dataset(transform, data, **reader_options(args, transform))
     if not len(dataset):
         raise ValueError(f'{args.file} holds no sentences.')
     words.build(dataset)
@@ -55,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
     }
     if args.plot:
         _plot(report, lengths, args.plot)
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    text = json.dumps(report, indent=2) if args.json else _as_text(report)
+    print(text, file=sys.stderr if args.plot == '-' else sys.stdout)
     return 0
 
 
@@ -98,7 +102,7 @@ def _as_text(report: dict[str, Any]) -> str:
     return '\n'.join([*lines, '', f'Recommended: n_buckets={report["recommended_buckets"]}, {advice}.'])
 
 
-def _plot(report: dict[str, Any], lengths: Array, path: Path) -> None:
+def _plot(report: dict[str, Any], lengths: Array, target: str) -> None:
     figure = import_extra('matplotlib.figure', 'plot').Figure(figsize=(11, 4), layout='constrained')
     left, right = figure.subplots(1, 2, width_ratios=(2, 1))
     trials = report['buckets']
@@ -116,4 +120,5 @@ def _plot(report: dict[str, Any], lengths: Array, path: Path) -> None:
     right.set(title=f'Padding at batch_size={report["batch_size"]}', xlabel='n_buckets', ylabel='% of padded tokens')
     for axes in (left, right):
         axes.spines[['top', 'right']].set_visible(False)
-    figure.savefig(path, dpi=120)
+    with output_for(sys.stdout.buffer if target == '-' else target).create() as file:
+        figure.savefig(file, format=Path(target).suffix[1:] or 'png', dpi=120)

@@ -1,39 +1,68 @@
-"""The general path: a field's own hooks run on each sentence, and the results are packed into an id column."""
+"""The general path: a field's own hooks run on each sentence, and the results are joined into an id column."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
-from bucketdata.cache.shards import Part
-from bucketdata.cache.spool import Spool
-from bucketdata.columns.arrays import Array, narrow
-from bucketdata.fields.by_type import promote
+from bucketdata.arrays.ids import NamedArrays
+from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
-from bucketdata.plain import PlainCodec
+from bucketdata.tagged_json import TaggedJSON
 
 _NUMPY_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _NUMPY_TYPES |= {torch.float16, torch.float32, torch.float64}
 
 
+class ObjectColumn:
+    """What a field's own `transform` made, where that is not a tensor."""
+
+    def __init__(self, layer: NamedArrays, codec: TaggedJSON) -> None:
+        self._layer, self._codec = layer, codec
+        self.lengths = self.sizes = layer.arrays['shapes'][:, 0]
+        self._offsets = offsets_of(layer.arrays.get('sizes', ()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ObjectColumn, (self._layer, self._codec)
+
+    def value(self, row: int) -> Any:
+        if 'objects' in self._layer.meta:
+            return self._layer.meta['objects'][row]
+        return self._codec.loads(self._layer.arrays['data'][self._offsets[row] : self._offsets[row + 1]].tobytes())
+
+
+class RawColumn:
+    """A raw field's values are never stored: they are made when asked for and, in memory, remembered."""
+
+    def __init__(self, field: RawField, read: Callable[[int], Any], remember: bool) -> None:
+        self._field, self._read, self._remember = field, read, remember
+        self._known: dict[int, Any] = {}
+
+    def value(self, row: int) -> Any:
+        if row in self._known:
+            return self._known[row]
+        value = numericalize(self._field, self._read(row))
+        return self._known.setdefault(row, value) if self._remember else value
+
+
 def numericalize(field: RawField, value: Any) -> Any:
-    """One sentence's finished value."""
+    """One sentence's numericalised value."""
     results = list(field.transform([value]))
     if len(results) != 1:
         raise TypeError(f'transform() must give one value for each sentence, and gave {len(results)} for one')
     return results[0]
 
 
-def pack(field: Field, values: list[Any], codec: PlainCodec | None) -> Part:
-    """Finished values as part of a column. Those that are not tensors stay objects, stored if a codec is given."""
-    plain = all(type(value) is torch.Tensor and value.dtype in _NUMPY_TYPES and value.dim() for value in values)
-    ranks = {value.dim() for value in values if value.numel() or value.dim() > 1} if plain else set()
-    if not plain or len(ranks) > 1:
+def to_shard(field: Field, values: list[Any], codec: TaggedJSON | None) -> Shard:
+    """Numericalised values as a shard of a column. Those that are not tensors stay objects, stored if a codec is given."""
+    are_tensors = all(type(value) is torch.Tensor and value.dtype in _NUMPY_TYPES and value.dim() for value in values)
+    ranks = {value.dim() for value in values if value.numel() or value.dim() > 1} if are_tensors else set()
+    if not are_tensors or len(ranks) > 1:
         shapes = np.array([len(value) if _has_length(value) else 1 for value in values])[:, None]
         if codec is None:
             return {'shapes': shapes}, {'kind': 'objects', 'objects': values}
@@ -43,38 +72,15 @@ def pack(field: Field, values: list[Any], codec: PlainCodec | None) -> Part:
     rank = max(ranks, default=2 if isinstance(field, ChartField | SubwordField) else 1)
     arrays = [value.numpy(force=True) if value.dim() == rank else np.zeros((0,) * rank) for value in values]
     filled = [array for array in arrays if array.size]
-    packed = {'shapes': narrow(np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), rank))}
+    shard = {'shapes': narrow(np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), rank))}
     kind = 'sequences' if rank == 1 else 'charts' if rank == 2 and isinstance(field, ChartField) else 'blocks'
     if kind == 'charts':
-        packed |= _sparse(arrays)
+        shard |= _sparse(arrays)
     else:
-        packed['values'] = _flat(array.ravel() for array in filled)
+        shard['values'] = _flat(array.ravel() for array in filled)
     if kind == 'blocks':
-        packed['sizes'] = narrow(np.array([_size(field, array) for array in arrays], np.int64))
-    return packed, {'kind': kind, 'rank': rank, 'dtypes': sorted({array.dtype.name for array in filled})}
-
-
-def join(field: Field, parts: Iterable[Part], spool: Spool) -> dict[str, Any]:
-    """Append the parts to `spool`, and return the column's meta."""
-    meta: dict[str, Any] = {}
-    dtypes: set[str] = set()
-    layout = None
-    for arrays, facts in parts:
-        if layout is None:
-            layout, meta = (facts['kind'], facts.get('rank')), {'kind': facts['kind']}
-            if facts['kind'] in ('sequences', 'blocks'):
-                spool.append({'values': narrow(np.array([field.pad_index]))})
-        elif layout != (facts['kind'], facts.get('rank')):
-            raise TypeError(
-                f'Field {field.name!r} must give all sentences tensors with equally many axes, or none a tensor.'
-            )
-        spool.append(arrays)
-        dtypes.update(facts.get('dtypes', ()))
-        if 'objects' in facts:
-            meta.setdefault('objects', []).extend(facts['objects'])
-    if layout is None:
-        return join(field, [pack(field, [], None)], spool)
-    return {**meta, 'dtype': promote(list(map(np.dtype, dtypes))).name, 'pad': field.pad_index}
+        shard['sizes'] = narrow(np.array([_size(field, array) for array in arrays], np.int64))
+    return shard, {'kind': kind, 'rank': rank, 'dtypes': sorted({array.dtype.name for array in filled})}
 
 
 def _has_length(value: Any) -> bool:

@@ -9,47 +9,47 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bucketdata.cache.spool import Spool
-from bucketdata.columns.arrays import Array, narrow, offsets_of, spread, sum_rows
-from bucketdata.columns.strings import Strings, merge_tables
-from bucketdata.columns.text import Interned
+from bucketdata.arrays.interned import MergedColumn, Strings, merge_tables
+from bucketdata.arrays.ragged import Array, narrow, offsets_of, promote, spread, sum_rows
+from bucketdata.checks import overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
-from bucketdata.fields.field import Field
-from bucketdata.fields.hooks import overrides
+from bucketdata.fields.field import Field, RawField, TokenCounts, ids_of
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import TransformerTokenizer
+from bucketdata.fields.tokenwise import TOKEN_FUNCTIONS, per_token
 
 # Pieces beyond this many are stored apart, so that one long URL does not widen the table for every type.
 _HEAD_WIDTH = 24
+Arrays = dict[str, Array]
 
 
 class TypeFailed(Exception):
-    """The user's code raised this exception's cause for the type `args[0]`."""
+    """The user's code raised `args[1]` for the type `args[0]`."""
 
 
-def may_apply(field: Field, *hooks: str) -> bool:
-    """Whether the field treats each token alone, and none of these `hooks` is overridden."""
-    if isinstance(field, ChartField):
-        by_token = field.use_vocab and not any((field.fn, field.tokenize, field.lower, field.bos, field.eos))
-    else:
-        plain = field.tokenize is None and (field.fn is None or hasattr(field.fn, 'token_function'))
-        by_token = plain or isinstance(field, SubwordField)
-    return by_token and not overrides(field, *hooks)
+def reads_tokens(field: RawField, *hooks: str) -> bool:
+    """Whether the field treats each token of a list alone, and none of these `hooks` is overridden."""
+    if not isinstance(field, Field) or isinstance(field, ChartField) or overrides(field, *hooks):
+        return False
+    is_tokenwise = field.tokenize is None and (field.fn is None or _token_function(field.fn) is not None)
+    return is_tokenwise or isinstance(field, SubwordField)
 
 
-def applies(field: Field, kind: str) -> bool:
-    """Whether a field that `may_apply` fits a text column of that kind."""
-    return kind == 'spans' if isinstance(field, ChartField) else kind in ('text', 'json')
+def column_kinds(field: Field, *hooks: str) -> tuple[str, ...]:
+    """The kinds of text column on which this path gives what the field's own `hooks` would."""
+    if isinstance(field, ChartField) and field.use_vocab and not overrides(field, *hooks):
+        return () if any((field.fn, field.tokenize, field.lower, field.bos, field.eos)) else ('spans',)
+    return ('text', 'json') if reads_tokens(field, *hooks) else ()
 
 
-def count(field: Field, column: Interned) -> tuple[list[Any], Array]:
+def count(field: Field, column: MergedColumn) -> TokenCounts:
     """The distinct tokens, sorted, and their counts."""
     tables, counts = [], []
-    for block in _blocks(field, column):
-        counts.append(block.counts)
+    for group in _groups(field, column):
+        counts.append(group.counts)
         try:
-            tables.append(Strings.of(block.tokens))
+            tables.append(Strings.of(group.tokens))
         except (AttributeError, UnicodeEncodeError):
             return _count_objects(field, column)
     # Arrow, since a dict of millions of strings would not fit a building process. UTF-8 sorts by code point.
@@ -59,46 +59,33 @@ def count(field: Field, column: Interned) -> tuple[list[Any], Array]:
     return tokens.tolist(), totals[order]
 
 
-def encode(field: Field, column: Interned, spool: Spool) -> dict[str, Any] | None:
-    """Append the arrays of the field's id column to `spool`, and return the column's meta.
+def numericalize(field: Field, column: MergedColumn) -> tuple[dict[str, Any], Iterator[Arrays]] | None:
+    """The meta of the field's id column, and its arrays, to be joined by name.
 
     `None` if the tokens turn out to be anything but single numbers, which the per-sentence path deals with.
     """
     try:
-        by_block = [_look_up(field, block) for block in _blocks(field, column)]
+        groups = [_look_up(field, group) for group in _groups(field, column)]
     except ValueError:
         return None
-    dtype = promote([dtype for ids, dtype, _ in by_block if len(ids)])
+    dtype = promote([dtype for ids, dtype, _ in groups if len(ids)])
     if dtype == np.bool_ and (field.bos is not None or field.eos is not None or isinstance(field, SubwordField)):
         dtype = np.dtype(np.int64)
-    ids = _joined([ids for ids, _, _ in by_block])
+    ids, meta = _joined([ids for ids, _, _ in groups]), {'dtype': dtype.name, 'pad': field.pad_index}
     if isinstance(field, SubwordField):
-        kind = 'pieces'
-        _encode_pieces(field, column, ids, _joined([lengths for _, _, lengths in by_block]), spool)
-    elif isinstance(field, ChartField):
-        kind = 'charts'
-        for chunk, values in column.translate(ids):
-            assert chunk.sides is not None and chunk.corners is not None
-            sparsity = {'counts': narrow(np.diff(chunk.offsets)), 'fills': np.full(len(chunk.sides), -1, np.int8)}
-            spool.append(
-                {'values': values, 'corners': chunk.corners, 'shapes': np.stack([chunk.sides] * 2, 1), **sparsity}
-            )
-    else:
-        kind = 'sequences'
-        spool.append({'values': narrow(np.array([field.pad_index])), 'shapes': np.zeros((0, 1), np.uint8)})
-        for chunk, values in column.translate(ids):
-            values, offsets = _add_ends(field, values, chunk.offsets, field.bos_index, field.eos_index)
-            spool.append({'values': values, 'shapes': narrow(np.diff(offsets))[:, None]})
-    return {'kind': kind, 'dtype': dtype.name, 'pad': field.pad_index}
+        return {'kind': 'pieces', **meta}, _pieces(field, column, ids, _joined([lengths for *_, lengths in groups]))
+    if isinstance(field, ChartField):
+        return {'kind': 'charts', **meta}, _charts(column, ids)
+    return {'kind': 'sequences', **meta}, _sequences(field, column, ids)
 
 
-def promote(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
-    """The type for a column of all these. As in torch, integers do not widen a float."""
-    floats = [dtype for dtype in dtypes if dtype.kind == 'f']
-    return np.result_type(*(floats or dtypes or [np.dtype(np.int64)]))
+def _token_function(fn: Any) -> Any:
+    if isinstance(fn, per_token) and not overrides(fn, '__call__'):
+        return fn.token_function
+    return next((of_token for of_sentence, of_token in TOKEN_FUNCTIONS if of_sentence is fn), None)
 
 
-class _Block(NamedTuple):
+class _Group(NamedTuple):
     """What some types become. With subwords, type `t` is the next `lengths[t]` of `tokens[pieces]`."""
 
     tokens: list[Any]
@@ -107,36 +94,36 @@ class _Block(NamedTuple):
     lengths: Array | None = None
 
 
-def _blocks(field: Field, column: Interned) -> Iterator[_Block]:
-    for first, types in column.blocks():
+def _groups(field: Field, column: MergedColumn) -> Iterator[_Group]:
+    for first, types in column.decoded_types():
         counts = column.counts[first : first + len(types)]
         if isinstance(field, SubwordField):
             tokens, pieces, lengths = _split(field, types, first, column.kind)
             totals = np.bincount(pieces, np.repeat(counts, lengths), len(tokens)).astype(np.int64)
-            yield _Block(tokens, totals, pieces, lengths)
+            yield _Group(tokens, totals, pieces, lengths)
         else:
             if field.fn is not None:
-                types = _each(field.fn.token_function, types, first)  # type: ignore[attr-defined]
-            yield _Block(_each(str.lower, types, first) if field.lower else types, counts)
+                types = _each(_token_function(field.fn), types, first)
+            yield _Group(_each(str.lower, types, first) if field.lower else types, counts)
 
 
-def _look_up(field: Field, block: _Block) -> tuple[Array, np.dtype[Any], Array | None]:
-    """A block's narrow ids, the type that they stand for, and its lengths."""
-    ids = field._ids(block.tokens, block.counts)
+def _look_up(field: Field, group: _Group) -> tuple[Array, np.dtype[Any], Array | None]:
+    """A group's narrow ids, the type that they stand for, and its lengths."""
+    ids = ids_of(field, group.tokens, group.counts)
     if ids.ndim != 1:
         raise ValueError('a token gave a vector')
-    return narrow(ids) if block.pieces is None else narrow(ids).take(block.pieces), ids.dtype, block.lengths
+    return narrow(ids) if group.pieces is None else narrow(ids).take(group.pieces), ids.dtype, group.lengths
 
 
-def _count_objects(field: Field, column: Interned) -> tuple[list[Any], Array]:
+def _count_objects(field: Field, column: MergedColumn) -> TokenCounts:
     counts: Counter[Any] = Counter()
-    for block in _blocks(field, column):
-        for token, occurrences in zip(block.tokens, block.counts.tolist(), strict=True):
+    for group in _groups(field, column):
+        for token, occurrences in zip(group.tokens, group.counts.tolist(), strict=True):
             counts[token] += occurrences
     return sorted_counts(field, counts)
 
 
-def sorted_counts(field: Field, counts: Counter[Any]) -> tuple[list[Any], Array]:
+def sorted_counts(field: Field, counts: Counter[Any]) -> TokenCounts:
     try:
         tokens = sorted(counts)
     except TypeError:
@@ -154,7 +141,7 @@ def _each(function: Callable[[Any], Any], types: list[Any], first: int) -> list[
         for token in types:
             results.append(function(token))
     except Exception as error:
-        raise TypeFailed(first + len(results)) from error
+        raise TypeFailed(first + len(results), error) from error
     return results
 
 
@@ -166,7 +153,7 @@ def _split(field: SubwordField, types: list[Any], first: int, kind: str) -> tupl
         characters = list(map(chr, np.flatnonzero(seen).tolist()))
         pieces = narrow(np.cumsum(seen) - seen).take(code_points)
         lengths = np.fromiter(map(len, types), np.int64, len(types))
-        return field._lowered(characters) if field.lower else characters, pieces, lengths
+        return list(map(str.lower, characters)) if field.lower else characters, pieces, lengths
     if type(field.tokenize) is TransformerTokenizer and not field.lower:
         words = field.tokenize.split_words(types if field.fn is None else _each(field.fn, types, first))
     else:
@@ -196,7 +183,21 @@ def _add_ends(field: Field, values: Array, offsets: Array, bos: int, eos: int) -
     return result, offsets
 
 
-def _encode_pieces(field: SubwordField, column: Interned, ids: Array, lengths: Array, spool: Spool) -> None:
+def _sequences(field: Field, column: MergedColumn, ids: Array) -> Iterator[Arrays]:
+    yield {'values': narrow(np.array([field.pad_index]))}
+    for chunk, values in column.translate(ids):
+        values, offsets = _add_ends(field, values, chunk.offsets, field.bos_index, field.eos_index)
+        yield {'values': values, 'shapes': narrow(np.diff(offsets))[:, None]}
+
+
+def _charts(column: MergedColumn, ids: Array) -> Iterator[Arrays]:
+    for chunk, values in column.translate(ids):
+        assert chunk.sides is not None and chunk.corners is not None
+        yield {'values': values, 'corners': chunk.corners, 'shapes': np.stack([chunk.sides] * 2, 1)}
+        yield {'counts': narrow(np.diff(chunk.offsets)), 'fills': np.full(len(chunk.sides), -1, np.int8)}
+
+
+def _pieces(field: SubwordField, column: MergedColumn, ids: Array, lengths: Array) -> Iterator[Arrays]:
     """The table's rows are padding, `bos`, `eos`, then the types."""
     specials = narrow(np.array([field.pad_index, field.bos_index, field.eos_index, field.unk_index]))
     ids = np.concatenate((specials, ids))
@@ -211,14 +212,12 @@ def _encode_pieces(field: SubwordField, column: Interned, ids: Array, lengths: A
     long_types = np.flatnonzero(lengths > width)
     tail_lengths = lengths[long_types] - width
     tail = ids[spread(starts[long_types] + width, tail_lengths)]
-    spool.append({'head': head, 'long_types': long_types, 'tail': tail, 'tail_lengths': tail_lengths})
-    spool.append(
-        {'values': np.zeros(1, np.uint8), 'shapes': np.zeros((0, 2), np.uint8), 'sizes': np.zeros(0, np.uint8)}
-    )
+    yield {'head': head, 'long_types': long_types, 'tail': tail, 'tail_lengths': tail_lengths}
+    yield {'values': np.zeros(1, np.uint8)}
     lengths = narrow(lengths)
     for chunk, types in column.translate(narrow(np.arange(3, len(lengths)))):
         types, offsets = _add_ends(field, types, chunk.offsets, 1, 2)
         n_pieces, n_tokens = lengths.take(types), np.diff(offsets)
         widths = np.maximum.reduceat(np.append(n_pieces, np.uint8(0)), offsets[:-1]) * (n_tokens > 0)
         shapes = narrow(np.stack((n_tokens, widths), axis=1))
-        spool.append({'values': types, 'shapes': shapes, 'sizes': narrow(sum_rows(n_pieces, offsets))})
+        yield {'values': types, 'shapes': shapes, 'sizes': narrow(sum_rows(n_pieces, offsets))}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.fields.field import Field
+from bucketdata.fields.field import Field, between_ends, ids_of, numbers_of
 
 
 class ChartField(Field):
@@ -18,19 +18,19 @@ class ChartField(Field):
         for sequence in sequences:
             chart: Sequence[Any] = self.preprocess(sequence)
             if isinstance(chart, torch.Tensor) or (isinstance(chart, np.ndarray) and not self.use_vocab):
-                yield torch.from_numpy(self._between_ends(self._numbers(chart)))
+                yield torch.from_numpy(between_ends(self, numbers_of(chart)))
                 continue
             shape = len(chart), len(chart[0]) if len(chart) else 0
             if any(len(row) != shape[1] for row in chart):
                 raise ValueError('the rows of a chart must all have the same length')
             cells = [cell for row in chart for cell in row]
             labelled = [position for position, cell in enumerate(cells) if cell is not None]
-            labels = self._ids([cells[position] for position in labelled])
+            labels = ids_of(self, [cells[position] for position in labelled])
             if labels.dtype == bool and len(labelled) < len(cells):
                 labels = labels.astype(np.int64)
             ids = np.full(len(cells), -1).astype(labels.dtype)
             ids[labelled] = labels
-            yield torch.from_numpy(self._between_ends(ids.reshape(shape)))
+            yield torch.from_numpy(between_ends(self, ids.reshape(shape)))
 
     def _lowered(self, tokens: Iterable[Any]) -> list[Any]:
         return [[None if cell is None else cell.lower() for cell in row] for row in tokens]

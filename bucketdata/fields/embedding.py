@@ -2,33 +2,48 @@
 
 from __future__ import annotations
 
-import os
 import re
 from array import array
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from bucketdata.errors import FormatError
-from bucketdata.streams import open_text
+from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.reading import open_text
+from bucketdata.files.remote import Remote
 
 _LINE_LIMIT = 1 << 20
 _HEADER = re.compile(r'(\d+)[ \t](\d+)', re.ASCII)
 
 
 class Embedding:
-    """GloVe, word2vec text or fastText `.vec` vectors, for `Field.build(embed=...)`. The file may be compressed.
+    """GloVe, word2vec text or fastText `.vec` vectors, for `Field.build(embed=...)`.
 
+    `path` may also be a URL or an open file, and may be compressed.
     `unk` names the file's unknown token, whose vector a field gives to its own `unk`.
     """
 
-    def __init__(self, path: str | os.PathLike[str], unk: str | None = None, *, encoding: str = 'utf-8') -> None:
-        self.path, self.unk = Path(path), unk
+    def __init__(
+        self,
+        path: Any,
+        unk: str | None = None,
+        *,
+        encoding: str = 'utf-8',
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        files = find_files(path, (), storage_options) or []
+        if len(files) != 1:
+            raise ValueError(f'An Embedding reads one file, and {path!r} names {len(files)}.')
+        path = files[0].name
+        self.path, self.unk = path if isinstance(files[0], Remote) else Path(path), unk
         self.tokens: list[str] = []
         self.dim = 0
         values, promised = array('f'), None
-        with open_text(self.path, encoding) as stream:
+        with local_copies(files) as (file,), open_text(file, encoding) as stream:
             for number, line in stream.lines(_LINE_LIMIT):
                 line = line.rstrip(' \t')
                 if line and not self.dim and (header := _HEADER.fullmatch(line)):

@@ -5,21 +5,25 @@ The methods here define the result. `by_type` reaches the same result faster, un
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from bucketdata.columns.arrays import Array
+from bucketdata.arrays.ragged import Array
 from bucketdata.errors import StateError
 from bucketdata.fields.vocab import Vocab, default_id
+from bucketdata.fingerprint.values import PartlyKeyed
 
 Self = TypeVar('Self', bound='RawField')
+# Distinct tokens, and how often each occurs.
+TokenCounts = tuple[list[Any], Array]
 _unseen: ContextVar[Counter[Any] | None] = ContextVar('unseen', default=None)
 
 
@@ -34,6 +38,14 @@ def tally_unseen() -> Iterator[Counter[Any]]:
         _unseen.reset(token)
 
 
+class Countable:
+    """Data that counts a field's tokens itself, which is faster than reading its values one by one."""
+
+    def _token_counts(self, field: Field) -> list[TokenCounts]:
+        """The counts of each dataset that this is or holds."""
+        raise NotImplementedError
+
+
 class RawField:
     """A field whose values pass through `fn` and are batched as a list."""
 
@@ -42,30 +54,35 @@ class RawField:
         self.fn = fn
 
     def __repr__(self) -> str:
-        return f'{type(self).__name__}({", ".join([repr(self.name), *self._shown()])})'
+        settings = {name: getattr(self, name, None) for name in ('pad', 'unk', 'bos', 'eos', 'lower', 'fix_len')}
+        shown = [repr(self.name), *(f'{name}={value!r}' for name, value in settings.items() if value)]
+        if self.fn is not None:
+            shown.append(f'fn={getattr(self.fn, "__name__", self.fn)}')
+        if not getattr(self, 'use_vocab', True):
+            shown.append('use_vocab=False')
+        if hasattr(self, 'vocab'):
+            shown.append(f'vocab={len(self.vocab)}')
+        return f'{type(self).__name__}({", ".join(shown)})'
 
     def preprocess(self, sequence: Any) -> Any:
         """One raw value, before it is looked up."""
         return sequence if self.fn is None else self.fn(sequence)
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        """Each sentence's finished value."""
+        """Each sentence's numericalised value."""
         for sequence in sequences:
             yield self.preprocess(sequence)
 
     def compose(self, batch: Iterable[Any]) -> Any:
-        """The batch of some finished values."""
+        """The batch of some numericalised values."""
         return list(batch)
 
     def build(self: Self, data: Any, min_freq: int = 1) -> Self:
         """Does nothing, since there is no vocabulary."""
         return self
 
-    def _shown(self) -> list[str]:
-        return [] if self.fn is None else [f'fn={getattr(self.fn, "__name__", self.fn)}']
 
-
-class Field(RawField):
+class Field(RawField, PartlyKeyed):
     """One id for each token: `fn`, `tokenize`, `lower`, the vocabulary, then `bos` and `eos`.
 
     `fn` and `tokenize` each take a whole sentence. `vocab` and `embed` exist once built or assigned. `cache_key`
@@ -77,8 +94,6 @@ class Field(RawField):
     tensor([0, 2, 1])
     """
 
-    # The key covers only what cannot be fingerprinted.
-    _cache_key_is_partial = True
     vocab: Any
     embed: torch.Tensor | None
 
@@ -140,7 +155,7 @@ class Field(RawField):
         embed: Any = None,
         norm: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> Field:
-        """Make the vocabulary from a dataset or a list of them, unless there is one already.
+        """Make the vocabulary from a dataset, a `Mixture`, or a list or dict of those, unless there is one already.
 
         `min_freq` applies to each dataset alone. The tokens of an `Embedding` are appended, and its vectors become
         `self.embed`, passed through `norm`.
@@ -148,11 +163,8 @@ class Field(RawField):
         if hasattr(self, 'vocab'):
             return self
         vocab = Vocab({}, specials=self.specials, unk_index=self.unk_index)
-        for number, dataset in enumerate(data if isinstance(data, list | tuple) else [data]):
-            if hasattr(dataset, '_frequent_tokens'):
-                vocab.update(dataset._frequent_tokens(self, min_freq))
-            else:
-                vocab.update(token for token, n in self._count(getattr(dataset, self.name)).items() if n >= min_freq)
+        for number, (tokens, counts) in enumerate(token_counts(data, self)):
+            vocab.update(compress(tokens, (counts.astype(np.int64) >= min_freq).tolist()))
             vocab.n_init = vocab.n_init if number else len(vocab)
         matrix = None if embed is None else self._embed(vocab, embed)
         self.vocab, self.embed = vocab, matrix if matrix is None or norm is None else norm(matrix)
@@ -161,8 +173,8 @@ class Field(RawField):
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
             tokens = self.preprocess(sequence)
-            ids = self._ids(tokens if isinstance(tokens, torch.Tensor | np.ndarray) else list(tokens))
-            yield torch.from_numpy(self._between_ends(ids))
+            ids = ids_of(self, tokens if isinstance(tokens, torch.Tensor | np.ndarray) else list(tokens))
+            yield torch.from_numpy(between_ends(self, ids))
 
     def compose(self, batch: Iterable[Any]) -> Any:
         """Pad every axis on the right with `pad_index`. The `Batch` moves the result to its device."""
@@ -179,13 +191,6 @@ class Field(RawField):
                 padded[row][tuple(slice(side) for side in tensor.shape)] = tensor
         return padded
 
-    def _shown(self) -> list[str]:
-        shown = [
-            f'{name}={getattr(self, name)!r}' for name in ('pad', 'unk', 'bos', 'eos', 'lower') if getattr(self, name)
-        ]
-        shown += super()._shown() + ['use_vocab=False'] * (not self.use_vocab)
-        return [*shown, f'vocab={len(self.vocab)}'] if hasattr(self, 'vocab') else shown
-
     def _special_index(self, token: str | None) -> int:
         if token is None:
             return 0
@@ -199,57 +204,8 @@ class Field(RawField):
         return list(map(str.lower, tokens))
 
     def _tokens(self, value: Any) -> Iterable[Any]:
-        """What one sentence adds to the vocabulary."""
         tokens: Iterable[Any] = self.preprocess(value)
         return tokens
-
-    def _count(self, values: Iterable[Any]) -> Counter[Any]:
-        return Counter(token for value in values for token in self._tokens(value))
-
-    def _require_vocab(self) -> None:
-        if self.use_vocab and not hasattr(self, 'vocab'):
-            raise StateError(
-                f'Field {self.name!r} has no vocabulary. Call its build(dataset) before the dataset is built, '
-                'assign its .vocab, or pass use_vocab=False.'
-            )
-
-    def _ids(self, tokens: Any, counts: Array | None = None) -> Array:
-        """Look tokens up, or take them as numbers. Each stands for `counts` occurrences."""
-        if not self.use_vocab:
-            return self._numbers(tokens)
-        self._require_vocab()
-        tokens = tokens.tolist() if hasattr(tokens, 'tolist') else tokens
-        ids = self.vocab.stoi if type(self.vocab) is Vocab else self.vocab
-        if isinstance(ids, dict):
-            default = default_id(ids)
-            found = map(ids.get, tokens, repeat(self.unk_index if default is None else default))
-        else:
-            found = map(ids.__getitem__, tokens)
-        tally = _unseen.get()
-        if tally is not None and self.unk is None:
-            for position, token in enumerate(tokens):
-                if token not in ids:
-                    tally[token] += 1 if counts is None else int(counts[position])
-        return np.fromiter(found, np.int64, len(tokens))
-
-    def _numbers(self, values: Any) -> Array:
-        numbers: Array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.array(values)
-        if numbers.dtype.kind not in 'biuf':
-            raise ValueError(
-                f'use_vocab=False needs numbers, found {numbers.ravel()[:3].tolist()}. Convert them with fn='
-            )
-        if numbers.dtype.kind in 'iu' or (not numbers.size and isinstance(values, list)):
-            return numbers.astype(np.int64)
-        return numbers.astype(np.float32) if numbers.dtype.kind == 'f' and isinstance(values, list) else numbers
-
-    def _between_ends(self, ids: Array) -> Array:
-        """Add `bos` and `eos` along the first axis."""
-        if self.bos is None and self.eos is None:
-            return ids
-        shape, dtype = (1, *ids.shape[1:]), np.int64 if ids.dtype == bool else ids.dtype
-        before = [np.full(shape, self.bos_index, dtype)] if self.bos is not None else []
-        after = [np.full(shape, self.eos_index, dtype)] if self.eos is not None else []
-        return np.concatenate([*before, ids, *after])
 
     def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
         return list(self.preprocess(tokens))
@@ -270,3 +226,80 @@ class Field(RawField):
         matrix = torch.zeros(len(vocab), embed.dim)
         matrix[[vocab.stoi[token] for token in rows]] = torch.as_tensor(embed.vectors)[list(rows.values())].float()
         return matrix
+
+
+class FieldSnapshot:
+    """Equal to a later one while the field has the very same attributes, and its vocabulary has not grown."""
+
+    def __init__(self, field: RawField) -> None:
+        self._objects = [field, *vars(field).values()]
+        vocab = getattr(field, 'vocab', None)
+        self._sizes = len(self._objects), len(vocab) if isinstance(vocab, Sized) else 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, FieldSnapshot) or self._sizes != other._sizes:
+            return False
+        return all(map(operator.is_, self._objects, other._objects))
+
+
+def tokens_of(field: Field, value: Any) -> Iterable[Any]:
+    """What one sentence's raw value adds to a field's vocabulary."""
+    return field._tokens(value)
+
+
+def token_counts(data: Any, field: Field) -> list[TokenCounts]:
+    """The counts of each dataset in `data`."""
+    if isinstance(data, Countable):
+        return data._token_counts(field)
+    if isinstance(data, list | tuple | Mapping):
+        datasets = data.values() if isinstance(data, Mapping) else data
+        return [counts for dataset in datasets for counts in token_counts(dataset, field)]
+    counts = Counter(token for value in getattr(data, field.name) for token in field._tokens(value))
+    return [(list(counts), np.array(list(counts.values()), np.int64))]
+
+
+def require_vocab(field: Field) -> None:
+    if field.use_vocab and not hasattr(field, 'vocab'):
+        raise StateError(
+            f'Field {field.name!r} has no vocabulary. Call its build(dataset) before the dataset is built, '
+            'assign its .vocab, or pass use_vocab=False.'
+        )
+
+
+def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
+    """Look tokens up, or take them as numbers. Each stands for `counts` occurrences."""
+    if not field.use_vocab:
+        return numbers_of(tokens)
+    require_vocab(field)
+    tokens = tokens.tolist() if hasattr(tokens, 'tolist') else tokens
+    ids = field.vocab.stoi if type(field.vocab) is Vocab else field.vocab
+    if isinstance(ids, dict):
+        default = default_id(ids)
+        found = map(ids.get, tokens, repeat(field.unk_index if default is None else default))
+    else:
+        found = map(ids.__getitem__, tokens)
+    tally = _unseen.get()
+    if tally is not None and field.unk is None:
+        for position, token in enumerate(tokens):
+            if token not in ids:
+                tally[token] += 1 if counts is None else int(counts[position])
+    return np.fromiter(found, np.int64, len(tokens))
+
+
+def numbers_of(values: Any) -> Array:
+    numbers: Array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.array(values)
+    if numbers.dtype.kind not in 'biuf':
+        raise ValueError(f'use_vocab=False needs numbers, found {numbers.ravel()[:3].tolist()}. Convert them with fn=')
+    if numbers.dtype.kind in 'iu' or (not numbers.size and isinstance(values, list)):
+        return numbers.astype(np.int64)
+    return numbers.astype(np.float32) if numbers.dtype.kind == 'f' and isinstance(values, list) else numbers
+
+
+def between_ends(field: Field, ids: Array) -> Array:
+    """Add `bos` and `eos` along the first axis."""
+    if field.bos is None and field.eos is None:
+        return ids
+    shape, dtype = (1, *ids.shape[1:]), np.int64 if ids.dtype == bool else ids.dtype
+    before = [np.full(shape, field.bos_index, dtype)] if field.bos is not None else []
+    after = [np.full(shape, field.eos_index, dtype)] if field.eos is not None else []
+    return np.concatenate([*before, ids, *after])

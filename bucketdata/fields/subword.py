@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bucketdata.checks import whole_number
-from bucketdata.fields.field import Field
+from bucketdata.fields.field import Field, ids_of, numbers_of
 
 
 class SubwordField(Field):
@@ -24,18 +24,16 @@ class SubwordField(Field):
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
             words = [list(self.preprocess(token)) for token in sequence]
-            ids, start = self._ids([piece for word in words for piece in word]).tolist(), 0
-            rows = [[self.bos_index]] * (self.bos is not None)
+            ids, start = ids_of(self, [piece for word in words for piece in word]).tolist(), 0
+            rows = [] if self.bos is None else [[self.bos_index]]
             for word in words:
                 rows.append(ids[start : start + len(word)][: self.fix_len or None] or [self.unk_index])
                 start += len(word)
-            rows += [[self.eos_index]] * (self.eos is not None)
+            if self.eos is not None:
+                rows.append([self.eos_index])
             width, pad = max(map(len, rows), default=0), self.pad_index
-            padded = self._numbers([row + [pad] * (width - len(row)) for row in rows])
+            padded = numbers_of([row + [pad] * (width - len(row)) for row in rows])
             yield torch.from_numpy(padded.reshape(len(rows), width))
-
-    def _shown(self) -> list[str]:
-        return super()._shown() + [f'fix_len={self.fix_len}'] * bool(self.fix_len)
 
     def _tokens(self, value: Any) -> Iterable[Any]:
         return (piece for token in value for piece in self.preprocess(token))

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from bucketdata.cache.fingerprint import fingerprint
 from bucketdata.checks import import_extra
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
+from bucketdata.fingerprint.values import fingerprint
 
 _WORDS_PER_CALL = 1000
 

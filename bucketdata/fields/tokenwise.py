@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+# Functions of a sentence that are not `per_token` objects, each with the function of a token that it maps.
+TOKEN_FUNCTIONS: list[tuple[Callable[..., Any], Callable[[Any], Any]]] = []
+
 
 class per_token:
     """Make a field's `fn` out of a pure function of one token.

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from bucketdata.formats.chunk import Chunk, Findings
-from bucketdata.formats.columnar import KeyedTransform, token_rows
-from bucketdata.formats.grid import BLANK_LINE, TRAILING, Blocks, Grid, SpacedGrid, cell_text, column_texts, wrong_width
-from bucketdata.formats.reader import Reader
-from bucketdata.formats.sources import Piece, Source
+from bucketdata.fields.field import RawField
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.chunk_transform import KeyedTransform, are_files, token_rows
+from bucketdata.formats.format import Check, Format
+from bucketdata.formats.grid import (
+    BLANK_LINE,
+    TRAILING,
+    Grid,
+    Paragraphs,
+    SpacedGrid,
+    cell_text,
+    column_texts,
+    wrong_width,
+)
+from bucketdata.formats.source import Source
 from bucketdata.formats.transform import Slot
 
 _DOCUMENT_START = re.compile(rb'-DOCSTART-($|[ \t])')
@@ -23,7 +33,7 @@ _SPACED_CELL = re.compile(r'[^ \t]+')
 
 
 @dataclass(frozen=True)
-class ColumnsReader(Reader):
+class ColumnsFormat(Format):
     name = 'columns'
     suffixes = ('.conll', '.iob', '.iob2', '.bio', '.bioes', '.tsv')
     boundary = BLANK_LINE
@@ -31,10 +41,10 @@ class ColumnsReader(Reader):
     vectorised = True
 
     sep: str | None = None
-    comments: bool | None = None
+    comments: bool | None = field(default=None, compare=False)
     width: int = 0
 
-    def for_file(self, head: bytes, name: str) -> Reader:
+    def for_file(self, head: bytes) -> Format:
         """The separator and the width are those of most lines, so that an error names the line that is wrong."""
         lines = [line.rstrip(b' \t\r') for line in head.split(b'\n')]
         lines = [line for line in lines if line and not _DOCUMENT_START.match(line)]
@@ -43,10 +53,10 @@ class ColumnsReader(Reader):
         widths = Counter(line.count(b'\t') + 1 if sep == '\t' else len(line.split()) for line in lines)
         return replace(self, sep=sep, width=widths.most_common(1)[0][0] if widths else 1)
 
-    def lacks(self, column: str) -> str | None:
-        return None if 0 <= int(column) < self.width else f'the file has {self.width} column(s)'
+    def column_names(self) -> Sequence[str]:
+        return list(map(str, range(self.width)))
 
-    def parse(self, text: bytes, wanted: Collection[str] | None) -> tuple[Chunk, Findings]:
+    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         grid = Grid(text) if self.sep == '\t' else SpacedGrid(text)
         is_break, is_token = grid.is_blank.copy(), ~grid.is_blank
         dashed = np.flatnonzero((grid.first_bytes == ord('-')) & (grid.stops - grid.starts >= len('-DOCSTART-')))
@@ -58,20 +68,20 @@ class ColumnsReader(Reader):
         grid.reject(np.flatnonzero(is_token & (grid.n_cells != self.width)), lambda line: self._misfit(grid, line))
         tokens = np.flatnonzero(is_token & (grid.n_cells == self.width))
         positions = {str(i): i for i in range(self.width) if wanted is None or str(i) in wanted}
-        return grid.to_chunk(Blocks(is_break), tokens, positions, self.width)
+        return grid.to_chunk(Paragraphs(is_break), tokens, positions, self.width)
 
-    def render(self, excerpt: str, edits: Mapping[str, Any]) -> str:
-        lines, sep = excerpt.split('\n'), self.sep or '\t'
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        lines, sep = text.split('\n'), self.sep or '\t'
         tokens = [i for i, line in enumerate(lines) if not self._is_comment(line.rstrip(TRAILING).encode())]
         for position, values in sorted((int(column), values) for column, values in edits.items()):
             texts = column_texts(values, len(tokens), str(position), f'{sep}\t\n\r')
-            for number, text in zip(tokens, texts, strict=True):
+            for number, cell in zip(tokens, texts, strict=True):
                 line = lines[number].rstrip(TRAILING)
                 cells = list(_cell_spans(line, sep))
                 if not 0 <= position <= len(cells):
                     raise ValueError(f'column {position} cannot be added to a file of {len(cells)} column(s).')
                 start, stop = cells[position] if position < len(cells) else (len(line), len(line))
-                edited = line[:start] + sep * (position == len(cells)) + text + line[stop:]
+                edited = line[:start] + cell + line[stop:] if position < len(cells) else line + sep + cell
                 if _DOCUMENT_START.match(edited.encode()) or self._is_comment(edited.encode()):
                     raise ValueError(f'{edited!r} would not read back as a token.')
                 lines[number] = edited + lines[number][len(line) :]
@@ -86,10 +96,9 @@ class ColumnsReader(Reader):
         return line.startswith(b'# ') and (n_cells > self.width or _KEY_AND_VALUE.match(line) is not None)
 
     def _misfit(self, grid: Grid, line: int) -> str:
-        message = wrong_width(
-            grid.line(line), int(grid.n_cells[line]), self.width, 'tab' if self.sep == '\t' else 'space'
-        )
-        return message + ' If it is a comment, pass comments=True.' * grid.line(line).startswith(b'#')
+        separator = 'tab' if self.sep == '\t' else 'space'
+        message = wrong_width(grid.line(line), int(grid.n_cells[line]), self.width, separator)
+        return f'{message} If it is a comment, pass comments=True.' if grid.line(line).startswith(b'#') else message
 
 
 def _cell_spans(line: str, sep: str) -> Iterator[tuple[int, int]]:
@@ -113,10 +122,17 @@ class Columns(KeyedTransform):
     lines would mislead; and `comments`, true if every line that starts with `#` is a comment and false if none is.
     """
 
+    _format = ColumnsFormat()
+
     def __init__(self, columns: Mapping[int, Slot], *, targets: Iterable[int] | None = None) -> None:
-        if not all(type(key) is int for key in columns):
-            raise TypeError(f'The keys of Columns are column positions, such as 0 and -1; got {list(columns)}.')
-        super().__init__(columns, targets=targets)
+        super().__init__(columns, targets=targets)  # type: ignore[arg-type]
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        return []
+
+    def _check_keys(self) -> None:
+        if not all(type(key) is int for key in self._keys):
+            raise TypeError(f'The keys of Columns are column positions, such as 0 and -1; got {self._keys}.')
 
     def _source(
         self,
@@ -130,11 +146,9 @@ class Columns(KeyedTransform):
     ) -> Source:
         if sep not in (None, '\t', ' '):
             raise ValueError(f"sep must be '\\t', ' ' or None, got {sep!r}.")
-        reader = ColumnsReader(sep=sep, comments=None if comments is None else bool(comments))
-        return self._open(data, reader, encoding, on_error)
-
-    def _memory_pieces(self, data: Any, reader: Reader) -> Iterator[Piece]:
-        return super()._memory_pieces(data, ColumnsReader(reader.skip, sep='\t', comments=False))
+        if not are_files(data):
+            sep, comments = '\t', False
+        return self._open(data, ColumnsFormat(sep, None if comments is None else bool(comments)), encoding, on_error)
 
     def _spell(self, instance: Any) -> str:
         width, lines = max(0, max(self._keys) + 1) - min(0, min(self._keys)), []
@@ -147,11 +161,3 @@ class Columns(KeyedTransform):
         if any(_DOCUMENT_START.match(line.encode()) for line in lines):
             raise ValueError('-DOCSTART- is a boundary, and cannot be a token.')
         return '\n'.join(lines) + '\n\n'
-
-    def _column(self, slot: int, reader: Reader) -> str:
-        assert isinstance(reader, ColumnsReader)
-        key = self._keys[slot]
-        if key >= 0:
-            return str(key)
-        # In a file without tags, counting from the end would land on the words.
-        return str(reader.width if key + reader.width in self._keys else key + reader.width)

@@ -5,21 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
+from bucketdata.files.reading import File, content_suffix, open_text
 from bucketdata.formats import dependencies
-from bucketdata.formats.chunked import ChunkedCorpus
-from bucketdata.formats.columnar import IN_MEMORY, ColumnarTransform, token_rows
-from bucketdata.formats.conll_reader import COLUMNS, UD_NAMES, CoNLLReader
+from bucketdata.formats.chunk_transform import ChunkTransform, are_files, token_rows
+from bucketdata.formats.conll_format import COLUMNS, UD_NAMES, CoNLLFormat
+from bucketdata.formats.format import MAX_LINE_BYTES, Check
 from bucketdata.formats.grid import cell_text
-from bucketdata.formats.paths import find_files
-from bucketdata.formats.reader import MAX_LINE_BYTES, Demand
-from bucketdata.formats.sources import Piece, Source, file_pieces, text_pieces
-from bucketdata.formats.transform import Slot
-from bucketdata.streams import content_suffix, open_text
+from bucketdata.formats.source import Source
+from bucketdata.formats.transform import Slot, slots_of
 
 Tokenizer = Callable[[str], Iterable[str]]
 _STARTS_AS_CONLL = re.compile(rb'\s*#\s*global\.columns|(\s*#[^\n]*\n)*\s*[01][-.0-9]*(\t[^\t\n]*){5}')
@@ -29,7 +27,7 @@ def _alias(name: str) -> property:
     return property(lambda self: getattr(self, name), lambda self, slot: setattr(self, name, slot), doc=f'`{name}`.')
 
 
-class CoNLL(ColumnarTransform):
+class CoNLL(ChunkTransform):
     """Dependency treebanks. Comments, multiword ranges and empty nodes are kept, but are not tokens.
 
     Each slot takes a field or a tuple of them, under its CoNLL-X name or its UD name. `extra` binds further columns
@@ -39,6 +37,7 @@ class CoNLL(ColumnarTransform):
     sentences in training mode; and `tokenizer`, which splits each line of a `.txt` file or each string of a list.
     """
 
+    _format = CoNLLFormat()
     fields = list(COLUMNS)
     UPOS, XPOS, DEPS, MISC = map(_alias, UD_NAMES.values())
 
@@ -92,6 +91,16 @@ class CoNLL(ColumnarTransform):
     def tgt(self) -> tuple[Any, ...]:
         return self.HEAD, self.DEPREL, self.PHEAD, self.PDEPREL, *(getattr(self, name) for name in self._extra)
 
+    @property
+    def _keys(self) -> Sequence[str]:  # type: ignore[override]
+        return self.fields[: len(COLUMNS) + len(self._extra)]
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        column = self.fields[slots_of(self)[field.name]]
+        if field.fn in (dependencies.get_arcs, dependencies.get_sibs):
+            return [('heads', column)]
+        return [('relations', column)] if field.fn in (dependencies.get_edges, dependencies.get_labels) else []
+
     @staticmethod
     def toconll(tokens: Sequence[str | Sequence[str]]) -> str:
         r"""A sentence of words, (word, tag) pairs or (word, lemma, tag) triples as CoNLL lines.
@@ -118,73 +127,44 @@ class CoNLL(ColumnarTransform):
         tokenizer: Tokenizer | None = None,
         **unrelated: Any,
     ) -> Source:
-        paths = find_files(data, CoNLLReader.suffixes)
-        if paths is None and callable(tokenizer):
+        if not are_files(data) and callable(tokenizer):
             data = (list(tokenizer(item)) if isinstance(item, str) else item for item in data)
-        source = self._open(paths or data, CoNLLReader(proj=bool(proj and self.training and paths)), encoding, on_error)
-        is_text = [_is_plain_text(path, encoding) for path in source.paths]
-        if (paths is None or any(is_text)) and unrelated.get('lang') is not None and tokenizer is None:
+        source = self._open(data, CoNLLFormat(bool(proj and self.training and are_files(data))), encoding, on_error)
+        is_text = [_is_plain_text(file, encoding, tokenizer) for file in source.files]
+        if (not source.files or any(is_text)) and unrelated.get('lang') is not None and tokenizer is None:
             raise ValueError('lang= does not load a tokenizer. Pass tokenizer=, a function from a line to its words.')
         if not any(is_text):
             return source
-
-        def pieces() -> Iterator[Piece]:
-            for number, path in enumerate(source.paths):
-                if is_text[number]:
-                    entries = self._spelled(_tokenized_lines(path, encoding, tokenizer), str(path))
-                    yield from text_pieces(entries, number, source.reader, IN_MEMORY)
-                else:
-                    yield from file_pieces(path, number, source.reader, encoding)
-
-        return replace(
-            source,
-            pieces=pieces,
-            options={**source.options, 'sentence_per_line': is_text, 'extra': self._extra, 'tokenizer': tokenizer},
-        )
+        texts = {number: file for number, file in enumerate(source.files) if is_text[number]}
+        spelled = {number: partial(self._spell_lines, file, encoding, tokenizer) for number, file in texts.items()}
+        options = {'sentence_per_line': is_text, 'extra': self._extra, 'tokenizer': tokenizer}
+        return replace(source, spelled=spelled, options=options)
 
     def _spell(self, instance: Any) -> str:
         return self.toconll(instance).replace('\n', '\t_' * len(self._extra) + '\n') + '\n'
 
-    def _spelled(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
+    def _spell_lines(self, file: File, encoding: str, tokenizer: Tokenizer | None) -> Iterator[bytes]:
+        return self._spell_numbered(_tokenized_lines(file, encoding, tokenizer), file.name)
+
+    def _spell_numbered(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
         if self._extra:
             standard = {name: ud_name for ud_name, name in UD_NAMES.items()}
             yield f'# global.columns = {" ".join(standard.get(c, c) for c in (*COLUMNS, *self._extra))}\n'.encode()
-        yield from super()._spelled(instances, name)
-
-    def _n_columns(self) -> int:
-        return len(COLUMNS) + len(self._extra)
-
-    def _demands(self, field: RawField) -> list[Demand]:
-        column = self.fields[self._slots()[field.name]]
-        if field.fn in (dependencies.get_arcs, dependencies.get_sibs):
-            return [('heads', column)]
-        return [('relations', column)] if field.fn in (dependencies.get_edges, dependencies.get_labels) else []
-
-    def _remarks(self, field: RawField, corpus: ChunkedCorpus) -> list[str]:
-        column = corpus.interned(field.name) if field.fn in (dependencies.get_edges, dependencies.get_labels) else None
-        if column is None:
-            return []
-        count = 0
-        for cell, occurrences in zip(column.types.tolist(), column.counts.tolist(), strict=True):
-            heads = [head for head, _ in dependencies.relations_in(cell)]
-            count += occurrences * (len(heads) - len({head for head in heads if '.' not in head}))
-        return [f'left out {count} edge(s) that come from an empty node or repeat a head.'] if count else []
+        yield from super()._spell_numbered(instances, name)
 
 
-def _is_plain_text(path: Path, encoding: str) -> bool:
-    if content_suffix(path) != '.txt':
+def _is_plain_text(file: File, encoding: str, tokenizer: Tokenizer | None) -> bool:
+    if content_suffix(file.name) != '.txt' and not (file.was_open and tokenizer is not None):
         return False
-    with open_text(path, encoding) as stream:
+    with open_text(file, encoding) as stream:
         return not _STARTS_AS_CONLL.match(stream.read(1 << 16))
 
 
-def _tokenized_lines(path: Path, encoding: str, tokenizer: Tokenizer | None) -> Iterator[tuple[int, list[str]]]:
-    with open_text(path, encoding) as stream:
+def _tokenized_lines(file: File, encoding: str, tokenizer: Tokenizer | None) -> Iterator[tuple[int, list[str]]]:
+    with open_text(file, encoding) as stream:
         for number, line in stream.lines(MAX_LINE_BYTES):
             if '\r' in line:
-                raise FormatError(
-                    f'{path}:{number}: found a carriage return inside the line. Use LF or CRLF line ends.'
-                )
+                raise FormatError(f'{file.name}:{number}: found a carriage return inside the line. Use LF or CRLF.')
             if line := line.strip(' \t'):
                 # Not `str.split`, which would also split at a no-break space.
                 yield number, re.split('[ \t]+', line) if tokenizer is None else list(tokenizer(line))

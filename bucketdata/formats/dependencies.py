@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from bucketdata.fields.tokenwise import TOKEN_FUNCTIONS
+
 
 def _head(cell: Any, placeholder: str = '_') -> int:
     if isinstance(cell, str) and cell != placeholder and not (cell.isascii() and cell.isdigit()):
@@ -15,7 +17,7 @@ def get_arcs(sequence: Sequence[Any], placeholder: str = '_') -> list[int]:
     return [_head(cell, placeholder) for cell in sequence]
 
 
-get_arcs.token_function = _head  # type: ignore[attr-defined]
+TOKEN_FUNCTIONS.append((get_arcs, _head))
 
 
 def get_sibs(sequence: Sequence[Any], placeholder: str = '_') -> list[list[int]]:

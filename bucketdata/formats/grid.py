@@ -9,20 +9,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bucketdata.columns.arrays import Array, offsets_of
-from bucketdata.columns.strings import intern_slices
-from bucketdata.columns.text import TextColumn
-from bucketdata.formats.chunk import Chunk, Fault, Findings
-from bucketdata.formats.reader import (
+from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.ragged import Array, offsets_of
+from bucketdata.files.reading import not_utf8
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.format import (
     MAX_FAULTS_PER_CHUNK,
     MAX_LINE_BYTES,
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
     TOO_LONG,
-    plain_values,
     shorten,
 )
-from bucketdata.streams import not_utf8
 
 BLANK_LINE = re.compile(rb'\n[ \t\r]*\n')
 TRAILING = ' \t\r'
@@ -51,7 +49,7 @@ class Grid:
         self.first_bytes = self.bytes.take(self.starts, mode='clip')
         self.is_blank = self.starts == self.stops
         self._faulty = np.zeros(len(self.starts), bool)
-        self._faults: list[Fault] = []
+        self._faults: list[tuple[int, str]] = []
         self._check_bytes()
 
     def line(self, number: int) -> bytes:
@@ -67,42 +65,41 @@ class Grid:
         """Note a fault in each of these lines, unless it has one already."""
         lines = lines[~self._faulty[lines]]
         self._faulty[lines] = True
-        self._faults += [Fault(line, explain(line)) for line in lines[:MAX_FAULTS_PER_CHUNK].tolist()]
+        self._faults += [(line, explain(line)) for line in lines[:MAX_FAULTS_PER_CHUNK].tolist()]
 
     def has_fault(self, line: int) -> bool:
         return bool(self._faulty[line])
 
-    def faulty_among(self, blocks: Array, n_blocks: int) -> Array:
-        """Which blocks have a fault, given each line's block."""
-        return np.bincount(blocks[self._faulty], minlength=n_blocks) > 0
+    def faulty_among(self, paragraphs: Array, n_paragraphs: int) -> Array:
+        """Which paragraphs have a fault, given each line's paragraph."""
+        return np.bincount(paragraphs[self._faulty], minlength=n_paragraphs) > 0
 
-    def follows_fault(self, lines: Array, blocks: Blocks) -> Array:
-        """Whether each of these lines has a fault above it in its block."""
+    def follows_fault(self, lines: Array, paragraphs: Paragraphs) -> Array:
+        """Whether each of these lines has a fault above it in its paragraph."""
         faults_above = offsets_of(self._faulty)
-        following: Array = faults_above[lines] > faults_above[blocks.firsts[blocks.of_line[lines]]]
+        following: Array = faults_above[lines] > faults_above[paragraphs.firsts[paragraphs.of_line[lines]]]
         return following
 
-    def to_chunk(self, blocks: Blocks, tokens: Array, columns: Mapping[str, int], width: int) -> tuple[Chunk, Findings]:
+    def to_chunk(self, paragraphs: Paragraphs, tokens: Array, columns: Mapping[str, int], width: int) -> Chunk:
         """The sound sentences, given the lines that are tokens and the position of each column to intern."""
-        lengths = np.bincount(blocks.of_line[tokens], minlength=len(blocks))
-        starts, stops = self.starts[blocks.firsts], self.stops[blocks.lasts]
+        lengths = np.bincount(paragraphs.of_line[tokens], minlength=len(paragraphs))
+        starts, stops = self.starts[paragraphs.firsts], self.stops[paragraphs.lasts]
         too_long = (lengths > MAX_SENTENCE_TOKENS) | (stops - starts > MAX_SENTENCE_BYTES)
-        self.reject(blocks.firsts[too_long], lambda line: TOO_LONG)
-        faulty = self.faulty_among(blocks.of_line, len(blocks))
+        self.reject(paragraphs.firsts[too_long], lambda line: TOO_LONG)
+        faulty = self.faulty_among(paragraphs.of_line, len(paragraphs))
         found, sound = faulty | (lengths > 0), ~faulty & (lengths > 0)
         if faulty.any():
-            tokens = tokens[sound[blocks.of_line[tokens]]]
-        chunk = Chunk(self.text, starts[sound], stops[sound], np.flatnonzero(sound[found]), lengths[sound])
-        offsets = offsets_of(chunk.lengths)
-        for name, position in columns.items():
-            ids, types = intern_slices(self.text, *self.cell_bounds(tokens, position, width))
-            chunk.columns[name] = TextColumn(ids, offsets, types)
-        n_lines = len(self.starts) - (self.text[-1:] != b'\n')
-        findings = Findings(n_lines, int(found.sum()), int(faulty.sum()), self._faults)
-        comments = [self.text[starts[block] : stops[block]] for block in np.flatnonzero(~found).tolist()]
+            tokens = tokens[sound[paragraphs.of_line[tokens]]]
+        interned = {
+            name: TextColumn.of_slices(self.text, *self.cell_bounds(tokens, position, width), lengths[sound])
+            for name, position in columns.items()
+        }
+        places = starts[sound], stops[sound], np.flatnonzero(sound[found]), lengths[sound]
+        chunk = Chunk(self.text, *places, interned, int(found.sum()), int(faulty.sum()), self._faults)
+        comments = [self.text[starts[paragraph] : stops[paragraph]] for paragraph in np.flatnonzero(~found).tolist()]
         if count := sum(not text.startswith(b'# global.columns') or b'\n' in text for text in comments):
-            findings.left_out['block(s) of comments with no tokens'] = count
-        return chunk, findings
+            chunk.left_out['block(s) of comments with no tokens'] = count
+        return chunk
 
     def _trim(self) -> None:
         if b'\r' in self.text:
@@ -150,8 +147,8 @@ class SpacedGrid(Grid):
         return self._cell_starts.take(cells), self._cell_stops.take(cells)
 
 
-class Blocks:
-    """The runs of lines between breaks. A break counts with the block before it."""
+class Paragraphs:
+    """The runs of lines between breaks. A break counts with the paragraph before it."""
 
     def __init__(self, is_break: Array) -> None:
         edges = np.flatnonzero(np.diff(is_break, prepend=True, append=True))
@@ -194,7 +191,6 @@ def cell_text(value: Any, column: str, forbidden: str = '\t\n\r') -> str:
 
 def column_texts(values: Any, length: int, column: str, forbidden: str = '\t\n\r') -> list[str]:
     """An assigned value as a column of cells."""
-    values = plain_values(values)
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f'column {column} needs a sequence of {length} values, found {values!r}.')
     texts = [cell_text(value, column, forbidden) for value in values]

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, MutableMapping, Sized
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, MutableMapping, Sized
+from typing import Any
 
+from bucketdata.checks import reraise_from_property
 from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.field import RawField
-
-if TYPE_CHECKING:
-    from bucketdata.formats.corpus import Corpus
-    from bucketdata.formats.transform import Transform
+from bucketdata.formats.edits import RowFields
+from bucketdata.formats.transform import Transform, length_field, slots_of
 
 OWN_ATTRIBUTES = frozenset({'transform', 'index', 'values', 'fields'})
 
@@ -41,7 +40,7 @@ class Sentence:
 
     def __len__(self) -> int:
         """The length of the first input field that is not raw, with `bos` and `eos`."""
-        field = self.transform._length_field()
+        field = length_field(self.transform)
         if field is None:
             return self._raw_length()
         if field.name in self.fields:
@@ -51,23 +50,24 @@ class Sentence:
     def __getattr__(self, name: str) -> Any:
         if 'transform' in self.__dict__ and not name.startswith('__'):
             if name == 'maps':
-                return self.transform._slots()
+                return slots_of(self.transform)
             slot = self.maps.get(name)
             if slot is not None and slot < len(self.values):
                 return self.values[slot]
+        reraise_from_property(self, name)
         raise AttributeError(f'{type(self).__name__} has no field or attribute {name!r}.')
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = self.__dict__
         slot = self.maps.get(name) if name not in OWN_ATTRIBUTES and 'values' in own else None
+        key: int | str = name
         if slot is not None and slot < len(self.values):
-            if isinstance(self.values, tuple):
-                self.values = list(self.values)
-            self.values[slot] = value
+            set_slot(self, slot, value)
+            key = slot
         else:
             object.__setattr__(self, name, value)
-        if name != 'fields' and isinstance(own.get('fields'), RowIds):
-            own['fields'].corpus.note_assignment(slot)
+        if name != 'fields' and isinstance(own.get('fields'), RowFields):
+            own['fields'].record(key, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, 'fields': dict(self.fields)}
@@ -89,42 +89,20 @@ class Sentence:
     def _raw_length(self) -> int:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
 
-    def _scratch_copy(self) -> Sentence:
-        """A copy whose edits reach neither this sentence nor its corpus."""
-        scratch = object.__new__(type(self))
-        vars(scratch).update(vars(self), values=copy.deepcopy(self.values), fields={})
-        return scratch
 
-    def _may_differ(self, original: Sentence, name: str) -> bool:
-        """Whether this scratch copy's raw value may have been edited."""
-        value, before = getattr(self, name), getattr(original, name)
-        return not (isinstance(value, list | tuple | str) and repr(value) == repr(before))
+def set_slot(sentence: Sentence, slot: int, value: Any) -> None:
+    if isinstance(sentence.values, tuple):
+        vars(sentence)['values'] = list(sentence.values)
+    sentence.values[slot] = value
 
 
-class RowIds(MutableMapping[str, Any]):
-    """The `fields` of a dataset's sentence: a view on one row of the id columns of the latest build."""
+def raw_length(sentence: Sentence) -> int:
+    """A sentence's number of tokens."""
+    return sentence._raw_length()
 
-    def __init__(self, corpus: Corpus, row: int) -> None:
-        self.corpus, self.row = corpus, row
-        self._assigned: dict[str, Any] = {}
 
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-    def __getitem__(self, name: str) -> Any:
-        return self._assigned[name] if name in self._assigned else self.corpus.ids[name].value(self.row)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._assigned[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._assigned[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._assigned or name in self.corpus.ids
-
-    def __iter__(self) -> Iterator[str]:
-        return iter({**self.corpus.ids, **self._assigned})
-
-    def __len__(self) -> int:
-        return len({**self.corpus.ids, **self._assigned})
+def scratch_copy(sentence: Sentence) -> Sentence:
+    """A copy whose edits reach neither the sentence nor its corpus."""
+    scratch = object.__new__(type(sentence))
+    vars(scratch).update(vars(sentence), values=copy.deepcopy(sentence.values), fields={})
+    return scratch

@@ -1,19 +1,23 @@
-"""The base class of formats."""
+"""`Transform`, which binds fields to the slots of a sentence."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.vocab import vocab_from_state, vocab_state
 
-if TYPE_CHECKING:
-    from bucketdata.formats.sentence import Sentence
-
 Slot = RawField | Iterable[RawField | None] | None
 STATE_FORMAT = 1
+
+
+class _Numericalizable(Protocol):
+    def numericalize(self, fields: Iterable[RawField]) -> Any: ...
+
+
+AnySentence = TypeVar('AnySentence', bound=_Numericalizable)
 
 
 def fields_in(slot: Any) -> list[RawField]:
@@ -23,7 +27,7 @@ def fields_in(slot: Any) -> list[RawField]:
 
 
 class Transform:
-    """A format, with fields bound to its slots.
+    """Reads sentences, and has fields bound to their slots.
 
     A subclass lists its slots' names in `fields`, has an attribute for each that holds a field, a tuple of fields or
     `None`, says which are inputs (`src`) and targets (`tgt`), and implements `load`.
@@ -48,7 +52,7 @@ class Transform:
     def __iter__(self) -> Iterator[Any]:
         return (getattr(self, name) for name in self.fields)
 
-    def __call__(self, sentences: Iterable[Sentence]) -> list[Sentence]:
+    def __call__(self, sentences: Iterable[AnySentence]) -> list[AnySentence]:
         """Numericalise sentences one by one."""
         fields = self.flattened_fields
         return [sentence.numericalize(fields) for sentence in sentences]
@@ -66,9 +70,9 @@ class Transform:
     @property
     def flattened_fields(self) -> list[RawField]:
         """The active fields, in the order in which a batch unpacks. Targets are active in training mode only."""
-        return self._fields(self.training)
+        return active_fields(self, self.training)
 
-    def load(self, data: Any, **kwargs: Any) -> Iterable[Sentence]:
+    def load(self, data: Any, **kwargs: Any) -> Iterable[_Numericalizable]:
         """The sentences of `data`. Unknown keywords must be accepted."""
         raise NotImplementedError(f'{type(self).__name__} must define load(data, **kwargs), which yields sentences.')
 
@@ -90,20 +94,20 @@ class Transform:
         """The vocabularies, and what loading recorded (such as a tree's root label), as plain data."""
         vocabs: dict[str, Any] = {}
         owners: dict[int, str] = {}
-        for field in self._all_fields():
+        for field in all_fields(self):
             if hasattr(field, 'vocab'):
                 owner = owners.setdefault(id(field.vocab), field.name)
                 vocabs[field.name] = vocab_state(field.vocab) if owner == field.name else {'shared_with': owner}
         attributes = {
             name: value
-            for name, value in self._attributes().items()
+            for name, value in attributes_of(self).items()
             if type(value) in (str, int, float, bool) and not name.startswith('_') and name != 'cache_key'
         }
         return {'format': STATE_FORMAT, 'vocabs': vocabs, 'attributes': attributes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore `state_dict()` into a transform with fields of the same names."""
-        fields = {field.name: field for field in self._all_fields() if isinstance(field, Field)}
+        fields = {field.name: field for field in all_fields(self) if isinstance(field, Field)}
         try:
             if state['format'] != STATE_FORMAT:
                 raise StateError(
@@ -116,7 +120,7 @@ class Transform:
             attributes = dict(state['attributes'])
         except (KeyError, TypeError) as error:
             raise StateError(f'This is not what transform.state_dict() returns: {error!r}.') from error
-        active = [field for field in self._fields(training=True) if isinstance(field, Field)]
+        active = [field for field in active_fields(self, training=True) if isinstance(field, Field)]
         needed = {field.name for field in active if field.use_vocab and not hasattr(field, 'vocab')}
         if not needed <= vocabs.keys() <= fields.keys():
             raise StateError(
@@ -127,24 +131,30 @@ class Transform:
             fields[name].vocab = vocab
         vars(self).update(attributes)
 
-    def _fields(self, training: bool) -> list[RawField]:
-        inputs, targets = ({id(f) for slot in slots for f in fields_in(slot)} for slots in (self.src, self.tgt))
-        active = inputs | targets if training else inputs - targets
-        return [field for field in self._all_fields() if id(field) in active]
 
-    def _length_field(self) -> Field | None:
-        """The first input with ids or, without one, the first target."""
-        fields = [*self._fields(training=False), *self._fields(training=True)]
-        return next((field for field in fields if isinstance(field, Field)), None)
+def all_fields(transform: Transform) -> list[RawField]:
+    return [field for slot in transform for field in fields_in(slot)]
 
-    def _all_fields(self) -> list[RawField]:
-        return [field for slot in self for field in fields_in(slot)]
 
-    def _slots(self) -> dict[str, int]:
-        """Each field's name, and the position of its slot."""
-        slots = enumerate(map(self.__getattribute__, self.fields))
-        return {field.name: position for position, slot in slots if slot is not None for field in fields_in(slot)}
+def active_fields(transform: Transform, training: bool) -> list[RawField]:
+    inputs, targets = ({id(f) for slot in slots for f in fields_in(slot)} for slots in (transform.src, transform.tgt))
+    active = inputs | targets if training else inputs - targets
+    return [field for field in all_fields(transform) if id(field) in active]
 
-    def _attributes(self) -> dict[str, Any]:
-        """What this instance holds besides its slots and its mode."""
-        return {name: value for name, value in vars(self).items() if name not in (*self.fields, 'fields', 'training')}
+
+def length_field(transform: Transform) -> Field | None:
+    """The field that gives a sentence its length: the first input with ids or, without one, the first target."""
+    fields = [*active_fields(transform, training=False), *active_fields(transform, training=True)]
+    return next((field for field in fields if isinstance(field, Field)), None)
+
+
+def slots_of(transform: Transform) -> dict[str, int]:
+    """Each field's name, and the position of its slot."""
+    slots = enumerate(map(transform.__getattribute__, transform.fields))
+    return {field.name: position for position, slot in slots if slot is not None for field in fields_in(slot)}
+
+
+def attributes_of(transform: Transform) -> dict[str, Any]:
+    """What a transform holds besides its slots and its mode."""
+    others = (*transform.fields, 'fields', 'training')
+    return {name: value for name, value in vars(transform).items() if name not in others}

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from bucketdata.checks import import_extra
-from bucketdata.formats import constituents, tree_reader
-from bucketdata.formats.columnar import ColumnarTransform, token_rows
+from bucketdata.formats import brackets, constituents
+from bucketdata.formats.brackets import NOT_WORDS, USUAL_TRACES, BracketsFormat, escape, to_brackets
+from bucketdata.formats.chunk_transform import ChunkTransform, are_files, token_rows
 from bucketdata.formats.constituents import JOIN, MARK, Node, assemble, binary_spans, convert, is_tag, tags_of
-from bucketdata.formats.reader import Reader
-from bucketdata.formats.sources import Piece, Source
+from bucketdata.formats.source import Source
 from bucketdata.formats.transform import Slot
-from bucketdata.formats.tree_reader import NOT_WORDS, USUAL_TRACES, TreeReader, escape, to_brackets
 
 
-class Tree(ColumnarTransform):
+class Tree(ChunkTransform):
     """Penn-style brackets. `TREE` gives `nltk.Tree` objects, which need the `trees` extra.
 
     `CHART` is [n + 1, n + 1], with the label of each span of the binarized tree. `root` is the root label of the
@@ -28,11 +26,12 @@ class Tree(ColumnarTransform):
     `strip_function_tags=True`; and `unescape=True` to read `-LRB-` and `-RRB-` in words as brackets.
     """
 
+    _format, _hidden_in_eval = BracketsFormat(), ('CHART',)
     fields = ['WORD', 'POS', 'TREE', 'CHART']
     root = ''
 
-    escape = staticmethod(tree_reader.escape)
-    unescape = staticmethod(tree_reader.unescape)
+    escape = staticmethod(brackets.escape)
+    unescape = staticmethod(brackets.unescape)
     factorize = staticmethod(constituents.factorize)
 
     def __init__(self, WORD: Slot = None, POS: Slot = None, TREE: Slot = None, CHART: Slot = None) -> None:
@@ -46,6 +45,10 @@ class Tree(ColumnarTransform):
     @property
     def tgt(self) -> tuple[Any, ...]:
         return (self.CHART,)
+
+    @property
+    def _keys(self) -> Sequence[str]:  # type: ignore[override]
+        return type(self).fields
 
     @staticmethod
     def totree(tokens: Sequence[str | Sequence[str]], root: str = '') -> Any:
@@ -94,26 +97,18 @@ class Tree(ColumnarTransform):
         unescape: bool = False,
         **unrelated: Any,
     ) -> Source:
-        reader = TreeReader(
+        pattern = re.compile(traces).pattern if isinstance(traces, str) else USUAL_TRACES if traces else None
+        format = BracketsFormat(
             keep_empty=bool(keep_empty),
-            traces=re.compile(traces).pattern if isinstance(traces, str) else USUAL_TRACES if traces else None,
+            traces=pattern if are_files(data) else None,  # A user's own "0" or "*" is a word.
             strip_function_tags=bool(strip_function_tags),
             unescape=bool(unescape),
+            records_root=are_files(data),
         )
-        return self._open(data, reader, encoding, on_error)
-
-    def _memory_pieces(self, data: Any, reader: Reader) -> Iterator[Piece]:
-        assert isinstance(reader, TreeReader)
-        # A user's own "0" or "*" is a word.
-        return super()._memory_pieces(
-            [data] if _is_tree(data) else data, replace(reader, traces=None, records_root=False)
-        )
+        return self._open([data] if _is_tree(data) else data, format, encoding, on_error)
 
     def _spell(self, instance: Any) -> str:
         return to_brackets(instance if _is_tree(instance) else _flat_tree(instance, self.root)) + '\n'
-
-    def _hides(self, slot: int) -> bool:
-        return not self.training and self.fields[slot] == 'CHART'
 
 
 def _is_tree(value: Any) -> bool:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from bucketdata.checks import never_stopping
-from bucketdata.columns.arrays import Array
-from bucketdata.errors import StateError
-from bucketdata.fields.by_sentence import numericalize
+from bucketdata.arrays.ragged import Array
+from bucketdata.checks import never_stopping, overrides, reraise_from_property
+from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField
-from bucketdata.fields.hooks import overrides
-from bucketdata.formats.sentence import RowIds, Sentence
-from bucketdata.formats.transform import Transform
-from bucketdata.loading.table import Selection, Table
-from bucketdata.loading.tensors import default_device, map_tensors, move, widen
-from bucketdata.sampling.passes import Step
+from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.transform import Transform, all_fields
+from bucketdata.loading.build import Selection
+from bucketdata.loading.device import default_device, map_tensors, move, widen
 
 Widen = Callable[[Array, np.dtype[Any]], torch.Tensor]
 _INT64 = np.dtype(np.int64)
@@ -37,15 +35,14 @@ class Batch:
 
     fields: dict[str, Any]
     step_tokens: int | None
-    _rows: Selection | list[Sentence]
-    _lens: torch.Tensor | None
-    _width: int
+    _selection: Selection
     _composed: dict[str, RawField]
+    # Once composed, the lengths on the batch's device.
+    _lens: torch.Tensor | None
 
     def __init__(self, sentences: Iterable[Sentence]) -> None:
-        rows = sentences if isinstance(sentences, Selection) else list(sentences)
-        tokens = rows.step.tokens if isinstance(rows, Selection) else None
-        vars(self).update(_rows=rows, _lens=None, _width=0, _composed={}, fields={}, step_tokens=tokens)
+        selection = sentences if isinstance(sentences, Selection) else Selection.of(list(sentences))
+        vars(self).update(_selection=selection, _lens=None, _composed={}, fields={}, step_tokens=selection.step.tokens)
 
     def __repr__(self) -> str:
         shapes = (
@@ -56,7 +53,7 @@ class Batch:
         return f'Batch({", ".join([f"{len(self)} sentences", *shapes, *device])})'
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._selection)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.fields.values())
@@ -65,13 +62,13 @@ class Batch:
         return list(self.fields.values())[position]
 
     def __getattr__(self, name: str) -> list[Any]:
+        reraise_from_property(self, name)
         if not name.startswith('_'):
-            rows = self._rows
-            if isinstance(rows, Selection) and rows.table.has(name):
-                return rows.table.values(name, rows.indices)
-            if name in self._composed or (rows and name in rows[0].fields):
-                return self._values(self._composed.get(name) or RawField(name))
-            if rows and hasattr(rows[0], name) and name not in _SENTENCE_INTERFACE:
+            first = self._selection[0] if len(self) else None
+            if name in self._composed or (first is not None and name in first.fields):
+                return self._selection.rows([self._composed.get(name) or RawField(name)]).values(name)
+            is_known = hasattr(type(first), name) or hasattr(first, name)
+            if first is not None and is_known and name not in _SENTENCE_INTERFACE:
                 return [getattr(sentence, name) for sentence in self.sentences]
         raise AttributeError(f'The batch has no field or sentence attribute {name!r}. Its fields are {self.names}.')
 
@@ -88,29 +85,18 @@ class Batch:
             setattr(sentence, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        state, rows = dict(vars(self)), self._rows
-        if isinstance(rows, Selection) and torch.utils.data.get_worker_info() is not None:
-            # The sentences stay behind: predictions must land on the main process's own.
-            step = Step(rows.indices.tolist())
-            vars(step).update(vars(rows.step))
-            state.update(_rows=(rows.table.lineage, step), _composed=list(self._composed))
-        elif isinstance(rows, Selection):
-            state.update(_rows=self.sentences, _known_indices=self.indices)
-        return state
+        # A worker sends the fields' names only, since fields hold whole vocabularies.
+        return {**vars(self), '_composed': list(self._composed)} if self._selection.stays_behind() else vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(state['_rows'], tuple):
-            table = Table.find(state['_rows'][0])
-            if table is None:
-                raise StateError('A batch from a worker arrived after its dataset was dropped. Keep the loader alive.')
-            self._rows = Selection(table, state['_rows'][1])
-            self._composed = {f.name: f for f in table.transform._all_fields() if f.name in state['_composed']}
+        if isinstance(state['_composed'], list):
+            self._composed = {field.name: field for field in _named_fields(self._selection, state['_composed'])}
 
     @property
     def sentences(self) -> list[Sentence]:
         """In memory, these are the dataset's own objects."""
-        return self._rows.sentences if isinstance(self._rows, Selection) else self._rows
+        return self._selection.sentences
 
     @property
     def names(self) -> list[str]:
@@ -120,35 +106,27 @@ class Batch:
     @property
     def indices(self) -> torch.Tensor:
         """The sentences' positions in their dataset, on the CPU."""
-        if isinstance(self._rows, Selection):
-            return torch.from_numpy(self._rows.indices.copy())
-        if '_known_indices' in vars(self):
-            return torch.as_tensor(vars(self)['_known_indices']).clone()
-        return torch.tensor(
-            [_position(sentence, number) for number, sentence in enumerate(self._rows)], dtype=torch.long
-        )
+        return torch.from_numpy(self._selection.indices.copy())
 
     @property
     def corpora(self) -> list[str] | None:
         """Each row's corpus, in a batch of a `Mixture`."""
-        return self._rows.table.corpora(self._rows.indices) if isinstance(self._rows, Selection) else None
+        return self._selection.build.corpora(self._selection.positions)
 
     @property
     def lens(self) -> torch.Tensor:
         """[B] lengths with `bos` and `eos`. A new tensor at every access."""
-        return torch.from_numpy(self._host_lens().astype(np.int64)) if self._lens is None else self._lens.clone()
+        return widen(self._selection.lens, _INT64) if self._lens is None else self._lens.clone()
 
     @property
     def mask(self) -> torch.Tensor:
         """[B, L], true for tokens. A new tensor at every access, so it may be edited."""
         lens = self.lens
-        width = int(self._host_lens().max(initial=0)) if self._lens is None else self._width
-        return torch.arange(width, device=lens.device) < lens[:, None]
+        return torch.arange(sum(padding_of(self._selection)), device=lens.device) < lens[:, None]
 
     def compose(self, transform: Transform) -> Batch:
         """Compose the transform's active fields, on the current CUDA device if there is one."""
-        self._compose(transform.flattened_fields)
-        vars(self).update(vars(self.to(default_device())))
+        vars(self).update(vars(compose_fields(self, transform.flattened_fields).to(default_device())))
         return self
 
     def flatten(self, name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -162,106 +140,109 @@ class Batch:
         assert pieces is not None
         places = torch.arange(pieces.shape[2], device=pieces.device)
         counts = (pieces.ne(field.pad_index) * (places + 1)).amax(2)
-        if pieces.shape[1] == self._width:
+        if pieces.shape[1] == sum(padding_of(self._selection)):
             # A word may be spelled like the pad token.
             counts = counts.maximum(self.mask.long())
         totals = counts.sum(1)
-        multiple = self._rows.table.multiple if isinstance(self._rows, Selection) else 1
+        multiple = self._selection.build.multiple
         attended = torch.arange(-(-int(totals.max()) // multiple) * multiple, device=pieces.device) < totals[:, None]
-        ids = pieces.new_full(attended.shape, field.pad_index).masked_scatter(
-            attended, pieces[places < counts[..., None]]
-        )
+        ids = pieces.new_full(attended.shape, field.pad_index)
+        ids.masked_scatter_(attended, pieces[places < counts[..., None]])
         return ids, attended.long(), (counts.cumsum(1) - counts) * (counts > 0)
 
-    def shrink(self, batch_size: int | None = None) -> Batch:
-        """An uncomposed batch of that many of these sentences, half by default, chosen at random."""
+    def shrink(self, batch_size: int | None = None, *, generator: torch.Generator | None = None) -> Batch:
+        """An uncomposed batch of that many of these sentences, half by default, drawn by `generator` or torch's own."""
         size = len(self) // 2 if batch_size is None else batch_size
         if size <= 0:
             raise RuntimeError('The batch cannot shrink to no sentences. If one is too much, lower max_len.')
-        chosen = np.random.default_rng().permutation(len(self))[:size]
-        sentences = [self.sentences[position] for position in chosen]
-        if not isinstance(self._rows, Selection):
-            return Batch(sentences)
-        selection = Selection(self._rows.table, self._rows.indices[chosen])
-        selection.sentences = sentences
-        return Batch(selection)
+        order = torch.randperm(len(self), generator=generator, device='cpu' if generator is None else generator.device)
+        return Batch(self._selection.take(order[:size].numpy(force=True)))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         """A batch of the same sentences with its tensors on `device`."""
-        moved: Batch = move(self, device, non_blocking)
-        return moved
+        return self._with(*move((self.fields, self._lens), device, non_blocking))
 
     def pin_memory(self) -> Batch:
         """A batch of the same sentences in pinned memory. Without CUDA, nothing is pinned."""
-        pin = torch.cuda.is_available()
-        return self._map_tensors(lambda tensor: tensor.pin_memory() if pin and tensor.is_cpu else tensor, lambda x: x)
+        can_pin = torch.cuda.is_available()
 
-    @never_stopping
-    def _compose(self, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
-        rows, lens = self._rows, self._host_lens()
-        longest, extra, padded = int(lens.max(initial=0)), 0, {}
-        if isinstance(rows, Selection):
-            rows.table.prepare(fields)
-            extra = -longest % rows.table.multiple
-            padded = rows.table.padded([f.name for f in fields if not overrides(f, 'compose')], rows.indices, extra)
-        composed = {
-            field.name: widen(*padded[field.name]) if field.name in padded else field.compose(self._values(field))
-            for field in fields
-        }
-        vars(self).update(
-            fields=composed, _composed={f.name: f for f in fields}, _lens=widen(lens, _INT64), _width=longest + extra
-        )
-        return self
+        def pinned(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.pin_memory() if can_pin and tensor.is_cpu else tensor
 
-    def _host_lens(self) -> Array:
-        if isinstance(self._rows, Selection):
-            return self._rows.table.lens.take(self._rows.indices)
-        return np.array([len(sentence) for sentence in self._rows], np.int64)
+        return self._with(*map_tensors((self.fields, self._lens), pinned, lambda other: other))
 
-    def _values(self, field: RawField) -> list[Any]:
-        if isinstance(self._rows, Selection):
-            return self._rows.table.values(field.name, self._rows.indices)
-        name = field.name
-        return [s.fields[name] if name in s.fields else numericalize(field, getattr(s, name)) for s in self._rows]
-
-    def _is_text(self, name: str) -> bool:
-        """Lists of raw cells hold no tensors, and are too long to search for one."""
-        return is_plain_text(self._composed.get(name))
-
-    def _movable(self) -> list[Any]:
-        return [self._lens, *(value for name, value in self.fields.items() if not self._is_text(name))]
-
-    def _map_tensors(self, on_tensor: Callable[[torch.Tensor], Any], on_object: Callable[[Any], Any]) -> Batch:
+    def _with(self, fields: dict[str, Any], lens: torch.Tensor | None) -> Batch:
         twin = object.__new__(type(self))
-        fields = {
-            name: value if self._is_text(name) else map_tensors(value, on_tensor, on_object)
-            for name, value in self.fields.items()
-        }
-        vars(twin).update(vars(self), fields=fields, _lens=None if self._lens is None else on_tensor(self._lens))
+        vars(twin).update(vars(self), fields=fields, _lens=lens)
         return twin
-
-
-def is_plain_text(field: RawField | None) -> bool:
-    return type(field) is RawField and field.fn is None and not overrides(field, 'preprocess', 'transform', 'compose')
-
-
-def _position(sentence: Sentence, fallback: int) -> int:
-    if isinstance(sentence.fields, RowIds):
-        return sentence.fields.corpus.position(sentence.fields.row)
-    return fallback if sentence.index is None else sentence.index
-
-
-def fields_for(selection: Selection) -> list[RawField]:
-    """The fields that the loader settled on when the pass began, or else those that are active now."""
-    transform, names = selection.table.transform, selection.step.names
-    if names is None:
-        return transform.flattened_fields
-    by_name = {field.name: field for field in transform._all_fields()}
-    return [by_name[name] for name in names]
 
 
 def collate_fn(sentences: Sequence[Sentence]) -> Batch:
     """A finished `Batch` on the CPU. With this, a `Dataset` and its sampler work in a stock torch `DataLoader`."""
-    if isinstance(sentences, Selection):
-        return Batch(sentences)._compose(fields_for(sentences))
-    return Batch(sentences)._compose(sentences[0].transform.flattened_fields if len(sentences) else [])
+    batch = Batch(sentences)
+    selection = batch._selection
+    # The loader may have settled the fields when its pass began.
+    if selection.step.names is not None:
+        return compose_fields(batch, _named_fields(selection, selection.step.names))
+    return compose_fields(batch, _transform_of(selection).flattened_fields if len(batch) else [])
+
+
+def selection_of(batch: Batch) -> Selection:
+    return batch._selection
+
+
+def composed_fields(batch: Batch) -> list[RawField] | None:
+    """`None` for a batch that is not composed."""
+    return None if batch._lens is None else list(batch._composed.values())
+
+
+def padding_of(selection: Selection) -> tuple[int, int]:
+    """The longest length, and the extra padding that `pad_to_multiple_of` adds to it."""
+    longest = int(selection.lens.max(initial=0))
+    return longest, -longest % selection.build.multiple
+
+
+@never_stopping
+def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
+    selection = batch._selection
+    rows, extra = selection.rows(fields), padding_of(selection)[1]
+    padded = rows.padded([field.name for field in fields if not overrides(field, 'compose')], extra)
+    composed = {
+        f.name: widen(*padded[f.name]) if f.name in padded else compose_values(f, rows.values(f.name), extra)
+        for f in fields
+    }
+    vars(batch).update(fields=composed, _composed={f.name: f for f in fields}, _lens=widen(selection.lens, _INT64))
+    return batch
+
+
+def compose_values(field: RawField, values: list[Any], extra: int) -> Any:
+    """`field.compose(values)` and, where that is a padded tensor, with `extra` more of its own padding."""
+    composed = field.compose(values)
+    if not extra or not isinstance(composed, torch.Tensor) or composed.dim() < 2:
+        return composed
+    # Only `compose` knows what it pads with and on which side, so it is given one more row that is longer.
+    # One that takes rows of a fixed width may refuse that row, and has no padding to extend.
+    with suppress(Exception):
+        longer = field.compose([*values, _lengthened(max(values, key=len), extra, isinstance(field, ChartField))])
+        if longer.shape[:2] == (len(values) + 1, composed.shape[1] + extra):
+            return longer[:-1]
+    return composed
+
+
+def _lengthened(value: Any, extra: int, on_both_axes: bool) -> Any:
+    """A value whose last entry is repeated `extra` times."""
+    if not isinstance(value, torch.Tensor):
+        return [*value, *[value[-1]] * extra]
+    for axis in (0, 1) if on_both_axes else (0,):
+        value = value.index_select(axis, torch.arange(value.shape[axis] + extra).clamp(max=value.shape[axis] - 1))
+    return value
+
+
+def _transform_of(selection: Selection) -> Transform:
+    transform = None if selection.home is None else selection.home.transform
+    return selection[0].transform if transform is None else transform
+
+
+def _named_fields(selection: Selection, names: Iterable[str]) -> list[RawField]:
+    by_name = {field.name: field for field in all_fields(_transform_of(selection))}
+    return [by_name[name] for name in names if name in by_name]

@@ -2,29 +2,67 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import weakref
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from bucketdata.checks import whole_number
+from bucketdata.checks import overrides, whole_number
 from bucketdata.errors import StateError
-from bucketdata.fields.field import Field, RawField
-from bucketdata.fields.hooks import overrides
+from bucketdata.fields.field import RawField
 from bucketdata.formats.transform import Transform
-from bucketdata.loading.batch import Batch, collate_fn, is_plain_text
-from bucketdata.loading.prefetch import ensure_composed, pass_epoch_on, prefetched, release
-from bucketdata.loading.table import Table
-from bucketdata.loading.tensors import default_device
-from bucketdata.loading.transfer import Transfer, Transfers
-from bucketdata.sampling.passes import Step
-from bucketdata.sampling.sampler import Sampler
+from bucketdata.loading.batch import Batch, collate_fn, compose_fields, composed_fields
+from bucketdata.loading.build import Build
+from bucketdata.loading.device import Transfer, Transfers, default_device
+from bucketdata.loading.prefetch import prefetched, release
+from bucketdata.sampling.planner import Planner, Step
+from bucketdata.sampling.sampler import Pass, Sampler, costliest_step, read_state
 
 _WORKER_OPTIONS = 'num_workers collate_fn timeout worker_init_fn multiprocessing_context generator prefetch_factor'
+
+
+class BuildSampler(Sampler):
+    """The sampler of a build. A pipeline limits it to some fields, and to the states of one epoch."""
+
+    def __init__(self, build: Build, planner: Planner, **options: Any) -> None:
+        super().__init__(planner, **options)
+        self._build = build
+        self._only: Collection[str] | None = None
+        self._only_epoch: int | None = None
+
+    def __iter__(self) -> Iterator[list[int]]:
+        assert self._build.transform is not None
+        fields = self.prepared(self._build.transform.flattened_fields)
+        with closing(cast(Generator[Step, None, None], super().__iter__())) as steps:
+            yield from (_named(step, fields) for step in steps)
+
+    def prepared(self, fields: list[RawField]) -> list[RawField]:
+        """Those of the fields that a pass composes, numericalised."""
+        fields = [field for field in fields if self._only is None or field.name in self._only]
+        self._build.prepare(fields)
+        return fields
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._only_epoch is not None:
+            cursor, is_spent = read_state(self, state)
+            if self._only_epoch not in (cursor.epoch, cursor.epoch + is_spent):
+                raise StateError(
+                    f'The state goes on in epoch {cursor.epoch + is_spent}, and this loader is for epoch '
+                    f"{self._only_epoch}. Open the pipeline with epoch=state['epoch']."
+                )
+        super().load_state_dict(state)
+
+    def for_epoch(self, epoch: int, only: Collection[str] | None) -> BuildSampler:
+        """A copy for one epoch of a pipeline."""
+        sampler = copy.copy(self)
+        sampler._only, sampler._only_epoch = only, epoch
+        sampler.set_epoch(epoch)
+        return sampler
 
 
 class _Feed:
@@ -58,7 +96,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         kwargs['pin_memory'] = kwargs.get('pin_memory', True) and torch.cuda.is_available()
         super().__init__(**kwargs)
         self.transform, self.device, self.prefetch = transform, device, whole_number('prefetch', prefetch, 0)
-        self._only: Collection[str] | None = None
         self._transfers = Transfers()
         self._workers: torch.utils.data.DataLoader[Any] | None = None
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
@@ -76,7 +113,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing that of a state just loaded keeps its position."""
-        pass_epoch_on(epoch, self.batch_sampler, self.sampler)
+        set_first_epoch(epoch, self.batch_sampler, self.sampler)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over so far: small, plain data that is the same on every rank."""
@@ -92,7 +129,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         Train on it first, and running out of memory happens in the first minute. The position does not move.
         """
         fields, transfer = self._begin()
-        step = _named(self._own_sampler('costliest_batch')._costliest(quadratic), fields)
+        step = _named(costliest_step(self._own_sampler('costliest_batch'), quadratic), fields)
         batch: Batch = transfer.receive(*transfer.send(partial(self._fetch, fields, transfer, step)))
         return batch
 
@@ -110,46 +147,36 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self.batch_sampler
 
     def _begin(self) -> tuple[list[RawField], Transfer]:
-        table = getattr(self.dataset, '_table', self.dataset)
-        fields = active_fields(self.transform, table if isinstance(table, Table) else None, self._only)
+        """The fields of a pass that begins now, numericalised before any worker is forked, and its transfer."""
+        fields, sampler = self.transform.flattened_fields, self.batch_sampler
+        if isinstance(sampler, BuildSampler):
+            fields = sampler.prepared(fields)
+        if isinstance(self.dataset, Build):
+            self.dataset.prepare(fields)
         return fields, self._transfers.to(default_device(self.device), self.pin_memory)
 
     def _one_pass(self) -> Generator[Batch, None, None]:
         fields, transfer = self._begin()
         sampler: Any = self.batch_sampler
-        run = sampler._begin() if getattr(type(sampler), '__iter__', None) is Sampler.__iter__ else None
-        source: Iterator[Any]
-        prepare = partial(ensure_composed, fields, transfer)
-        if sampler is None or isinstance(self.dataset, torch.utils.data.IterableDataset):
-            source = super().__iter__()
-        else:
-            source = (_named(step, fields) for step in (run.steps() if run else sampler))
-            if self.num_workers:
-                source = self._through_workers(source)
+        with ExitStack() as stack:
+            is_ours = isinstance(sampler, Sampler) and not overrides(sampler, '__iter__')
+            run = stack.enter_context(Pass(sampler)) if is_ours else None
+            source: Iterator[Any]
+            prepare = partial(ensure_composed, fields, transfer)
+            if sampler is None or isinstance(self.dataset, torch.utils.data.IterableDataset):
+                source = super().__iter__()
             else:
-                prepare = partial(self._fetch, fields, transfer)
-        any_thread = run is not None and self._runs_no_hooks(fields)
-        try:
-            with closing(prefetched(source, prepare, self.prefetch, transfer, any_thread)) as batches:
-                for batch in batches:
-                    if run:
-                        tokens = sampler._advance(run)
-                        if isinstance(batch, Batch):
-                            batch.step_tokens = tokens
-                    yield batch
-            if run:
-                run.finish()
-        finally:
-            if run:
-                run.open = False
-            release(source)
-
-    def _runs_no_hooks(self, fields: list[RawField]) -> bool:
-        """A user's code always runs on the same thread, whatever the timing."""
-        plain = all(
-            (isinstance(field, Field) and not overrides(field, 'compose')) or is_plain_text(field) for field in fields
-        )
-        return plain and isinstance(self.dataset, Table) and self.collate_fn is collate_fn and not self.num_workers
+                source = (_named(step, fields) for step in (run.steps() if run else sampler))
+                if self.num_workers:
+                    source = self._through_workers(source)
+                else:
+                    prepare = partial(self._fetch, fields, transfer)
+            stack.callback(release, source)
+            for batch in stack.enter_context(closing(prefetched(source, prepare, self.prefetch, transfer))):
+                tokens = run.advance() if run else None
+                if run and isinstance(batch, Batch):
+                    batch.step_tokens = tokens
+                yield batch
 
     def _through_workers(self, steps: Iterator[Step]) -> Iterator[Any]:
         # Persistent workers serve one pass at a time, so a pass inside another gets workers of its own.
@@ -169,16 +196,24 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         dataset: Any = self.dataset
         rows = dataset.__getitems__(step) if hasattr(dataset, '__getitems__') else [dataset[i] for i in step]
         if self.collate_fn is collate_fn:
-            return Batch(rows)._compose(fields, transfer.widen)
+            return compose_fields(Batch(rows), fields, transfer.widen)
         return ensure_composed(fields, transfer, self.collate_fn(rows))
 
 
-def active_fields(transform: Transform, table: Table | None, only: Collection[str] | None) -> list[RawField]:
-    """The fields of a pass that begins now, numericalised."""
-    fields = [field for field in transform.flattened_fields if only is None or field.name in only]
-    if table is not None:
-        table.prepare(fields)
-    return fields
+def ensure_composed(fields: Sequence[RawField], transfer: Transfer, item: Any) -> Any:
+    if isinstance(item, Batch):
+        composed = composed_fields(item)
+        if composed is None or [field.name for field in composed] != [field.name for field in fields]:
+            return compose_fields(item, fields, transfer.widen)
+    return item
+
+
+def set_first_epoch(epoch: int, *owners: Any) -> None:
+    """Call the first `set_epoch` that there is."""
+    for owner in owners:
+        if hasattr(owner, 'set_epoch'):
+            owner.set_epoch(epoch)
+            return
 
 
 def _named(indices: Iterable[int], fields: list[RawField]) -> Step:

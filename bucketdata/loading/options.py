@@ -1,27 +1,27 @@
-"""The arguments of `build()`, checked once, and the loader that they describe."""
+"""The arguments of `build()`, checked once, and what a `Dataset` and a `Mixture` do with them alike."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from bucketdata.arrays.ragged import Array
 from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array
-from bucketdata.corpora.field_keys import vocab_digest
-from bucketdata.loading.loader import DataLoader, active_fields
-from bucketdata.loading.table import Table
-from bucketdata.loading.tensors import default_device
+from bucketdata.corpus.keys import vocab_digest
+from bucketdata.fields.field import Countable
+from bucketdata.formats.transform import Transform
+from bucketdata.loading.build import Build
+from bucketdata.loading.device import default_device
+from bucketdata.loading.loader import BuildSampler, DataLoader
 from bucketdata.ranks import group_size, require_agreement, resolve_rank
-from bucketdata.sampling.kmeans import bucket_by_size
-from bucketdata.sampling.planner import Planner
-from bucketdata.sampling.sampler import Sampler
-from bucketdata.sampling.settings import PlanSettings
+from bucketdata.sampling.budget import Budget
+from bucketdata.sampling.sampler import describe_plans
 
-_PLANNING = ('shuffle', 'even', 'seed', 'strict', 'max_sentences', 'quadratic_length', 'pad_to_multiple_of')
+_BUDGET = ('batch_size', 'strict', 'max_sentences', 'quadratic_length', 'pad_to_multiple_of')
+_PLANNING = (*_BUDGET, 'shuffle', 'even', 'seed', 'distributed', 'rank', 'world_size')
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class BuildOptions:
     persistent_workers: bool = False
 
     def __post_init__(self) -> None:
-        PlanSettings(self.batch_size, **{name: getattr(self, name) for name in _PLANNING})
-        for name, minimum in (('n_buckets', 1), ('n_workers', 0), ('chunk_size', 1), ('prefetch', 0)):
+        Budget(*(getattr(self, name) for name in _BUDGET))
+        for name, minimum in (('n_buckets', 1), ('n_workers', 0), ('chunk_size', 1), ('prefetch', 0), ('seed', 0)):
             vars(self)[name] = whole_number(name, getattr(self, name), minimum)
         if self.prefetch_factor is not None:
             whole_number('prefetch_factor', self.prefetch_factor)
@@ -70,37 +70,62 @@ class BuildOptions:
         rank, world_size = resolve_rank(self.distributed, self.rank, self.world_size)
         return replace(self, rank=rank, world_size=world_size)
 
-    def buckets(self, table: Table, kept: Array | None = None) -> dict[float, Array]:
-        """The buckets of a table's sentences, or of the `kept` ones."""
-        if kept is None:
-            return bucket_by_size(table.sizes, self.n_buckets)
-        return {mean: kept[members] for mean, members in bucket_by_size(table.sizes[kept], self.n_buckets).items()}
+    def make_sampler(self, build: Build, chosen: Array | None = None, n_steps: int | None = None) -> BuildSampler:
+        planner = build.planner(self.n_buckets, chosen, n_steps)
+        return BuildSampler(build, planner, **{name: getattr(self, name) for name in _PLANNING})
 
-    def make_sampler(self, planner: Planner) -> Sampler:
-        names = ('batch_size', 'distributed', 'rank', 'world_size', *_PLANNING)
-        return Sampler(planner, **{name: getattr(self, name) for name in names})
-
-    def make_loader(
-        self, table: Table, sampler: Sampler, only: Collection[str] | None = None, **kwargs: Any
-    ) -> DataLoader:
-        sampler._active_fields = partial(active_fields, table.transform, table, only)
-        loader = DataLoader(
-            table.transform,
+    def make_loader(self, transform: Transform, dataset: Any, sampler: BuildSampler, collate: Any = None) -> DataLoader:
+        return DataLoader(
+            transform,
+            dataset=dataset,
             batch_sampler=sampler,
+            collate_fn=collate,
             num_workers=self.n_workers,
             pin_memory=self.pin_memory,
-            generator=torch.Generator().manual_seed(sampler._settings.seed),
+            generator=torch.Generator().manual_seed(self.seed),
             prefetch_factor=self.prefetch_factor,
             persistent_workers=self.persistent_workers,
             device=self.device,
             prefetch=self.prefetch,
-            **{'dataset': table, **kwargs},
         )
-        loader._only = only
-        return loader
 
-    def compare_ranks(self, table: Table, sampler: Sampler) -> None:
-        """Ranks whose plans differ would hang in some later collective, and ones whose ids differ would learn noise."""
+    def compare_ranks(self, transform: Transform, sampler: Any) -> None:
+        """Raise unless all ranks agree. Other plans would hang in a later collective, and other ids teach noise."""
         if self.distributed and group_size() > 1:
-            vocabs = {f'vocabulary of {f.name}': vocab_digest(f) for f in table.transform.flattened_fields}
-            require_agreement({**sampler._planner.data, **asdict(sampler._settings), **vocabs})
+            vocabs = {f'vocabulary of {field.name}': vocab_digest(field) for field in transform.flattened_fields}
+            require_agreement({**describe_plans(sampler), **vocabs})
+
+
+class Buildable(Countable):
+    """Data that `build()` turns into a `loader`."""
+
+    transform: Transform
+    _built: tuple[Build, BuildOptions] | None = None
+
+    @cached_property
+    def loader(self) -> DataLoader:
+        """The loader of the latest `build`."""
+        build, options = self._latest('loader')
+        return options.make_loader(self.transform, self._served(build), options.make_sampler(build))
+
+    def _make_build(self, options: BuildOptions) -> Build:
+        raise NotImplementedError
+
+    def _served(self, build: Build) -> Any:
+        """The loader's torch dataset."""
+        return build
+
+    def _latest(self, wanted: str) -> tuple[Build, BuildOptions]:
+        if self._built is None:
+            raise AttributeError(f'A {type(self).__name__} has no {wanted} before build() is called.')
+        return self._built
+
+    def _rebuild(self, options: BuildOptions) -> None:
+        self._built = self._make_build(options), options
+        vars(self).pop('loader', None)
+        options.compare_ranks(self.transform, self.loader.batch_sampler)
+
+
+def make_build(data: Buildable, options: BuildOptions) -> Build:
+    """A build of the data as it is now, which leaves its own `loader` alone."""
+    return data._make_build(options)

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from bucketdata.checks import whole_number
-from bucketdata.loading.batch import Batch
-from bucketdata.loading.prefetch import PrefetchDataLoader, release
-from bucketdata.loading.tensors import default_device, move
-from bucketdata.sampling.sampler import Sampler
+from bucketdata.loading.batch import Batch, padding_of, selection_of
+from bucketdata.loading.device import default_device, move
+from bucketdata.loading.prefetch import release
+from bucketdata.loading.wrappers import PrefetchDataLoader
+from bucketdata.sampling.sampler import Sampler, keeping_position
 
 # Data holds training back once it takes this share of a step.
 _BOTTLENECK = 0.1
@@ -67,7 +68,7 @@ def profile_dataloader(
     """
     num_batches, target = whole_number('num_batches', num_batches), default_device(device)
     samples: list[list[float]] = []
-    with undisturbed(loader):
+    with _keeping_next_pass(loader):
         clock = time.perf_counter()
         source = iter(loader)
         try:
@@ -78,8 +79,7 @@ def profile_dataloader(
                 if step is not None:
                     step(batch)
                 marks.append(_synchronized(target))
-                size = [batch._host_lens().sum(), len(batch) * batch._width] if isinstance(batch, Batch) else [0, 0]
-                samples.append([marks[1] - marks[0], marks[2] - marks[1], marks[3] - marks[2], *map(float, size)])
+                samples.append([marks[1] - marks[0], marks[2] - marks[1], marks[3] - marks[2], *_size(batch)])
                 clock = time.perf_counter()
         finally:
             if source is not loader:
@@ -107,7 +107,7 @@ def profile_dataloader(
 
 
 @contextmanager
-def undisturbed(loader: Any) -> Iterator[None]:
+def _keeping_next_pass(loader: Any) -> Iterator[None]:
     """Put back whatever decides a loader's next pass."""
     while isinstance(loader, PrefetchDataLoader):
         loader = loader.loader
@@ -118,8 +118,15 @@ def undisturbed(loader: Any) -> Iterator[None]:
             if isinstance(generator := getattr(owner, 'generator', None), torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())
         if isinstance(sampler, Sampler):
-            stack.enter_context(sampler._undisturbed())
+            stack.enter_context(keeping_position(sampler))
         yield
+
+
+def _size(batch: Any) -> tuple[int, int]:
+    """The tokens, without and with padding, where they are known."""
+    if not isinstance(batch, Batch):
+        return 0, 0
+    return int(selection_of(batch).lens.sum()), len(batch) * sum(padding_of(selection_of(batch)))
 
 
 def _synchronized(device: torch.device) -> float:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from bucketdata.cache.workers import usable_cpus
 from bucketdata.checks import whole_number
+from bucketdata.loading.options import Buildable
 from bucketdata.loading.profiling import profile_dataloader
+from bucketdata.parallel import usable_cpus
 from bucketdata.sampling.sampler import Sampler
 
 # More workers must be this much faster to be worth their memory.
@@ -60,7 +61,7 @@ def optimize_dataloader(
 
 def _batching(dataset: Any, batch_size: int | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords that say what the batches are."""
-    is_ours = hasattr(dataset, '_make_table')
+    is_ours = isinstance(dataset, Buildable)
     if batch_size is not None and (is_ours or isinstance(dataset, DataLoader)):
         raise ValueError('This data has its batches already, from build() or its loader. Leave batch_size out here.')
     loader = dataset.loader if is_ours else dataset

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bucketdata.columns.arrays import Array
-from bucketdata.loading.table import Table
-from bucketdata.sampling.plan import Plan, seeded
+from bucketdata.arrays.ragged import Array
+from bucketdata.loading.build import Build
+from bucketdata.sampling.plan import Plan, PlanSettings, seeded
 from bucketdata.sampling.planner import Planner
-from bucketdata.sampling.settings import PlanSettings
 
 _CYCLE = 0xC7C1E
 
@@ -24,12 +24,13 @@ class MixedPlanner(Planner):
     def __init__(
         self,
         buckets: Mapping[float, Array],
-        table: Table,
+        build: Build,
         members: Sequence[Array],
         quotas: Sequence[int],
         pattern: Sequence[int] | None,
+        n_steps: int | None,
     ) -> None:
-        super().__init__(buckets, table.sizes, table.lens, table.checksum)
+        super().__init__(buckets, build.sizes, build, n_steps)
         self._members, self._quotas, self._pattern = members, list(quotas), pattern and list(pattern)
         self._latest: tuple[Any, Plan] | None = None
         self._laps: dict[PlanSettings, int] = {}
@@ -37,10 +38,11 @@ class MixedPlanner(Planner):
     def steps(self, settings: PlanSettings, epoch: int) -> Plan:
         return self.plan(settings, epoch)
 
-    def _describe_data(self) -> dict[str, Any]:
-        return {**super()._describe_data(), 'quotas': self._quotas, 'pattern': self._pattern}
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        return {**super().data, 'quotas': self._quotas, 'pattern': self._pattern}
 
-    def _lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
+    def lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
         if self._latest is None or self._latest[0] != (settings, epoch, lap):
             laps = self._laps_per_epoch(settings)
             drawn = [self._draw(number, settings, (epoch - 1) * laps + lap) for number in range(len(self._members))]
@@ -52,11 +54,11 @@ class MixedPlanner(Planner):
         if settings.steps is None:
             return 1
         if settings not in self._laps:
-            first_lap = self._lap(replace(settings, steps=None), 1, 0)
+            first_lap = self.lap(replace(settings, steps=None), 1, 0)
             self._laps[settings] = -(-settings.steps // max(len(first_lap), 1))
         return self._laps[settings]
 
-    def _replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
+    def replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
         drawn = [indices[np.isin(indices, members)] for members in self._members]
         return self._arrange(drawn, settings, (epoch, leg, 0), fill=False)
 
@@ -69,13 +71,13 @@ class MixedPlanner(Planner):
 
     def _arrange(self, drawn: list[Array], settings: PlanSettings, key: tuple[int, ...], fill: bool) -> Plan:
         if not self._pattern:
-            return self._lay_out(np.concatenate(drawn), settings).draw(*key)
+            return self.lay_out(np.concatenate(drawn), settings).draw(*key)
         turns = Counter(self._pattern)
-        layouts = [self._lay_out(indices, settings) for indices in drawn]
+        layouts = [self.lay_out(indices, settings) for indices in drawn]
         rounds = max(-(-len(layouts[number].starts) // count) for number, count in turns.items())
         if fill:
             # To keep both the pattern and the proportions, a corpus that would run out gets smaller batches.
-            layouts = [self._lay_out(indices, settings, rounds * turns[n]) for n, indices in enumerate(drawn)]
+            layouts = [self.lay_out(indices, settings, rounds * turns[n]) for n, indices in enumerate(drawn)]
         plans = [layout.draw(*key, number) for number, layout in enumerate(layouts)]
         corpus_at = np.tile(self._pattern, rounds)
         places = np.concatenate([np.flatnonzero(corpus_at == number)[: len(plan)] for number, plan in enumerate(plans)])

@@ -4,23 +4,100 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
+from bucketdata.arrays.ragged import Array, offsets_of
 from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array
+from bucketdata.corpus.keys import vocab_digest
+from bucketdata.corpus.rows import Rows
 from bucketdata.dataset import Dataset
-from bucketdata.loading.loader import DataLoader
-from bucketdata.loading.options import BuildOptions
+from bucketdata.fields.field import Field, RawField, TokenCounts, token_counts
+from bucketdata.formats.transform import all_fields
+from bucketdata.loading.build import Build
+from bucketdata.loading.options import Buildable, BuildOptions, make_build
 from bucketdata.pipeline.mixed_planner import MixedPlanner
-from bucketdata.pipeline.mixed_table import MixedTable
-from bucketdata.sampling.sampler import Sampler
+from bucketdata.sampling.plan import apportion
 
 
-class Mixture:
+@dataclass(frozen=True)
+class _Proportions:
+    """A mixture's arguments, with corpora by number."""
+
+    names: list[str]
+    weights: Sequence[float] | None
+    temperature: float | None
+    epoch_size: int | None
+    pattern: list[int] | None
+
+    def quotas(self, members: list[Array], sizes: Array) -> list[int]:
+        """How many sentences an epoch draws from each corpus's `members`."""
+        counts = np.array([len(each) for each in members], np.float64)
+        if self.weights is not None:
+            shares = np.array(self.weights, np.float64)
+        elif self.pattern and self.temperature is None:
+            shares = np.bincount(self.pattern) / [max(sizes[each].mean(), 1) if len(each) else 1 for each in members]
+        else:
+            shares = (counts / max(counts.max(), 1)) ** (1 / (self.temperature or 1)) * (counts > 0)
+        total = self.epoch_size or int(counts.sum())
+        quotas = apportion(shares, total)
+        for name, count, share, quota in zip(self.names, counts, shares, quotas, strict=True):
+            if (quota or self.pattern) and not count:
+                raise ValueError(f'Corpus {name!r} has a share but no sentences. Leave it out of the Mixture.')
+            if share and count and not quota:
+                raise ValueError(f"The share of {name!r} is less than one of an epoch's {total} sentences. Raise it.")
+        return quotas
+
+
+class _MixedBuild(Build):
+    """The builds of several datasets, end to end. The first one's transform says which fields a batch has."""
+
+    def __init__(self, builds: list[Build], proportions: _Proportions) -> None:
+        starts = offsets_of([len(build.all_rows) for build in builds])
+        kept = [
+            start + (np.arange(len(b)) if b.kept is None else b.kept) for start, b in zip(starts, builds, strict=False)
+        ]
+        lens, sizes = np.concatenate([b.lens for b in builds]), np.concatenate([b.sizes for b in builds])
+        all_rows, first = Rows.concat([build.all_rows for build in builds]), builds[0]
+        super().__init__(first.transform, all_rows, np.concatenate(kept), lens, sizes, first.multiple, first.chunk_size)
+        self._builds, self._proportions = builds, proportions
+        self._bounds = offsets_of(list(map(len, builds)))
+        self._compared: set[str] = set()
+
+    @property
+    def is_view(self) -> bool:
+        return False
+
+    def prepare(self, fields: Sequence[RawField]) -> None:
+        if new := [field for field in fields if field.name not in self._compared]:
+            names = self._proportions.names
+            for field, (name, build) in product(new, zip(names, self._builds, strict=True)):
+                own = next((each for each in all_fields(build.transform) if each.name == field.name), None)
+                if own is None or (own is not field and _identity(own) != _identity(field)):
+                    raise ValueError(
+                        f'Corpus {name!r} lacks the field {field.name!r} of {names[0]!r}, or gives it other ids. '
+                        'Bind the same field objects in every transform of a Mixture.'
+                    )
+            super().prepare(new)
+            self._compared.update(field.name for field in new)
+
+    def planner(self, n_buckets: int, chosen: Array | None, n_steps: int | None) -> MixedPlanner:
+        chosen = np.arange(len(self)) if chosen is None else chosen
+        members = [chosen[start:stop] for start, stop in pairwise(chosen.searchsorted(self._bounds))]
+        quotas, pattern = self._proportions.quotas(members, self.sizes), self._proportions.pattern
+        return MixedPlanner(self.buckets(n_buckets, chosen), self, members, quotas, pattern, n_steps)
+
+    def checksum(self) -> str:
+        return ' '.join(build.checksum() for build in self._builds)
+
+    def corpora(self, positions: Array) -> list[str]:
+        return [self._proportions.names[n] for n in (self._bounds.searchsorted(positions, 'right') - 1).tolist()]
+
+
+class Mixture(Buildable):
     """Datasets by name, whose transforms share their fields. `batch.corpora` tells each row's.
 
     Args:
@@ -30,7 +107,7 @@ class Mixture:
         pattern: Names. Each step then comes from one corpus, in this order, over and over. With neither weights nor
             temperature, shares are chosen so that all batches are about full.
 
-    Each corpus cycles through all its sentences before any repeats.
+    Each corpus cycles through all its sentences before any repeats, so `len(loader)` may differ between epochs.
     """
 
     def __init__(
@@ -42,11 +119,8 @@ class Mixture:
         epoch_size: int | None = None,
         pattern: Sequence[str] | None = None,
     ) -> None:
-        if (
-            not isinstance(datasets, Mapping)
-            or not datasets
-            or not all(isinstance(d, Dataset) for d in datasets.values())
-        ):
+        given = list(datasets.values()) if isinstance(datasets, Mapping) else []
+        if not given or not all(isinstance(dataset, Dataset) for dataset in given):
             raise TypeError("A Mixture takes datasets by name, as in Mixture({'ewt': a, 'gum': b}).")
         self.datasets, names = dict(datasets), list(datasets)
         if weights is not None and temperature is not None:
@@ -63,29 +137,21 @@ class Mixture:
             raise ValueError(
                 f'pattern must name each of {names}, with a weight above 0, and no other; got {pattern!r}.'
             )
-        self._weights, self._temperature = weights, temperature
-        self._epoch_size = None if epoch_size is None else whole_number('epoch_size', epoch_size)
-        self._pattern = None if pattern is None else [names.index(name) for name in pattern]
+        epoch_size = None if epoch_size is None else whole_number('epoch_size', epoch_size)
+        numbers = None if pattern is None else [names.index(name) for name in pattern]
+        self._proportions = _Proportions(names, weights, temperature, epoch_size, numbers)
         self.transform = self.datasets[names[0]].transform
-        self._built: tuple[MixedTable, BuildOptions] | None = None
 
     def __repr__(self) -> str:
         return f'Mixture({", ".join(f"{name}={len(dataset)}" for name, dataset in self.datasets.items())})'
 
     def __len__(self) -> int:
         """The sentences in an epoch."""
-        return self._epoch_size or (len(self._built[0]) if self._built else sum(map(len, self.datasets.values())))
+        total = len(self._built[0]) if self._built else sum(map(len, self.datasets.values()))
+        return self._proportions.epoch_size or total
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != 'loader'}
-
-    @cached_property
-    def loader(self) -> DataLoader:
-        """The loader of the latest `build`. Its `len` is exact for the coming pass, and may differ between epochs."""
-        if self._built is None:
-            raise AttributeError('A mixture has no loader before build() is called.')
-        table, options = self._built
-        return options.make_loader(table, self._make_sampler(table, options))
 
     def build(
         self,
@@ -100,36 +166,18 @@ class Mixture:
     ) -> Mixture:
         """Takes the arguments of `Dataset.build`. The datasets need not be built, and their loaders are left alone."""
         chosen = BuildOptions(batch_size, n_buckets, shuffle, distributed, n_workers, pin_memory, chunk_size, **options)
-        self._built = table, chosen = self._make_table(chosen), chosen.resolved()
-        vars(self).pop('loader', None)
-        chosen.compare_ranks(table, self.loader._own_sampler('build'))
+        self._rebuild(chosen.resolved())
         return self
 
-    def _make_table(self, options: BuildOptions) -> MixedTable:
-        return MixedTable({name: dataset._make_table(options) for name, dataset in self.datasets.items()})
+    def _token_counts(self, field: Field) -> list[TokenCounts]:
+        return token_counts(self.datasets, field)
 
-    def _make_sampler(self, table: MixedTable, options: BuildOptions, kept: Array | None = None) -> Sampler:
-        kept = np.arange(len(table)) if kept is None else kept
-        members = [kept[start:stop] for start, stop in pairwise(kept.searchsorted(table.bounds))]
-        quotas = self._quotas(members, table.sizes)
-        return options.make_sampler(MixedPlanner(options.buckets(table, kept), table, members, quotas, self._pattern))
+    def _make_build(self, options: BuildOptions) -> Build:
+        build = _MixedBuild([make_build(dataset, options) for dataset in self.datasets.values()], self._proportions)
+        build.prepare(self.transform.flattened_fields)
+        return build
 
-    def _quotas(self, members: list[Array], sizes: Array) -> list[int]:
-        counts = np.array([len(each) for each in members], np.float64)
-        if self._weights is not None:
-            shares = np.array(self._weights, np.float64)
-        elif self._pattern and self._temperature is None:
-            shares = np.bincount(self._pattern) / [max(sizes[each].mean(), 1) if len(each) else 1 for each in members]
-        else:
-            shares = (counts / max(counts.max(), 1)) ** (1 / (self._temperature or 1)) * (counts > 0)
-        total = self._epoch_size or int(counts.sum())
-        exact = shares / (shares.sum() or 1) * total
-        quotas = np.floor(exact + 1e-9).astype(np.int64)
-        quotas[np.argsort(quotas - exact, kind='stable')[: total - quotas.sum()]] += 1
-        for name, count, share, quota in zip(self.datasets, counts, shares, quotas, strict=True):
-            if (quota or self._pattern) and not count:
-                raise ValueError(f'Corpus {name!r} has a share but no sentences. Leave it out of the Mixture.')
-            if share and count and not quota:
-                raise ValueError(f"The share of {name!r} is less than one of an epoch's {total} sentences. Raise it.")
-        result: list[int] = quotas.tolist()
-        return result
+
+def _identity(field: RawField) -> list[Any]:
+    specials = [getattr(field, name, None) for name in ('pad_index', 'bos', 'eos')]
+    return [type(field), vocab_digest(field), *specials]

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array
-from bucketdata.fields.field import Field, RawField
+from bucketdata.arrays.ragged import Array
+from bucketdata.checks import overrides, whole_number
+from bucketdata.fields.field import Field
 from bucketdata.formats.sentence import Sentence
-from bucketdata.loading.batch import Batch
-from bucketdata.loading.table import Selection, Table
+from bucketdata.loading.batch import Batch, selection_of
+from bucketdata.loading.build import Build
 
 MODES = ('train', 'eval', 'test', 'infer')
 Names = str | Iterable[str] | None
@@ -44,9 +44,6 @@ class Op:
     def __repr__(self) -> str:
         return f'{type(self).__name__}({"" if self.fn is None else getattr(self.fn, "__name__", self.fn)})'
 
-    def _check(self, fields: list[RawField]) -> None:
-        """Raise if this op cannot work on data with these fields."""
-
     def _call(self, item: Any, generator: torch.Generator | None) -> Any:
         if self.fn is None:
             raise NotImplementedError(f'{type(self).__name__} needs a function, or a __call__ method of its own.')
@@ -61,9 +58,6 @@ class Filter(Op):
 
     def __call__(self, sentence: Sentence) -> bool:
         return bool(self._call(sentence, None))
-
-    def _keeps(self, table: Table, indices: Array) -> Array:
-        return np.array([self(table.sentence(index)) for index in indices.tolist()], bool)
 
 
 class SentenceOp(Op):
@@ -100,10 +94,6 @@ class LengthFilter(Filter):
     def __call__(self, sentence: Sentence) -> bool:
         return self.min_len <= len(sentence) < self.max_len
 
-    def _keeps(self, table: Table, indices: Array) -> Array:
-        lens = table.lens[indices].astype(np.int64)
-        return (self.min_len <= lens) & (lens < self.max_len)
-
 
 class WordDropout(BatchOp):
     """Replaces words with the field's `unk`, in training unless `mode` says otherwise.
@@ -126,7 +116,6 @@ class WordDropout(BatchOp):
         if (p is None) == (alpha is None) or not 0 <= (p or 0) <= 1 or (alpha is not None and not alpha > 0):
             raise ValueError(f'Give either p, from 0 to 1, or alpha, above 0; got {p=}, {alpha=}.')
         self.field, self.p, self.alpha = field, p or 0.0, alpha
-        self._chances: dict[str, torch.Tensor] = {}
 
     def __repr__(self) -> str:
         return f'WordDropout({self.field.name}, {f"p={self.p}" if self.alpha is None else f"alpha={self.alpha}"})'
@@ -139,12 +128,15 @@ class WordDropout(BatchOp):
             return  # `output_keys` left the field out.
         ids = tensors[field.name]
         words = ids if ids.dim() == 2 else ids[..., 0]
-        dropped = torch.rand(words.shape, generator=generator) < (
-            self.p if self.alpha is None else self._chance(batch, ids)
-        )
-        for special in (field.pad, field.bos, field.eos):
+        chance = self.p if self.alpha is None else self._chance(batch, ids, self.alpha)
+        dropped = torch.rand(words.shape, generator=generator) < chance
+        for special, index in (
+            (field.pad, field.pad_index),
+            (field.bos, field.bos_index),
+            (field.eos, field.eos_index),
+        ):
             if special is not None:
-                dropped &= words != field._special_index(special)
+                dropped &= words != index
         if isinstance(batch, Batch) and field.pad is None:
             lens = torch.tensor([len(row) for row in getattr(batch, field.name)])
             dropped &= torch.arange(words.shape[1]) < lens[:, None]
@@ -154,20 +146,11 @@ class WordDropout(BatchOp):
             tensors[field.name] = ids.masked_fill(dropped[..., None], field.pad_index)
             tensors[field.name][..., 0].masked_fill_(dropped, field.unk_index)
 
-    def _check(self, fields: list[RawField]) -> None:
-        if self.field.name not in (names := [field.name for field in fields]):
-            raise ValueError(f'{self!r} applies to data with only the fields {names}. Limit it with ds_id or mode.')
-
-    def _chance(self, batch: Any, ids: torch.Tensor) -> Any:
-        if ids.dim() != 2 or not isinstance(batch, Batch) or not isinstance(batch._rows, Selection):
-            raise ValueError(
-                f'{self!r} needs the word counts of a Dataset or a Mixture. For this data, give p instead.'
-            )
-        table = batch._rows.table
-        if table.lineage[-1] not in self._chances:
-            counts = table.id_counts(self.field.name, len(self.field.vocab))
-            self._chances[table.lineage[-1]] = torch.from_numpy(self.alpha / (self.alpha + counts))  # type: ignore[operator]
-        return self._chances[table.lineage[-1]][ids]
+    def _chance(self, batch: Any, ids: torch.Tensor, alpha: float) -> torch.Tensor:
+        build = selection_of(batch).home if isinstance(batch, Batch) else None
+        if ids.dim() != 2 or build is None:
+            raise ValueError(f'{self!r} needs the word counts of a Dataset or a Mixture. For this data, give p.')
+        return torch.from_numpy(alpha / (alpha + build.id_counts(self.field)[ids.numpy()]))
 
 
 class Sometimes(Op):
@@ -187,12 +170,18 @@ class Sometimes(Op):
     def __call__(self, item: Any, generator: torch.Generator) -> Any:
         return self.op(item, generator) if torch.rand((), generator=generator) < self.p else None
 
-    def _check(self, fields: list[RawField]) -> None:
-        self.op._check(fields)
+
+def unwrapped(op: Op) -> Op:
+    """The op inside any `Sometimes`."""
+    return unwrapped(op.op) if isinstance(op, Sometimes) else op
 
 
-def is_kind(op: Op, kind: type[Op]) -> bool:
-    return is_kind(op.op, kind) if isinstance(op, Sometimes) else isinstance(op, kind)
+def kept_by(op: Filter, build: Build, positions: Array) -> Array:
+    """Those of the positions whose sentences a filter keeps."""
+    if not isinstance(op, LengthFilter) or overrides(op, '__call__'):
+        return positions[np.array([op(build[position]) for position in positions.tolist()], bool)]
+    lens = build.lens[positions].astype(np.int64)
+    return positions[(op.min_len <= lens) & (lens < op.max_len)]
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:

@@ -15,18 +15,19 @@ from typing import Any
 
 import numpy as np
 
+from bucketdata.arrays.ragged import Array
 from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array
-from bucketdata.dataset import Dataset
-from bucketdata.loading.loader import DataLoader
-from bucketdata.loading.options import BuildOptions
-from bucketdata.loading.prefetch import set_epoch_of
-from bucketdata.loading.table import CorpusTable, Table
-from bucketdata.pipeline.applying import Numbered, OpRunner, PassThrough
+from bucketdata.dataset import Dataset, edits_to_serve, serve
+from bucketdata.fields.field import FieldSnapshot
+from bucketdata.formats.transform import all_fields
+from bucketdata.loading.build import Build
+from bucketdata.loading.loader import BuildSampler, DataLoader
+from bucketdata.loading.options import Buildable, BuildOptions, make_build
+from bucketdata.loading.wrappers import set_epoch_of
 from bucketdata.pipeline.mixture import Mixture
-from bucketdata.pipeline.ops import MODES, Filter
+from bucketdata.pipeline.ops import MODES, Filter, kept_by
 from bucketdata.pipeline.recipe import SPLITS, Recipe
-from bucketdata.sampling.sampler import Sampler
+from bucketdata.pipeline.running import Numbered, OpRunner, PassThrough
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +73,9 @@ class Pipeline:
         BuildOptions(1, **options)
         self._options = options
         self._recipe = Recipe({'train': train, 'eval': eval, 'test': test}, batch_size, ops or ())
-        # Each with the vocabularies that it was made with, and their sizes then.
-        self._tables: dict[int, tuple[Table, list[tuple[Any, int]]]] = {}
-        self._samplers: dict[Any, Sampler] = {}
+        # By the id of their data, each with what it was made from.
+        self._builds: dict[int, tuple[Build, list[Any]]] = {}
+        self._samplers: dict[Any, BuildSampler] = {}
 
     def __repr__(self) -> str:
         return f'Pipeline(modes={self.modes()})'
@@ -115,7 +116,7 @@ class Pipeline:
         candidates = [
             item for split in (mode, *SPLITS) if split in SPLITS for item in self._recipe.data(split, epoch).items()
         ]
-        named = [data for name, data in candidates if ds_id in (None, name) and isinstance(data, Dataset | Mixture)]
+        named = [data for name, data in candidates if ds_id in (None, name) and isinstance(data, Buildable)]
         if not named:
             ids = list(dict.fromkeys(name for name, _ in candidates))
             raise ValueError(f'No Dataset or Mixture with ds_id={ds_id!r} says how to read it. The ids are {ids}.')
@@ -124,10 +125,9 @@ class Pipeline:
         alone = {'distributed': False, 'rank': 0, 'world_size': 1, 'prefetch': 0, **_NO_WORKERS}
         options = replace(self._build_options(mode, 2**40), **alone)
         dataset, ops = Dataset(transform, [instance]), self._recipe.ops(mode, ds_id, epoch)
-        table = dataset._make_table(options)
-        sampler = dataset._make_sampler(table, options, _kept(table, ops))
-        sampler.set_epoch(epoch)
-        return next(iter(options.make_loader(table, sampler, collate_fn=_collate(ops))), None)
+        build = make_build(dataset, options)
+        sampler = options.make_sampler(build, _kept(build, ops)).for_epoch(epoch, None)
+        return next(iter(options.make_loader(transform, build, sampler, _collate(ops))), None)
 
     def get_results(
         self, mode: str = 'train', epoch: int = 1, ds_id: str | None = None, num_steps: int = 1
@@ -180,7 +180,7 @@ class Pipeline:
         ds_id, data = self._select(mode, epoch, ds_id)
         ops, only = self._recipe.ops(mode, ds_id, epoch), [only] if isinstance(only, str) else only
         steps = None if steps is None else whole_number('steps_per_epoch', steps)
-        if not isinstance(data, Dataset | Mixture):
+        if not isinstance(data, Buildable):
             options = self._build_options(mode, 1)
             set_epoch_of(data, epoch)
             return PassThrough(data, OpRunner(ops, timings), (options.seed, epoch, options.rank or 0), steps, only)
@@ -188,46 +188,45 @@ class Pipeline:
         if unknown := set(only or ()) - set(names):
             raise ValueError(f'output_keys names {min(unknown)!r}, and the active fields are {names}.')
         options = self._build_options(mode, self._recipe.batch_size(mode, ds_id, epoch))
-        table = self._table(data, options)
-        sampler = copy.copy(self._sampler(data, table, options, ops, steps))
-        sampler.set_epoch(epoch)
-        sampler._only_epoch = epoch
+        build = self._build(data, options)
+        sampler = self._sampler(data, build, options, ops, steps).for_epoch(epoch, only)
         if timings is not None:
             options = replace(options, prefetch=0, **_NO_WORKERS)
-        return options.make_loader(table, sampler, only, collate_fn=_collate(ops, timings))
+        return options.make_loader(data.transform, build, sampler, _collate(ops, timings))
 
-    def _table(self, data: Dataset | Mixture, options: BuildOptions) -> Table:
-        """Made again only if a vocabulary was replaced or has grown."""
-        fields = data.transform._all_fields()
-        vocabs = [(vocab, len(vocab)) for field in fields if (vocab := getattr(field, 'vocab', None))]
-        table, made_with = self._tables.get(id(data), (None, None))
-        if table is None or made_with != vocabs:
-            table = data._make_table(options)
-            self._tables[id(data)] = table, vocabs
+    def _build(self, data: Buildable, options: BuildOptions) -> Build:
+        """Made again only if what it was made from has changed."""
+        build, inputs = self._builds.get(id(data), (None, None))
+        if build is None or inputs != _inputs_of(data):
+            build = make_build(data, options)
+            self._builds[id(data)] = build, _inputs_of(data)
         if isinstance(data, Dataset):
-            assert isinstance(table, CorpusTable)
-            data._serve(table, options)
-        return table
+            serve(data, build, options)
+        return build
 
     def _sampler(
-        self, data: Any, table: Table, options: BuildOptions, ops: list[Numbered], steps: int | None
-    ) -> Sampler:
+        self, data: Buildable, build: Build, options: BuildOptions, ops: list[Numbered], steps: int | None
+    ) -> BuildSampler:
         """Kept for later epochs, since filters may be slow and layouts take time."""
-        key = table, options, steps, *(op for _, op in ops if isinstance(op, Filter))
+        key = build, options, steps, *(op for _, op in ops if isinstance(op, Filter))
         if key not in self._samplers:
-            sampler: Sampler = data._make_sampler(table, options, _kept(table, ops))
-            sampler._settings = replace(sampler._settings, steps=steps)
-            options.compare_ranks(table, sampler)
+            sampler = options.make_sampler(build, _kept(build, ops), steps)
+            options.compare_ranks(data.transform, sampler)
             if len(self._samplers) >= _SAMPLERS_KEPT:
                 del self._samplers[next(iter(self._samplers))]
             self._samplers[key] = sampler
         return self._samplers[key]
 
 
-def _kept(table: Table, ops: list[Numbered]) -> Array:
-    kept = np.arange(len(table))
+def _inputs_of(data: Any) -> list[Any]:
+    datasets = data.datasets.values() if isinstance(data, Mixture) else [data]
+    return [(*map(FieldSnapshot, all_fields(each.transform)), each.max_len, edits_to_serve(each)) for each in datasets]
+
+
+def _kept(build: Build, ops: list[Numbered]) -> Array:
+    kept = np.arange(len(build))
     for op in (op for _, op in ops if isinstance(op, Filter)):
-        before, kept = len(kept), kept[op._keeps(table, kept)]
+        before, kept = len(kept), kept_by(op, build, kept)
         if len(kept) < before:
             logger.warning('%r left out %d of %d sentences.', op, before - len(kept), before)
     return kept

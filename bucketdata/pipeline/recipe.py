@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bucketdata.checks import whole_number
-from bucketdata.dataset import Dataset
-from bucketdata.pipeline.applying import Numbered
-from bucketdata.pipeline.mixture import Mixture
-from bucketdata.pipeline.ops import Op
+from bucketdata.formats.transform import all_fields
+from bucketdata.loading.options import Buildable
+from bucketdata.pipeline.ops import Op, WordDropout, unwrapped
+from bucketdata.pipeline.running import Numbered
 from bucketdata.pipeline.schedules import telling_epochs, value_at
 
 SPLITS = ('train', 'eval', 'test')
@@ -26,13 +26,15 @@ class Recipe:
         self._ids = {ds_id for _, ds_id, _, _ in uses if ds_id is not None}
         self._check_names()
         for mode, ds_id, epoch, data in uses:
-            if isinstance(data, Dataset | Mixture):
+            if isinstance(data, Buildable):
                 self.batch_size(mode, ds_id, epoch)
-                for _, op in self.ops(mode, ds_id, epoch):
-                    op._check(data.transform._all_fields())
+                names = [field.name for field in all_fields(data.transform)]
+                for op in (unwrapped(op) for _, op in self.ops(mode, ds_id, epoch)):
+                    if isinstance(op, WordDropout) and op.field.name not in names:
+                        raise ValueError(f'{op!r} meets data with only the fields {names}. Limit it by ds_id or mode.')
             elif isinstance(data, str | bytes) or not isinstance(data, Iterable):
                 raise TypeError(f'{mode} must be a Dataset, a Mixture or an iterable of batches, got {data!r}.')
-        if batch_size is not None and not any(isinstance(data, Dataset | Mixture) for *_, data in uses):
+        if batch_size is not None and not any(isinstance(data, Buildable) for *_, data in uses):
             raise ValueError('batch_size is given, but all the data comes in batches already. Leave it out.')
 
     def data(self, mode: str, epoch: int) -> dict[str | None, Any]:

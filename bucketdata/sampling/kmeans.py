@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from bucketdata.arrays.ragged import Array, narrow
 from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array, narrow
 
 _CELLS_PER_BLOCK = 1 << 16
 

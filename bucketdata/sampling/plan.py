@@ -4,21 +4,22 @@ The shapes of the batches, and which of them share a step, are fixed once, in a 
 sentence sits in which row, and the order of the steps. That is why the budget, the balance between ranks and
 `len()` hold in every epoch.
 
-Stored loader states name positions in these plans. A change to what any function here or in `cutting` returns
+Stored loader states name positions in these plans. A change to what any function here or in `budget` returns
 needs a new state format.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from bucketdata.columns.arrays import Array, narrow, offsets_of, spread
-from bucketdata.sampling.cutting import cut_by_average, cut_further, cut_under_cap
-from bucketdata.sampling.settings import PlanSettings
+from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
+from bucketdata.checks import whole_number
+from bucketdata.sampling.budget import Budget, cut_by_average, cut_further, cut_under_cap
 
 # Most of a model's work is linear in the length, so imbalance in rows × length weighs more than in rows × length².
 _LINEAR_WEIGHT = 4
@@ -27,6 +28,38 @@ _LINEAR_WEIGHT = 4
 def seeded(*key: int) -> np.random.RandomState:
     """A private generator. NumPy freezes the streams of `RandomState`, but not those of `Generator`."""
     return np.random.RandomState(np.random.PCG64(np.random.SeedSequence([len(key), *key])))
+
+
+def apportion(shares: Array, total: int) -> list[int]:
+    """Whole counts in proportion to `shares` that sum to `total`. The largest remainders are rounded up."""
+    exact = shares / (shares.sum() or 1) * total
+    counts = np.floor(exact + 1e-9).astype(np.int64)
+    counts[np.argsort(counts - exact, kind='stable')[: total - counts.sum()]] += 1
+    return [int(count) for count in counts]
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    """Everything besides the data and the epoch that decides a plan. `steps` cuts or extends an epoch."""
+
+    budget: Budget
+    shuffle: bool = False
+    seed: int = 1
+    world_size: int = 1
+    even: bool = True
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(shuffle=bool(self.shuffle), even=bool(self.even), seed=whole_number('seed', self.seed, 0))
+
+    def to_state(self) -> dict[str, Any]:
+        state = asdict(self)
+        return {**state.pop('budget'), **state}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> PlanSettings:
+        others = dict(state)
+        return cls(Budget(**{field.name: others.pop(field.name) for field in fields(Budget)}), **others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +128,8 @@ class Layout:
             random = seeded(settings.seed)
             for start, stop in pairwise(bounds):
                 random.shuffle(slots[start:stop])
-        cuts = cut_under_cap(slots, bounds, settings) if settings.strict else cut_by_average(means, bounds, settings)
+        budget = settings.budget
+        cuts = cut_under_cap(slots, bounds, budget) if budget.strict else cut_by_average(means, bounds, budget)
         world = settings.world_size
         n_steps = max(-(-(len(cuts) - 1) // world), min_steps if len(indices) else 0)
         if n_steps * world >= len(cuts) and (settings.even or min_steps):
@@ -122,7 +156,7 @@ class Layout:
 
     def _costs(self, slots: Array, cuts: Array) -> tuple[Array, Array]:
         """Each batch's padded tokens and padded length."""
-        widths = self._settings.padded(np.maximum.reduceat(slots, cuts[:-1]))
+        widths = self._settings.budget.padded(np.maximum.reduceat(slots, cuts[:-1]))
         return np.diff(cuts) * np.maximum(widths, 1), widths
 
     def _deal(self, cuts: Array, costs: Array, widths: Array, n_steps: int) -> None:
@@ -146,7 +180,8 @@ class Layout:
     def _group_slots(self, sizes: Array, slots: Array, cuts: Array) -> None:
         """Prepare `draw`: a row may hold any sentence of its bucket that is no longer than its batch is wide."""
         widths = np.maximum.reduceat(slots, cuts[:-1])
-        limits = np.repeat(widths if self._settings.strict else widths.clip(min=widths.max(initial=0)), np.diff(cuts))
+        strict = self._settings.budget.strict
+        limits = np.repeat(widths if strict else widths.clip(min=widths.max(initial=0)), np.diff(cuts))
         self._by_size = narrow(self._indices).copy()
         self._slot_order = np.empty(len(sizes), narrow(np.array([len(sizes)])).dtype)
         self._draws: list[tuple[int, int, int]] = []

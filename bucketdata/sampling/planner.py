@@ -4,34 +4,53 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from bucketdata.columns.arrays import Array, narrow, offsets_of
+from bucketdata.arrays.ragged import Array, narrow, offsets_of
 from bucketdata.errors import StateError
-from bucketdata.sampling.passes import Step
-from bucketdata.sampling.plan import Layout, Plan
-from bucketdata.sampling.position import Leg, Position
-from bucketdata.sampling.settings import PlanSettings
+from bucketdata.sampling.budget import Budget
+from bucketdata.sampling.cursor import Cursor, Leg
+from bucketdata.sampling.plan import Layout, Plan, PlanSettings
 
 logger = logging.getLogger(__name__)
 
 _LAYOUTS_KEPT = 2
 
 
+class Step(list[int]):
+    """The indices of one batch, with what else the plan knows of it. This travels to loader workers."""
+
+    tokens: int | None = None
+    # Seed, epoch, step and rank.
+    key: tuple[int, ...] = ()
+    world_size: int | None = None
+    # The fields to compose, where the loader has settled them.
+    names: tuple[str, ...] | None = None
+
+
+class Sentences(Protocol):
+    """`lens` is what a step's tokens sum, and `checksum` tells these sentences from others of the same sizes."""
+
+    @property
+    def lens(self) -> Array: ...
+
+    def checksum(self) -> str: ...
+
+
 class Planner:
-    """`lens` is what a step's tokens sum, and `checksum` tells the data from other data of the same sizes."""
+    """`n_steps` cuts or extends every epoch to that length."""
 
     def __init__(
         self,
         buckets: Mapping[float, Sequence[int] | Array],
         sizes: Sequence[int] | Array | None,
-        lens: Array | None = None,
-        checksum: Callable[[], str] | None = None,
+        sentences: Sentences | None = None,
+        n_steps: int | None = None,
     ) -> None:
         filled = {mean: np.asarray(members, np.int64) for mean, members in buckets.items() if len(members)}
         self.means = [float(mean) for mean in filled]
@@ -39,65 +58,91 @@ class Planner:
         self._indices = narrow(np.concatenate([np.zeros(0, np.int64), *filled.values()]))
         self._sizes = self._checked_sizes(sizes)
         self.knows_sizes = sizes is not None
-        self.lens = self._sizes if lens is None and self.knows_sizes else lens
-        self._checksum = checksum
+        self.lens = self._sizes if self.knows_sizes else None
+        if sentences is not None:
+            self.lens = sentences.lens
+        self._sentences, self.n_steps = sentences, n_steps
         self._layouts: dict[PlanSettings, Layout] = {}
 
     @cached_property
     def data(self) -> dict[str, Any]:
         """What a state must match."""
-        return self._describe_data()
+        digest = hashlib.sha256()
+        for array in (self._bounds, self._indices, self._sizes[self._indices]):
+            digest.update(np.asarray(array, '<i8').data)
+        return {
+            'sentences': len(self._indices),
+            'tokens': int(self._sizes[self._indices].sum()),
+            'buckets': len(self.means),
+            'sizes': digest.hexdigest()[:16],
+            'content': None if self._sentences is None else self._sentences.checksum(),
+        }
 
     def plan(self, settings: PlanSettings, epoch: int) -> Plan:
-        laps = [self._lap(settings, epoch, 0)]
+        laps = [self.lap(settings, epoch, 0)]
         if settings.steps is None or not len(laps[0]):
             return laps[0]
         while sum(map(len, laps)) < settings.steps:
-            laps.append(self._lap(settings, epoch, len(laps)))
+            laps.append(self.lap(settings, epoch, len(laps)))
         return Plan.join(laps).select(slice(settings.steps))
 
     def steps(self, settings: PlanSettings, epoch: int) -> Plan | Layout:
         """Enough of a plan to count its batches."""
         return self._layout(settings) if settings.steps is None else self.plan(settings, epoch)
 
-    def resume(self, position: Position, settings: PlanSettings) -> tuple[Plan, Position]:
-        """The steps that remain after `position`, and a copy of it whose last leg has these settings."""
-        legs = [replace(leg) for leg in position.legs]
+    def resume(self, cursor: Cursor, settings: PlanSettings) -> tuple[Plan, Cursor]:
+        """The steps that remain after `cursor`, and the same position with a last leg that has these settings."""
+        legs = list(cursor.legs)
         if not legs or legs[-1].settings != settings:
             legs.append(Leg(settings))
-        plan = self.plan(legs[0].settings, position.epoch)
+        plan = self.plan(legs[0].settings, cursor.epoch)
         for number, leg in enumerate(legs):
             if number:
-                plan = self._replan(plan.members(), leg.settings, position.epoch, number)
+                plan = self.replan(plan.members(), leg.settings, cursor.epoch, number)
             if not 0 <= leg.steps <= len(plan):
                 raise StateError(f'The loader state counts {leg.steps} steps in a plan of {len(plan)}: it is damaged.')
             plan = plan.select(slice(leg.steps, None))
-        return plan, Position(position.epoch, legs)
+        return plan, Cursor(cursor.epoch, tuple(legs))
 
     def costliest(self, settings: PlanSettings, epoch: int, quadratic: bool) -> Step:
         plan = self.plan(settings, epoch)
         if not len(plan):
             raise StateError('There is no costliest batch, since there are no sentences.')
-        widths = settings.padded(plan.reduce(np.maximum, self._sizes))
-        costs = (plan.stops - plan.starts) * (widths**2 if quadratic else settings.row_cost(widths))
+        widths = settings.budget.padded(plan.reduce(np.maximum, self._sizes))
+        costs = (plan.stops - plan.starts) * (widths**2 if quadratic else settings.budget.row_cost(widths))
         number, rank = divmod(int(np.lexsort((widths.ravel(), costs.ravel()))[-1]), settings.world_size)
         step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
         step.key = settings.seed, epoch, number, rank
         step.tokens = None if self.lens is None else int(plan.reduce(np.add, self.lens)[number].sum())
         return step
 
-    def warn_of_oversize(self, settings: PlanSettings) -> None:
-        costs = settings.row_cost(settings.padded(np.arange(int(self._sizes.max(initial=0)) + 1)))
-        if settings.strict and costs[-1] > settings.batch_size:
+    def warn_of_oversize(self, budget: Budget) -> None:
+        costs = budget.row_cost(budget.padded(np.arange(int(self._sizes.max(initial=0)) + 1)))
+        if budget.strict and costs[-1] > budget.batch_size:
             sizes = self._sizes[self._indices]
-            if count := np.count_nonzero((costs > settings.batch_size)[sizes]):
+            if count := np.count_nonzero((costs > budget.batch_size)[sizes]):
                 logger.warning(
                     '%d sentence(s) exceed batch_size=%d (the longest costs %g) and get a batch each. '
                     'Raise batch_size, or leave them out with max_len.',
                     count,
-                    settings.batch_size,
+                    budget.batch_size,
                     costs[sizes.max()],
                 )
+
+    def lay_out(self, indices: Array, settings: PlanSettings, min_steps: int = 0) -> Layout:
+        """A layout for any of the sentences, each any number of times."""
+        indices = indices[np.argsort(self._labels[indices], kind='stable')]
+        counts = np.bincount(self._labels[indices], minlength=len(self.means))
+        means, bounds = np.array(self.means)[counts > 0].tolist(), offsets_of(counts[counts > 0]).tolist()
+        return _reported(Layout(indices, self._sizes[indices], bounds, means, settings, min_steps))
+
+    def lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
+        """One trip through the data. An epoch is one trip, unless `settings.steps` asks for more."""
+        return self._layout(settings).draw(epoch, 0, lap)
+
+    def replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
+        """The plan of the sentences that earlier legs left."""
+        return self.lay_out(indices, settings).draw(epoch, leg, 0)
 
     def _checked_sizes(self, given: Sequence[int] | Array | None) -> Array:
         end = int(self._indices.max()) + 1 if len(self._indices) else 0
@@ -109,18 +154,6 @@ class Planner:
         if len(sizes) and (sizes.min() < 0 or (sizes.dtype.kind == 'f' and (sizes % 1).any())):
             raise ValueError('sizes must be whole numbers of at least 0.')
         return narrow(sizes if sizes.dtype.kind in 'iu' else sizes.astype(np.int64))
-
-    def _describe_data(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for array in (self._bounds, self._indices, self._sizes[self._indices]):
-            digest.update(np.asarray(array, '<i8').data)
-        return {
-            'sentences': len(self._indices),
-            'tokens': int(self._sizes[self._indices].sum()),
-            'buckets': len(self.means),
-            'sizes': digest.hexdigest()[:16],
-            'content': self._checksum() if self._checksum else None,
-        }
 
     @cached_property
     def _labels(self) -> Array:
@@ -136,20 +169,6 @@ class Planner:
             layout = Layout(self._indices, self._sizes[self._indices], self._bounds, self.means, settings)
             self._layouts[settings] = _reported(layout)
         return self._layouts[settings]
-
-    def _lay_out(self, indices: Array, settings: PlanSettings, min_steps: int = 0) -> Layout:
-        """A layout for any of the sentences, each any number of times."""
-        indices = indices[np.argsort(self._labels[indices], kind='stable')]
-        counts = np.bincount(self._labels[indices], minlength=len(self.means))
-        means, bounds = np.array(self.means)[counts > 0].tolist(), offsets_of(counts[counts > 0]).tolist()
-        return _reported(Layout(indices, self._sizes[indices], bounds, means, settings, min_steps))
-
-    def _lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
-        """One trip through the data. An epoch is one trip, unless `settings.steps` asks for more."""
-        return self._layout(settings).draw(epoch, 0, lap)
-
-    def _replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
-        return self._lay_out(indices, settings).draw(epoch, leg, 0)
 
 
 def _reported(layout: Layout) -> Layout:

@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from bucketdata.arrays.ragged import Array
 from bucketdata.checks import whole_number
-from bucketdata.columns.arrays import Array
-from bucketdata.errors import StateError
 from bucketdata.ranks import resolve_rank
-from bucketdata.sampling.passes import Pass, Step
-from bucketdata.sampling.planner import Planner
-from bucketdata.sampling.position import Position
-from bucketdata.sampling.settings import PlanSettings
+from bucketdata.sampling.budget import Budget
+from bucketdata.sampling.cursor import Cursor, Leg
+from bucketdata.sampling.plan import PlanSettings
+from bucketdata.sampling.planner import Planner, Step
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """How far a sampler has come."""
+
+    # Where the next pass begins.
+    upcoming: Cursor
+    # Whether `upcoming` is from a state that was saved after its epoch's last batch.
+    is_spent: bool = False
+    # Whether `set_epoch` asked for the epoch of `upcoming`.
+    is_chosen: bool = False
+    # The position of the unfinished pass that handed over a batch last, and whether that pass goes on.
+    reached: Cursor | None = None
+    is_running: bool = False
+
+    def next_start(self) -> Cursor:
+        return Cursor(self.upcoming.epoch + 1) if self.is_spent and not self.is_chosen else self.upcoming
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
@@ -52,37 +70,22 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     ) -> None:
         self.rank, self.world_size = resolve_rank(distributed, rank, world_size)
         self._planner = buckets if isinstance(buckets, Planner) else Planner(buckets, sizes)
-        self._settings = PlanSettings(
-            batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            world_size=self.world_size,
-            even=even,
-            strict=strict and self._planner.knows_sizes,
-            max_sentences=max_sentences,
-            quadratic_length=quadratic_length,
-            pad_to_multiple_of=pad_to_multiple_of,
-        )
+        strict = strict and self._planner.knows_sizes
+        budget = Budget(batch_size, strict, max_sentences, quadratic_length, pad_to_multiple_of)
+        self._settings = PlanSettings(budget, shuffle, seed, self.world_size, even, self._planner.n_steps)
         self._ranks = [self.rank]
-        # Tells a stock loader's workers the transform's mode, which their own copies may have missed.
-        self._active_fields: Callable[[], list[Any]] | None = None
-        # The only epoch that a state may be from, in the loader of one epoch.
-        self._only_epoch: int | None = None
-        self._upcoming = Position(1)
-        self._epoch_was_chosen = False
-        self._upcoming_is_spent = False
-        self._current: Pass | None = None
-        self._planner.warn_of_oversize(self._settings)
+        self._progress = _Progress(Cursor(1))
+        self._planner.warn_of_oversize(budget)
 
     @property
     def max_tokens(self) -> int:
         """The budget, given as `batch_size`."""
-        return self._settings.batch_size
+        return self._settings.budget.batch_size
 
     @property
     def epoch(self) -> int:
         """The epoch of the next pass."""
-        return self._next_position().epoch
+        return self._progress.next_start().epoch
 
     @property
     def sampler(self) -> Sampler:
@@ -94,78 +97,106 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def __len__(self) -> int:
         """This rank's batches in the whole epoch of the pass in progress, or else of the next."""
-        epoch = self._current.position.epoch if self._current and self._current.open else self.epoch
+        reached = self._progress.reached
+        epoch = reached.epoch if reached and self._progress.is_running else self.epoch
         steps = self._planner.steps(self._settings, epoch)
         return int(np.count_nonzero((steps.stops > steps.starts)[:, self._ranks]))
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since torch calls iter() twice for one epoch and reads only the second.
-        names = tuple(field.name for field in self._active_fields()) if self._active_fields else None
-        run = self._begin()
-        try:
+        with Pass(self) as run:
             for step in run.steps():
-                self._advance(run)
-                step.names = names
+                run.advance()
                 yield step
-            run.finish()
-        finally:
-            run.open = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing that of a state just loaded keeps its position."""
-        epoch = whole_number('epoch', epoch, 0)
-        if epoch != self._upcoming.epoch:
-            self._upcoming, self._upcoming_is_spent = Position(epoch), False
-        self._epoch_was_chosen, self._current = True, None
+        epoch, before = whole_number('epoch', epoch, 0), self._progress
+        if epoch == before.upcoming.epoch:
+            self._progress = _Progress(before.upcoming, before.is_spent, is_chosen=True)
+        else:
+            self._progress = _Progress(Cursor(epoch), is_chosen=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The position reached, as small, plain data that is the same on every rank."""
-        position = self._upcoming if self._current is None or self._current.finished else self._current.position
-        return position.to_state(self._planner.data)
+        return (self._progress.reached or self._progress.upcoming).to_state(self._planner.data)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, under this sampler's own budget and world size."""
-        position = Position.from_state(state, self._planner.data)
-        spent = bool(position.legs) and not len(self._planner.resume(position, self._settings)[0])
-        if self._only_epoch not in (None, position.epoch, position.epoch + spent):
-            raise StateError(
-                f'The state goes on in epoch {position.epoch + spent}, and this loader is for epoch '
-                f"{self._only_epoch}. Open the pipeline with epoch=state['epoch']."
-            )
-        self._epoch_was_chosen &= position.epoch == self._upcoming.epoch
-        self._upcoming, self._upcoming_is_spent, self._current = position, spent, None
+        cursor, is_spent = read_state(self, state)
+        is_chosen = self._progress.is_chosen and cursor.epoch == self._progress.upcoming.epoch
+        self._progress = _Progress(cursor, is_spent, is_chosen)
 
     def all_ranks(self) -> Sampler:
         """A copy that yields every rank's batch of each step in turn, for a trainer that deals batches itself."""
         sampler = copy.copy(self)
-        sampler._ranks, sampler._current = list(range(self.world_size)), None
+        sampler._ranks, sampler._progress = list(range(self.world_size)), replace(self._progress, reached=None)
         return sampler
 
-    def _next_position(self) -> Position:
-        # A state saved after an epoch's last batch leads into the next epoch, unless the caller asks for the same.
-        move_on = self._upcoming_is_spent and not self._epoch_was_chosen
-        return Position(self._upcoming.epoch + 1) if move_on else self._upcoming
 
-    def _begin(self) -> Pass:
-        plan, position = self._planner.resume(self._next_position(), self._settings)
-        run = self._current = Pass(plan, position, self._ranks, self._planner.lens)
-        self._upcoming = Position(run.position.epoch + 1)
-        self._epoch_was_chosen = self._upcoming_is_spent = False
-        return run
+class Pass:
+    """The rest of a sampler's next epoch, as a context manager. `steps` may run ahead: only `advance` counts."""
 
-    def _advance(self, run: Pass) -> int | None:
-        """The state follows whichever pass handed over a batch last, so a peek in mid-epoch does not spoil it."""
-        self._current = run
-        return run.advance()
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, lens = sampler, sampler._planner.lens
+        plan, cursor = sampler._planner.resume(sampler._progress.next_start(), sampler._settings)
+        self._plan, self._cursor, self._first, self._taken = plan, cursor, sum(leg.steps for leg in cursor.legs), 0
+        self._tokens = [None] * len(plan) if lens is None else plan.reduce(np.add, lens).sum(axis=1).tolist()
+        # The step and the rank of each batch that this pass serves.
+        numbers, columns = np.nonzero((plan.stops > plan.starts)[:, sampler._ranks])
+        self._numbers, self._ranks = numbers.tolist(), np.array(sampler._ranks)[columns].tolist()
 
-    @contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        """Passes begun in this block do not count."""
-        before = self._upcoming, self._epoch_was_chosen, self._upcoming_is_spent, self._current
-        try:
-            yield
-        finally:
-            self._upcoming, self._epoch_was_chosen, self._upcoming_is_spent, self._current = before
+    def __enter__(self) -> Pass:
+        self._sampler._progress = _Progress(Cursor(self._cursor.epoch + 1), reached=self._cursor, is_running=True)
+        return self
 
-    def _costliest(self, quadratic: bool) -> Step:
-        return self._planner.costliest(self._settings, self.epoch, quadratic)
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        progress = self._sampler._progress
+        if progress.reached is self._cursor:
+            self._sampler._progress = replace(progress, reached=self._cursor if error else None, is_running=False)
+
+    def steps(self) -> Iterator[Step]:
+        plan, seed = self._plan, self._sampler._settings.seed
+        for number, rank in zip(self._numbers, self._ranks, strict=True):
+            step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
+            step.tokens, step.key = self._tokens[number], (seed, self._cursor.epoch, self._first + number, rank)
+            step.world_size = self._sampler.world_size
+            yield step
+
+    def advance(self) -> int | None:
+        """Count a batch as handed over, and return its step's tokens.
+
+        The sampler's state follows whichever pass did this last, so a peek in mid-epoch does not spoil it.
+        """
+        number, self._taken = self._numbers[self._taken], self._taken + 1
+        if self._numbers[self._taken : self._taken + 1] != [number]:
+            *earlier, (settings, steps) = self._cursor.legs
+            self._cursor = Cursor(self._cursor.epoch, (*earlier, Leg(settings, steps + 1)))
+        self._sampler._progress = replace(self._sampler._progress, reached=self._cursor, is_running=True)
+        tokens: int | None = self._tokens[number]
+        return tokens
+
+
+def read_state(sampler: Sampler, state: Mapping[str, Any]) -> tuple[Cursor, bool]:
+    """A state's position, and whether nothing of its epoch is left."""
+    cursor = Cursor.from_state(state, sampler._planner.data)
+    return cursor, bool(cursor.legs) and not len(sampler._planner.resume(cursor, sampler._settings)[0])
+
+
+def describe_plans(sampler: Sampler) -> dict[str, Any]:
+    """All that decides a sampler's plans."""
+    return {**sampler._planner.data, **sampler._settings.to_state()}
+
+
+def costliest_step(sampler: Sampler, quadratic: bool) -> Step:
+    return sampler._planner.costliest(sampler._settings, sampler.epoch, quadratic)
+
+
+@contextmanager
+def keeping_position(sampler: Sampler) -> Iterator[None]:
+    """Passes that begin in this block do not count."""
+    before = sampler._progress
+    try:
+        yield
+    finally:
+        sampler._progress = before

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from bucketdata import CoNLL, Dataset, Field
-from bucketdata.cache.fingerprint import fingerprint
+from bucketdata.fingerprint.values import fingerprint
 from tests.helpers import Pairs, ids_of, pairs, reference, reference_transform, run_python, with_vocabs, write
 
 
@@ -193,8 +193,8 @@ def test_only_long_work_starts_a_pool(sample, monkeypatch):
         field = Field('pids', use_vocab=False, fn=lambda words, held=held: [os.getpid()])
         return {ids['pids'][0] for ids in ids_of(Dataset(CoNLL(FORM=field), sample).build(99, chunk_size=30))}
 
-    monkeypatch.setattr('bucketdata.cache.workers.usable_cpus', lambda: 2)
-    monkeypatch.setattr('bucketdata.cache.workers._WORTH_A_POOL_SECONDS', 3600)
+    monkeypatch.setattr('bucketdata.parallel.usable_cpus', lambda: 2)
+    monkeypatch.setattr('bucketdata.parallel._WORTH_A_POOL_SECONDS', 3600)
     assert pids() == {os.getpid()}
-    monkeypatch.setattr('bucketdata.cache.workers._WORTH_A_POOL_SECONDS', 0)
+    monkeypatch.setattr('bucketdata.parallel._WORTH_A_POOL_SECONDS', 0)
     assert pids() > {os.getpid()} == pids(held=threading.Lock())

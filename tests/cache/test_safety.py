@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from bucketdata import CacheError, Dataset
-from bucketdata.plain import PlainCodec
+from bucketdata.tagged_json import TaggedJSON
 from tests.helpers import SAMPLE, Child, Pairs, conll, epoch, ids_of, pairs, reference, write
 
 DAMAGE = {
@@ -148,9 +148,9 @@ def test_plain_data_round_trips_without_pickle():
         nltk.Tree('S', ['a']),
     ]
     value += [torch.ones(2, 0), torch.tensor([[1.5]], dtype=torch.bfloat16), np.arange(2, dtype=np.int8), np.float32(2)]
-    data = PlainCodec().dumps(value)
-    assert repr(PlainCodec().loads(data)) == repr(value)
-    assert not PlainCodec.holds_pickle(data)
+    data = TaggedJSON().dumps(value)
+    assert repr(TaggedJSON().loads(data)) == repr(value)
+    assert not TaggedJSON.holds_pickle(data)
 
 
 class WithFractions(Pairs):

@@ -50,7 +50,7 @@ def parameters_by_name(lines):
     """For each name, its positional parameters and the set of its keyword-only ones."""
     found = {}
     for line in lines:
-        name, bracket, rest = line.partition('(')
+        name, bracket, rest = line.replace('<factory>', '...').partition('(')
         arguments = ast.parse(f'def f({rest if bracket else ")"}: ...').body[0].args
         keywords = {
             (keyword.arg, default and ast.unparse(default))

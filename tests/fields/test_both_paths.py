@@ -31,7 +31,7 @@ def test_both_paths_give_the_same_tensors(seed, tmp_path, chunk_bytes, monkeypat
     words = [''.join(rng.choices(LETTERS, k=rng.choice([1, 2, 5, 40]))) for _ in range(30)]
     path = write(tmp_path / 'x.conllu', conll(*(' '.join(rng.choices(words, k=rng.randint(1, 9))) for _ in range(25))))
     chunk_bytes(rng.choice([50, 10**6]))
-    monkeypatch.setattr('bucketdata.columns.text._TYPES_PER_BLOCK', rng.choice([7, 1000]))
+    monkeypatch.setattr('bucketdata.arrays.interned._TYPES_AT_ONCE', rng.choice([7, 1000]))
     results = []
     for path_taken in ('by type', 'by sentence', 'composed by hand'):
         field = random_field(seed)

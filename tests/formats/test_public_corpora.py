@@ -2,6 +2,8 @@ import conllu
 import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, FormatError, RawField, Tree
+from bucketdata.files.paths import find_files
+from bucketdata.formats.chunk_transform import suffixes_of
 from tests.formats.test_properties import conll_words
 from tests.helpers import reference, saved_bytes
 
@@ -34,7 +36,7 @@ def test_every_corpus_gives_its_counts_and_saves_back(name, corpora, mode, tmp_p
     options = {**mode, 'traces': 'icepahc' in name}
     dataset = Dataset(transform, corpora / name, **options)
     assert (len(dataset), sum(map(len, dataset.words))) == COUNTS[name]
-    for path in dataset._corpus.names:
+    for path in [file.path for file in find_files(corpora / name, suffixes_of(transform))]:
         with open(path, 'rb') as file:
             assert saved_bytes(Dataset(transform, path, **options), tmp_path) == file.read()
 
@@ -44,7 +46,7 @@ def test_values_agree_with_the_conllu_package(name, corpora):
     keys = [*conllu.parser.DEFAULT_FIELDS, *['parseme:mwe'] * (name == 'conllup')]
     fields = list(map(RawField, keys))
     dataset = Dataset(CoNLL(*fields[:10], extra=dict(zip(['PARSEME:MWE'], fields[10:], strict=False))), corpora / name)
-    with open(dataset._corpus.names[0], encoding='utf-8') as file:
+    with open(find_files(corpora / name, suffixes_of(dataset.transform))[0].path, encoding='utf-8') as file:
         theirs = conllu.parse_incr(file, field_parsers=dict.fromkeys(keys, lambda line, i: line[i]))
         for ours, sentence in zip(dataset, theirs, strict=True):
             assert ours.values == [tuple(token[key] for token in sentence if token['id'].isdigit()) for key in keys]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from bucketdata import Batch, DataLoader, PrefetchDataLoader, PrefetchGenerator, Sampler, StateError, collate_fn
+from bucketdata.loading.batch import compose_fields
 from tests.helpers import SAMPLE, check_resuming, epoch, reference, snapshot, wait_until, write
 
 
@@ -198,18 +199,12 @@ def test_persistent_workers_of_a_stock_loader_follow_the_mode():
         assert {len(batch.names) for batch in stock} == {n_fields}
 
 
-def test_the_thread_rests_only_while_the_consumer_takes_no_time(monkeypatch):
-    now, threads, compose = [0.0], [], Batch._compose
-    monkeypatch.setattr('bucketdata.loading.prefetch.perf_counter', lambda: now[0])
+def test_every_batch_goes_through_the_thread_however_fast_the_loop(monkeypatch):
+    threads, real = [], compose_fields
     monkeypatch.setattr(
-        Batch, '_compose', lambda *args: threads.append(threading.current_thread().daemon) or compose(*args)
+        'bucketdata.loading.loader.compose_fields',
+        lambda *args: threads.append(threading.current_thread()) or real(*args),
     )
-    loader = reference().build(300, 4, True).loader
-    served = []
-    for batch in loader:
-        served.append(snapshot(batch))
-        now[0] += len(served) >= 8
-    assert threads == [True] * 3 + [False] * 6 + [True] * (len(loader) - 9)
-    loader.set_epoch(1)
-    loader.prefetch = 0
-    assert served == epoch(loader)
+    loader = reference().build(60, 4, True).loader
+    assert len(list(loader)) == len(threads) > 50
+    assert {thread.name for thread in threads} == {'bucketdata-prefetch'}

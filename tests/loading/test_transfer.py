@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from bucketdata import Batch, BatchOp, Pipeline, PrefetchDataLoader
+from bucketdata.loading.batch import compose_fields, selection_of
+from bucketdata.loading.device import CudaTransfer, tensors_in
 from bucketdata.loading.prefetch import prefetched
-from bucketdata.loading.tensors import tensors_in
-from bucketdata.loading.transfer import CudaTransfer
 from tests.helpers import epoch, reference
 
 Pair = namedtuple('Pair', 'left right')
@@ -166,7 +166,7 @@ def test_widening_after_the_copy_gives_what_widening_before_it_does(monkeypatch)
     dataset = reference().build(300, 4)
     widen = CudaTransfer(torch.device('cpu'), pin=False).widen
     for batch in dataset.loader:
-        twin = Batch(batch._rows)._compose(dataset.transform.flattened_fields, widen)
+        twin = compose_fields(Batch(selection_of(batch)), dataset.transform.flattened_fields, widen)
         assert all(
             a.dtype == b.dtype and a.equal(b) for a, b in zip((*batch, batch.lens), (*twin, twin.lens), strict=True)
         )

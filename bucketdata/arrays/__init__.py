@@ -1,0 +1,1 @@
+"""Interned, ragged and padded arrays, and the id columns. Knows arrays only."""

@@ -1,0 +1,254 @@
+"""Text columns: the raw cells of a corpus, as type ids and a table of the types.
+
+Arrays cross to and from Arrow as bare buffers, since `pa.array` and `to_numpy` import pandas where it is installed.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bucketdata.arrays.ragged import Array, narrow, narrowest, offsets_of, spread
+
+Kind = Literal['text', 'json', 'value', 'spans']
+_TYPES_AT_ONCE = 1 << 16
+_LOW_BYTES = (1 << 8 * np.arange(8)) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    """UTF-8 strings laid end to end."""
+
+    data: Array
+    offsets: Array
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> Strings:
+        encoded = [string.encode() for string in strings]
+        return cls(np.frombuffer(b''.join(encoded), np.uint8), offsets_of(list(map(len, encoded))))
+
+    @classmethod
+    def from_arrow(cls, array: Any) -> Strings:
+        _, offsets, data = array.cast(pa.large_binary()).buffers()
+        offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+        return cls(np.frombuffer(data or b'', np.uint8)[: offsets[-1]], offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def to_arrow(self) -> Any:
+        buffers = [None, pa.py_buffer(self.offsets.astype(np.int64, copy=False)), pa.py_buffer(self.data)]
+        return pa.Array.from_buffers(pa.large_string(), len(self), buffers)
+
+    def tolist(self, start: int = 0, stop: int | None = None) -> list[str]:
+        strings: list[str] = self.to_arrow()[start:stop].to_pylist()
+        return strings
+
+    def sorted(self) -> tuple[Array, Strings]:
+        """The order that sorts the table, and the sorted table."""
+        order = pc.sort_indices(self.to_arrow())
+        table = Strings.from_arrow(self.to_arrow().take(order))
+        return np.frombuffer(order.buffers()[1] or b'', np.int64)[: len(self)], table
+
+    def take(self, ids: Array) -> list[str]:
+        """A few strings, without decoding the table."""
+        data = self.data.data
+        bounds = zip(self.offsets[ids].tolist(), self.offsets[1:][ids].tolist(), strict=True)
+        return [str(data[start:stop], 'utf-8') for start, stop in bounds]
+
+
+@dataclass(frozen=True, eq=False)
+class TextColumn:
+    """One column of a `Chunk`. Sentence `i` has the entries `ids[offsets[i]:offsets[i + 1]]`, which number `types`.
+
+    `types.tolist()` gives the distinct strings, and `kind` says what a sentence's entries are:
+
+    - text: a string for each token.
+    - json: a JSON scalar for each token.
+    - value: one JSON value for the whole sentence.
+    - spans: the labels of a square chart of side `sides[i]`, each at its row and column in `corners`.
+    """
+
+    ids: Array
+    offsets: Array
+    types: Strings
+    kind: Kind = 'text'
+    corners: Array | None = None
+    sides: Array | None = None
+
+    @classmethod
+    def of_cells(cls, cells: Any) -> TextColumn:
+        """The column of a cell for each sentence, as a list or an Arrow array. Cells must be what JSON can hold."""
+        if isinstance(cells, pa.Array):
+            return _of_arrow_lists(cells) or cls.of_cells(cells.to_pylist())
+        if all(type(cell) in (list, tuple) for cell in cells):
+            tokens, lengths = list(chain.from_iterable(cells)), list(map(len, cells))
+            kinds = set(map(type, tokens))
+            if kinds <= {str} and not re.search('[\ud800-\udfff]', ''.join(tokens)):
+                return cls.of_tokens(tokens, lengths)
+            if kinds <= {str, int, float, bool}:
+                scalars = list(map(str if kinds == {int} else json.dumps, tokens))
+                return replace(cls.of_tokens(scalars, lengths), kind='json')
+        return replace(cls.of_tokens(list(map(json.dumps, cells)), [1] * len(cells)), kind='value')
+
+    @classmethod
+    def of_tokens(cls, tokens: Sequence[str], lengths: Sequence[int] | Array) -> TextColumn:
+        """The column of these strings, of which each sentence takes the next `lengths[i]`."""
+        numbers = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
+        ids = np.fromiter(map(numbers.__getitem__, tokens), np.int64, len(tokens))
+        return cls(narrow(ids), offsets_of(lengths), Strings.of(numbers))
+
+    @classmethod
+    def of_slices(cls, text: bytes, starts: Array, stops: Array, lengths: Sequence[int] | Array) -> TextColumn:
+        """Like `of_tokens` for the tokens `text[start:stop]`, in order and not overlapping. No string is made."""
+        if not len(starts):
+            return cls.of_tokens([], lengths)
+        sizes = stops - starts
+        are_short = sizes.max() < 8 <= len(text)
+        ids, types = _intern_short(text, starts, sizes) if are_short else _intern(text, starts, stops)
+        return cls(ids.astype(narrowest(0, len(types))), offsets_of(lengths), types)
+
+    def cell(self, row: int) -> Any:
+        """One sentence's cell."""
+        start, stop = self.offsets[row : row + 2].tolist()
+        return _decode(self, self.types.take(self.ids[start:stop]), row)
+
+
+def cells_of(column: TextColumn, rows: Array) -> list[Any]:
+    """The cells of many sentences, decoding each type once."""
+    column = select_rows(column, rows)
+    entries = np.array(column.types.tolist(), object).take(column.ids).tolist()
+    return [_decode(column, entries[a:b], row) for row, (a, b) in enumerate(pairwise(column.offsets.tolist()))]
+
+
+def select_rows(column: TextColumn, rows: Array) -> TextColumn:
+    """Those sentences only, without the types that no longer occur."""
+    starts = column.offsets[rows]
+    lengths = column.offsets[1:][rows] - starts
+    entries = spread(starts, lengths)
+    ids = column.ids.take(entries)
+    occurs = np.bincount(ids, minlength=len(column.types)) > 0
+    types = Strings.from_arrow(column.types.to_arrow().take(_numbers_to_arrow(np.flatnonzero(occurs))))
+    selected = TextColumn(narrow(np.cumsum(occurs) - occurs).take(ids), offsets_of(lengths), types, column.kind)
+    if column.corners is None or column.sides is None:
+        return selected
+    return replace(selected, corners=column.corners[entries], sides=column.sides[rows])
+
+
+class MergedColumn:
+    """One column of several chunks, under one table of types."""
+
+    def __init__(self, chunks: Sequence[TextColumn]) -> None:
+        self.chunks = chunks
+        self.kind = chunks[0].kind
+        self.types, self._remaps = merge_tables([chunk.types for chunk in chunks])
+        self.counts = np.zeros(len(self.types), np.int64)
+        for chunk, remap in zip(chunks, self._remaps, strict=True):
+            self.counts[remap] += np.bincount(chunk.ids, minlength=len(remap))
+
+    def decoded_types(self) -> Iterator[tuple[int, list[Any]]]:
+        """The types as Python values, some at a time to bound memory, each list with its first type id."""
+        for start in range(0, len(self.types), _TYPES_AT_ONCE):
+            types = self.types.tolist(start, start + _TYPES_AT_ONCE)
+            yield start, json.loads(f'[{",".join(types)}]') if self.kind == 'json' else types
+
+    def translate(self, by_type: Array) -> Iterator[tuple[TextColumn, Array]]:
+        """Each chunk, with `by_type` looked up for each of its tokens."""
+        for chunk, remap in zip(self.chunks, self._remaps, strict=True):
+            yield chunk, by_type.take(remap).take(chunk.ids)
+
+    def first_row(self, type_id: int) -> int:
+        """The first sentence that holds a type."""
+        first = 0
+        for chunk, found in self.translate(np.arange(len(self.types)) == type_id):
+            if found.any():
+                return first + int(np.searchsorted(chunk.offsets, found.argmax(), 'right')) - 1
+            first += len(chunk.offsets) - 1
+        return 0
+
+
+def _decode(column: TextColumn, entries: list[str], row: int) -> Any:
+    if column.kind == 'text':
+        return tuple(entries)
+    if column.kind == 'json':
+        return tuple(json.loads(f'[{",".join(entries)}]'))
+    if column.kind == 'value':
+        value = json.loads(entries[0])
+        return tuple(value) if isinstance(value, list) else value
+    assert column.corners is not None and column.sides is not None
+    side = int(column.sides[row])
+    chart: list[list[str | None]] = [[None] * side for _ in range(side)]
+    for (i, j), label in zip(column.corners[column.offsets[row] :][: len(entries)].tolist(), entries, strict=True):
+        chart[i][j] = label
+    return chart
+
+
+def is_arrow_list(array: Any) -> bool:
+    return any(test(array.type) for test in (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list))
+
+
+def _of_arrow_lists(array: Any) -> TextColumn | None:
+    """`None` unless the array holds lists of strings or of integers, without nulls."""
+    if not is_arrow_list(array) or array.null_count:
+        return None
+    tokens = array.flatten()
+    is_text = pa.types.is_string(tokens.type) or pa.types.is_large_string(tokens.type)
+    if tokens.null_count or not (is_text or pa.types.is_integer(tokens.type)):
+        return None
+    encoded = pc.dictionary_encode(tokens)
+    types = Strings.from_arrow(encoded.dictionary.cast(pa.large_string()))
+    offsets = offsets_of(pc.list_value_length(array).to_numpy())
+    return TextColumn(narrow(_dictionary_ids(encoded)), offsets, types, 'text' if is_text else 'json')
+
+
+def _dictionary_ids(encoded: Any) -> Array:
+    """The indices of an Arrow dictionary array, without a copy."""
+    if not len(encoded):
+        return np.zeros(0, np.int32)
+    return np.frombuffer(encoded.indices.buffers()[1], np.int32)[encoded.offset : encoded.offset + len(encoded)]
+
+
+def _intern(text: bytes, starts: Array, stops: Array) -> tuple[Array, Strings]:
+    # An Arrow array over the text's own bytes: the cells are its even elements, and the gaps its odd ones.
+    bounds = np.empty(2 * len(starts), np.int32)
+    bounds[0::2], bounds[1::2] = starts, stops
+    slices = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(text)])
+    even = _numbers_to_arrow(np.arange(0, len(bounds), 2, dtype=np.int32))
+    encoded = pc.dictionary_encode(pc.take(slices, even, boundscheck=False))
+    return _dictionary_ids(encoded), Strings.from_arrow(encoded.dictionary)
+
+
+def _intern_short(text: bytes, starts: Array, lengths: Array) -> tuple[Array, Strings]:
+    """Ids, heads and tags fit a 64-bit number with their length, and numbers intern three times faster."""
+    at_every_byte: Array = np.ndarray(len(text) - 7, '<i8', text, strides=(1,))
+    keys = at_every_byte[np.minimum(starts, len(text) - 8)]
+    last = starts.searchsorted(len(text) - 7)
+    keys[last:] >>= 8 * (starts[last:] - len(text) + 8)
+    keys &= _LOW_BYTES.take(lengths)
+    keys |= lengths << 56
+    encoded = pc.dictionary_encode(_numbers_to_arrow(keys))
+    types = np.frombuffer(encoded.dictionary.buffers()[1], np.uint8, 8 * len(encoded.dictionary)).reshape(-1, 8)
+    return _dictionary_ids(encoded), Strings(types[np.arange(8) < types[:, 7:]], offsets_of(types[:, 7]))
+
+
+def _numbers_to_arrow(numbers: Array) -> Any:
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)])
+
+
+def merge_tables(tables: Sequence[Strings]) -> tuple[Strings, list[Array]]:
+    """One table of the distinct strings of all `tables`, and for each table the new id of every old one."""
+    filled = [table.to_arrow() for table in tables if len(table)]
+    if not filled:
+        return Strings.of([]), [np.zeros(0, np.int32) for _ in tables]
+    encoded = pc.dictionary_encode(pa.chunked_array(filled)).chunks
+    remaps = map(_dictionary_ids, encoded)
+    types = Strings.from_arrow(encoded[-1].dictionary)
+    return types, [next(remaps) if len(table) else np.zeros(0, np.int32) for table in tables]

@@ -1,0 +1,65 @@
+"""Narrow and ragged arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+# Named arrays, and JSON-able facts about them.
+Shard = tuple[dict[str, Array], dict[str, Any]]
+
+# torch has few kernels for wider unsigned types.
+_INTEGER_TYPES = [(np.dtype(kind), np.iinfo(kind)) for kind in (np.uint8, np.int8, np.int16, np.int32, np.int64)]
+
+
+def narrowest(low: int, high: int) -> np.dtype[Any]:
+    """The smallest integer type that holds both bounds."""
+    return next(dtype for dtype, limits in _INTEGER_TYPES if limits.min <= low and high <= limits.max)
+
+
+def narrow(values: Array) -> Array:
+    """Integers in the smallest type that holds them; other arrays as they are."""
+    if values.dtype.kind not in 'iu':
+        return values
+    return values.astype(narrowest(int(values.min(initial=0)), int(values.max(initial=0))), copy=False)
+
+
+def offsets_of(lengths: npt.ArrayLike) -> Array:
+    """[n] lengths -> [n + 1] offsets."""
+    lengths = np.asarray(lengths)
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    offsets[1:] = lengths
+    return np.cumsum(offsets, out=offsets)
+
+
+def spread(starts: Array | int, lengths: Array) -> Array:
+    """The concatenation of `arange(start, start + length)` for every pair."""
+    offsets = offsets_of(lengths)
+    positions: Array = np.repeat(starts - offsets[:-1], lengths)
+    positions += np.arange(len(positions))
+    return positions
+
+
+def sum_rows(values: Array, offsets: Array) -> Array:
+    """The sum of each row of a ragged array. Unlike `np.add.reduceat`, an empty row gives 0."""
+    return np.diff(offsets_of(values)[offsets])
+
+
+def by_segment(offsets: Sequence[int], positions: Array) -> Iterator[tuple[int, Array, Array]]:
+    """Group `positions` by the segment that they lie in, where segment `s` is `offsets[s]:offsets[s + 1]`.
+
+    Yields a segment's number, where its positions are among those given, and those positions from its own start.
+    """
+    segments = np.searchsorted(offsets, positions, 'right') - 1
+    order = np.argsort(segments, kind='stable')
+    for where in np.split(order, np.flatnonzero(np.diff(segments[order])) + 1) if len(order) else ():
+        segment = int(segments[where[0]])
+        yield segment, where, positions[where] - offsets[segment]
+
+
+def promote(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """The type for a column of all these. As in torch, integers do not widen a float."""
+    floats = [dtype for dtype in dtypes if dtype.kind == 'f']
+    return np.result_type(*(floats or dtypes or [np.dtype(np.int64)]))

@@ -1,0 +1,191 @@
+"""A cache folder: find the layer that a key names, wait for whoever builds it, or build it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bucketdata.cache.claim import Claim
+from bucketdata.cache.digests import json_digest, source_digests
+from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError
+from bucketdata.cache.stage import DiskStage
+from bucketdata.cache.store import Key, Store
+from bucketdata.errors import BucketDataError, CacheError
+
+logger = logging.getLogger(__name__)
+
+BESIDE_SOURCE = '.bucketdata'
+_NEIGHBOURS_COMPARED = 64
+# What a build raises for its source, and not for the cache folder.
+_NOT_THE_DISK = (BucketDataError, ConnectionError)
+
+
+class ReadOnlyError(CacheError):
+    """A layer is missing, and there is nowhere to build it."""
+
+
+def user_cache_folder() -> Path:
+    return Path(os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')) / 'bucketdata'
+
+
+class DiskStore(Store):
+    """Layers are looked for in all `folders`, and built in the first that can be written to.
+
+    A layer is never changed or removed. With `rebuild`, each gets a new generation, and the highest one is current.
+    `layers` are those that were opened, and `sources` names the corpus in manifests.
+    """
+
+    def __init__(self, folders: Sequence[Path], sources: Sequence[str], rebuild: bool = False) -> None:
+        self.folders = [folder.absolute() for folder in folders]
+        self.layers: dict[Path, Layer] = {}
+        self._sources, self._rebuild = sources[:8], rebuild
+        self._rebuilt: set[str] = set()
+        self._said_where = False
+
+    def get(self, key: Key, build: Callable[[DiskStage], dict[str, Any]]) -> Layer:
+        label, stem = _names(key)
+        # Before the search, or a layer that is published in between would be built once more.
+        newest = {folder: _newest_generation(folder, stem) for folder in self.folders}
+        layer, reason = self._search(key)
+        if layer is not None:
+            return layer
+        folder = self._writable_folder(label, reason)
+        target = folder / f'{stem}-{newest[folder] + 1}'
+        description = json.loads(json.dumps(key.description))
+        reason = reason or self._why(label, description)
+        logger.info('Building the %s layer of %r in %s: %s.', key.kind, key.name, target, reason)
+        content = {'description': description, 'sources': self._sources}
+        _build_or_wait(target, build, content)
+        self._rebuilt.add(stem)
+        return self._open(target, key)
+
+    def find(self, key: Key) -> Layer | None:
+        return self._search(key)[0]
+
+    def digests(self, paths: Sequence[Path], threads: int) -> list[str]:
+        return source_digests(paths, list(dict.fromkeys([*self.folders, user_cache_folder()])), threads)
+
+    def _search(self, key: Key) -> tuple[Layer | None, str]:
+        """The current layer, or else why one that is there will not do."""
+        stem, reason = _names(key)[1], ''
+        if self._rebuild and stem not in self._rebuilt:
+            return None, 'binarize=True'
+        for folder in self.folders:
+            if generation := _newest_generation(folder, stem):
+                try:
+                    return self._open(folder / f'{stem}-{generation}', key), ''
+                except NewerFormatError:
+                    raise
+                except CacheError as error:
+                    reason = str(error).rpartition('. ')[0]
+                    logger.warning('The cached %s layer of %r is damaged: %s.', key.kind, key.name, reason)
+        return None, reason
+
+    def _open(self, path: Path, key: Key) -> Layer:
+        layer = Layer(path)
+        layer.check_sizes()
+        if key.kind in ('counts', 'ids'):
+            _ = layer.arrays  # Mapped now, so that a shard that does not load is rebuilt.
+        # A builder that was killed just after publishing has left its claim.
+        Claim.clear(path)
+        self.layers[path] = layer
+        return layer
+
+    def _writable_folder(self, label: str, damage: str) -> Path:
+        for folder in self.folders:
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+            if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
+                if folder != self.folders[0] and not self._said_where:
+                    logger.warning('%s cannot be written to, so the cache is in %s.', self.folders[0], folder)
+                    self._said_where = True
+                return folder
+        raise ReadOnlyError(
+            f'The layer {label} has to be built ({damage or "it is not cached yet"}), but '
+            f'{" and ".join(map(str, self.folders))} cannot be written to. Choose another folder with bin=.'
+        )
+
+    def _why(self, label: str, description: dict[str, Any]) -> str:
+        """What differs from the most alike of the layers for the same field or format."""
+        differences = []
+        for folder in self.folders:
+            names = [match[0] for match in _layers_in(folder) if match['label'] == label]
+            for name in names[:_NEIGHBOURS_COMPARED]:
+                with suppress(CacheError):
+                    other = Layer(folder / name).manifest['description']
+                    entries = {**description, **other}
+                    differences.append([entry for entry in entries if description.get(entry) != other.get(entry)])
+        changed = min(filter(None, differences), key=len, default=None)
+        return f'it differs from the closest cached one in {", ".join(changed)}' if changed else 'it is not cached yet'
+
+
+def key_digest(key: Key) -> str:
+    return json_digest(key.description)[:32]
+
+
+def _names(key: Key) -> tuple[str, str]:
+    """A layer's label, which those of one field or format share, and its name without a generation."""
+    label = f'{key.kind}-{re.sub(r"[^A-Za-z0-9]", "_", key.name)[:40]}'
+    return label, f'{label}-{key_digest(key)}'
+
+
+def _layers_in(folder: Path) -> list[re.Match[str]]:
+    try:
+        return [match for match in map(LAYER_NAME.fullmatch, os.listdir(folder)) if match]
+    except OSError:
+        return []
+
+
+def _newest_generation(folder: Path, stem: str) -> int:
+    return max((int(match['generation']) for match in _layers_in(folder) if match['stem'] == stem), default=0)
+
+
+def _build_or_wait(target: Path, build: Callable[[DiskStage], dict[str, Any]], content: dict[str, Any]) -> None:
+    try:
+        while not target.is_dir():
+            earlier = Claim.attempts(target)
+            if earlier and not earlier[-1].wait_for_owner(target):
+                continue
+            claim = Claim.take(target, earlier[-1].attempt + 1 if earlier else 1)
+            if claim is not None and not target.is_dir():
+                _build(claim, earlier, target, build, content)
+    except _NOT_THE_DISK:
+        raise
+    except OSError as error:
+        raise CacheError(
+            f'The cache in {target.parent} could not be built: {error}. '
+            'If the disk or quota is full, free some space or choose another folder with bin=.'
+        ) from error
+
+
+def _build(
+    claim: Claim,
+    earlier: list[Claim],
+    target: Path,
+    build: Callable[[DiskStage], dict[str, Any]],
+    content: dict[str, Any],
+) -> None:
+    stage = None
+    try:
+        with claim.heartbeat():
+            stage = DiskStage(claim)
+            for attempt in reversed(earlier):
+                stage.adopt(attempt)
+                shutil.rmtree(attempt.path, ignore_errors=True)
+            stage.publish(target, {**content, 'meta': build(stage)})
+    except BaseException as error:
+        replaced = target.is_dir() or any(other.attempt > claim.attempt for other in Claim.attempts(target))
+        if isinstance(error, Exception):
+            if replaced:
+                return  # This process was taken for dead, and its folder removed. It waits like any other.
+            if stage is not None:
+                stage.discard()
+        claim.end(error)
+        raise

@@ -1,1 +1,0 @@
-"""Opens a corpus and numericalises it, in memory or through the cache."""

@@ -1,0 +1,1 @@
+"""Corpora, their ids, and `Rows`, which stands for any rows of them."""

@@ -1,0 +1,220 @@
+"""Runs fields over rows of a corpus: by type where that is possible, and through the cache where there is one."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.ids import COLUMN_KINDS, PER_SENTENCE, Column, NamedArrays
+from bucketdata.arrays.interned import MergedColumn
+from bucketdata.arrays.ragged import Array, narrow
+from bucketdata.cache.disk import ReadOnlyError
+from bucketdata.cache.store import Key, MemoryStore, Stage, Store
+from bucketdata.checks import overrides
+from bucketdata.corpus.caching import Cache
+from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.keys import describe_field
+from bucketdata.corpus.sentence_tasks import EXAMPLES_SHOWN, RowFailed, SentenceJob, summarize
+from bucketdata.errors import BucketDataError, FormatError
+from bucketdata.fields import by_type
+from bucketdata.fields.by_sentence import ObjectColumn, RawColumn
+from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
+from bucketdata.fingerprint.values import Unfingerprintable
+from bucketdata.formats.transform import all_fields, slots_of
+from bucketdata.parallel import Workers
+from bucketdata.tagged_json import TaggedJSON
+
+logger = logging.getLogger(__name__)
+
+
+class Numericalizer:
+    """`rows` is always a view's, ascending, or `None` for a whole dataset."""
+
+    def __init__(self, corpus: Corpus, cache: Cache | None, workers: Workers) -> None:
+        self.corpus, self.cache, self._workers = corpus, cache, workers
+        self._codec = cache.codec if cache else TaggedJSON()
+        self._memory = MemoryStore()
+        self._said: set[str] = set()
+        # By slot, the text column of the rows that were asked for last, with their digest.
+        self._merged: dict[int, tuple[str | None, MergedColumn | None]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), '_merged': {}}
+
+    def count(self, field: Field, rows: Array | None) -> TokenCounts:
+        """The distinct tokens, sorted, and their counts."""
+        key = self._cache_key('counts', field)
+        if self.cache is not None and key is not None:
+            with suppress(ReadOnlyError):
+                layer = self.cache.store.get(_of_rows(key, rows), partial(self._build_counts, field, rows))
+                return self._codec.loads(layer.arrays['tokens'].tobytes()), layer.arrays['counts']
+        return self._count(field, rows)
+
+    def column(self, field: RawField, rows: Array | None, chunk_size: int) -> Column:
+        """The values of this corpus's field of that name. Rows that are not among `rows` may have none."""
+        field = next((own for own in all_fields(self.corpus.transform) if own.name == field.name), field)
+        if not isinstance(field, Field):
+            self._slot(field)
+            self.corpus.check(field, rows)
+            return RawColumn(field, self.corpus.snapshot(field.name), remember=self.corpus.edits.keeps_predictions)
+        if not overrides(field, 'transform'):
+            require_vocab(field)
+        layer = self._ids_layer(field, rows, chunk_size)
+        for remark in layer.meta['remarks']:
+            self._say_once(f'{self.corpus.name}: field {field.name!r} {remark}')
+        if layer.meta['kind'] == 'objects':
+            return ObjectColumn(layer, self._codec)
+        return COLUMN_KINDS[layer.meta['kind']](layer)
+
+    def forget_types(self) -> None:
+        """Free what only counting and numericalising use."""
+        self._merged.clear()
+
+    def _ids_layer(self, field: Field, rows: Array | None, chunk_size: int) -> NamedArrays:
+        key = self._cache_key('ids', field)
+        if self.cache is not None and key is not None:
+            try:
+                return self._get_ids(self.cache.store, key, field, rows, chunk_size)
+            except ReadOnlyError:
+                if rows is None:
+                    raise
+        slot = self._slot(field)
+        key = Key(
+            'ids', field.name, {'field': FieldSnapshot(field), 'slot': slot, 'edits': self.corpus.edits.version(slot)}
+        )
+        return self._get_ids(self._memory, key, field, rows, chunk_size)
+
+    def _get_ids(self, store: Store, key: Key, field: Field, rows: Array | None, chunk_size: int) -> NamedArrays:
+        """A view shares the ids of the whole corpus if those exist, and otherwise has only its own rows made."""
+        shared = None if rows is None else store.find(key)
+        # Remarks on the whole corpus need not hold for the view.
+        if shared is not None and not shared.meta['remarks']:
+            return shared
+        rows = rows if rows is not None and len(rows) < len(self.corpus) else None
+        codec = None if store is self._memory else self._codec
+        return store.get(_of_rows(key, rows), partial(self._build_ids, field, rows, chunk_size, codec))
+
+    def _cache_key(self, kind: str, field: Field) -> Key | None:
+        """`None` for a field whose results must not be cached."""
+        self._slot(field)
+        if self.cache is None or self.corpus.is_edited(field.name):
+            return None
+        try:
+            description = {'column': self.corpus.column_key(field.name), **describe_field(field)}
+        except Unfingerprintable as reason:
+            self._say_once(
+                f'Field {field.name!r} cannot be fingerprinted ({reason}), so it is rebuilt every time. '
+                'To cache it, give it a cache_key, and change that whenever its behaviour changes.'
+            )
+            return None
+        return self.cache.derived_key(kind, field.name, description)
+
+    def _count(self, field: Field, rows: Array | None) -> TokenCounts:
+        self.corpus.check(field, rows)
+        column = self._merged_column(field, rows, 'preprocess')
+        with self._locating_errors(field, rows, column):
+            if column is not None:
+                return by_type.count(field, column)
+            return self._job(field, None).count(self._listed(rows), self._workers)
+
+    def _build_counts(self, field: Field, rows: Array | None, stage: Stage) -> dict[str, Any]:
+        tokens, counts = self._count(field, rows)
+        stage.add('counts', {'tokens': np.frombuffer(self._codec.dumps(tokens), np.uint8), 'counts': narrow(counts)})
+        return {}
+
+    def _build_ids(
+        self, field: Field, rows: Array | None, chunk_size: int, codec: TaggedJSON | None, stage: Stage
+    ) -> dict[str, Any]:
+        remarks = self.corpus.check(field, rows)
+        column = self._merged_column(field, rows, 'preprocess', 'transform')
+        with self._locating_errors(field, rows, column), tally_unseen() as unseen:
+            if column is not None and (result := by_type.numericalize(field, column)) is not None:
+                meta, summaries = result[0], [summarize(unseen)] if unseen else []
+                for arrays in result[1]:
+                    stage.append(arrays)
+            else:
+                meta = self._job(field, codec).numericalize(self._listed(rows), chunk_size, self._workers, stage)
+                summaries = meta.pop('unseen')
+        if total := sum(count for count, _ in summaries):
+            examples = sorted({label for _, labels in summaries for label in labels})[:EXAMPLES_SHOWN]
+            remarks.append(
+                f'has no unk, and gives id {field.unk_index} to {total} label(s) that its vocabulary has never seen, '
+                f'such as {", ".join(examples)}. Give it an unk, or build it on this data too.'
+            )
+        stage.add('ids', stage.joined() if rows is None else _among_empty_rows(stage.joined(), rows, len(self.corpus)))
+        return {**meta, 'remarks': remarks}
+
+    def _merged_column(self, field: Field, rows: Array | None, *hooks: str) -> MergedColumn | None:
+        """The text column, if the field can be run once for each of its types."""
+        kinds, slot = by_type.column_kinds(field, *hooks), self._slot(field)
+        if not kinds or self.corpus.is_edited(field.name):
+            return None
+        digest = None if rows is None else rows_digest(rows)
+        if slot not in self._merged or self._merged[slot][0] != digest:
+            self._merged[slot] = digest, self.corpus.merged_column(field.name, rows)
+        column = self._merged[slot][1]
+        return column if column is not None and column.kind in kinds else None
+
+    def _job(self, field: Field, codec: TaggedJSON | None) -> SentenceJob:
+        # A forked pool inherits the corpus and a cached one travels as paths, but an executor must be sent the rest.
+        return SentenceJob(
+            field, self.corpus, codec, sends_values=self._workers.executor is not None and not self.cache
+        )
+
+    def _listed(self, rows: Array | None) -> Array:
+        return np.arange(len(self.corpus)) if rows is None else rows
+
+    def _slot(self, field: RawField) -> int:
+        slot = slots_of(self.corpus.transform).get(field.name)
+        if slot is None:
+            raise ValueError(f"Field {field.name!r} is not bound in this dataset's transform. Bind it to a slot.")
+        return slot
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+    @contextmanager
+    def _locating_errors(self, field: Field, rows: Array | None, column: MergedColumn | None) -> Iterator[None]:
+        """Name the sentence on which the user's code failed. Bad data becomes a `FormatError`."""
+        try:
+            yield
+            return
+        except by_type.TypeFailed as failure:
+            assert column is not None
+            row, error = int(self._listed(rows)[column.first_row(failure.args[0])]), failure.args[1]
+        except RowFailed as failure:
+            row, error = failure.args
+            if failure.__cause__ is not error:
+                error.__cause__ = failure.__cause__  # The traceback from a worker.
+        where = f'{self.corpus.locate(row)}: field {field.name!r} cannot read this sentence'
+        if isinstance(error, ValueError) and not isinstance(error, BucketDataError):
+            raise FormatError(f"{where}: {error}. Correct the sentence, or the field's fn.") from error
+        if hasattr(error, 'add_note'):
+            error.add_note(where)
+        else:
+            logger.error(where)
+        raise error
+
+
+def rows_digest(rows: Array) -> str:
+    return hashlib.sha256(np.ascontiguousarray(rows, '<i8').data).hexdigest()[:32]
+
+
+def _of_rows(key: Key, rows: Array | None) -> Key:
+    return key if rows is None else key._replace(description={**key.description, 'rows': rows_digest(rows)})
+
+
+def _among_empty_rows(arrays: dict[str, Array], rows: Array, total: int) -> dict[str, Array]:
+    """The column of some rows as one of the whole corpus, so that every column is indexed alike."""
+    spread = {name: np.zeros((total, *a.shape[1:]), a.dtype) for name, a in arrays.items() if name in PER_SENTENCE}
+    for name, array in spread.items():
+        array[rows] = arrays[name]
+    return arrays | spread

@@ -1,0 +1,194 @@
+"""The corpus of a user's own `load`: sentence objects in memory, or their attributes in a text layer."""
+
+from __future__ import annotations
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array, Shard, offsets_of
+from bucketdata.cache.layer import Layer
+from bucketdata.cache.stage import DiskStage
+from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.mapped import MappedShards
+from bucketdata.errors import CacheError
+from bucketdata.fingerprint.values import fingerprint
+from bucketdata.formats.cells import ChunkSentence, DetachedSentence, detached_state
+from bucketdata.formats.chunk import Chunk, to_shard
+from bucketdata.formats.edits import Edits
+from bucketdata.formats.sentence import Sentence, raw_length
+from bucketdata.formats.source import CHUNK_BYTES
+from bucketdata.formats.transform import Transform, attributes_of
+from bucketdata.parallel import Workers
+from bucketdata.tagged_json import TaggedJSON
+
+
+class _ObjectCorpus(Corpus):
+    """A sentence's output is its `str`."""
+
+    _classes: list[type[Sentence]]
+    _checksum: int
+
+    def overrides(self, hook: str) -> bool:
+        return any(getattr(kind, hook) is not getattr(Sentence, hook) for kind in self._classes)
+
+    def locate(self, row: int) -> str:
+        return f'{self.name}: sentence {row}'
+
+    def checksum(self) -> str:
+        return f'{self._checksum:08x}'
+
+    def patch(self, sentence: Sentence) -> bytes:
+        return str(sentence).encode()
+
+
+class LoadedObjects(_ObjectCorpus):
+    def __init__(self, transform: Transform, name: str, sentences: Iterable[Any]) -> None:
+        super().__init__(transform, name, Edits(keeps_predictions=True, attributes_count=True))
+        self._checksum, self._loaded = 1, 0
+        for row, sentence in enumerate(_checked(transform, sentences)):
+            self._checksum, self._loaded = _add_to_checksum(self._checksum, sentence), row + 1
+            self.attach(sentence, row)
+        self._classes = list({type(self.sentence(row)) for row in range(len(self))})
+
+    def __len__(self) -> int:
+        return self._loaded
+
+    def read(self, row: int) -> Sentence:
+        raise IndexError(row)  # Every row has had its object from the start.
+
+    def snapshot(self, name: str) -> Callable[[int], Any]:
+        return self.values(name, np.arange(len(self))).__getitem__
+
+    def raw_lengths(self) -> Array:
+        return np.array([raw_length(self.sentence(row)) for row in range(len(self))], np.int64)
+
+
+class StoredObjects(_ObjectCorpus):
+    def __init__(
+        self,
+        transform: Transform,
+        name: str,
+        layer: Layer,
+        codec: TaggedJSON,
+        reachable: list[type],
+        keeps_predictions: bool,
+    ) -> None:
+        super().__init__(transform, name, Edits(keeps_predictions, attributes_count=True))
+        self._codec, self._chunks, self._checksum = codec, MappedShards(layer), layer.meta['checksum']
+        self._classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
+        self._bounds: list[int] = offsets_of([shard['meta']['n_sentences'] for shard in layer.shards]).tolist()
+        if layer.meta['pickled']:
+            codec.require_pickle()
+        vars(transform).update(codec.loads(layer.meta['recorded']))
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def raw_lengths(self) -> Array:
+        return np.concatenate([np.zeros(0, np.int64), *(chunk.lengths for chunk in self._chunks)])
+
+    def read(self, row: int) -> Sentence:
+        number = bisect_right(self._bounds, row) - 1
+        kind, attributes = self._codec.loads(self._chunks[number].sentence_text(row - self._bounds[number]))
+        sentence: Sentence = object.__new__(self._classes[kind])
+        vars(sentence).update(attributes, transform=self.transform, fields={})
+        return sentence
+
+
+def store_objects(
+    transform: Transform, data: Any, keywords: Mapping[str, Any], codec: TaggedJSON, workers: Workers, stage: DiskStage
+) -> dict[str, Any]:
+    """Fill a text layer with what `load` yields, and return its meta."""
+    before = {name: fingerprint(value, lenient=True) for name, value in attributes_of(transform).items()}
+    serializer = _Serializer(codec)
+    tasks = serializer.tasks(_checked(transform, transform.load(data, **keywords)))
+    list(stage.add_all(workers, _to_shard, tasks, f'Caching {type(transform).__name__}', None))
+    # What `load` recorded on the transform must come back on a hit, when `load` does not run.
+    after = attributes_of(transform).items()
+    recorded = codec.dumps({k: v for k, v in after if before.get(k) != fingerprint(v, lenient=True)})
+    return {
+        'classes': [[kind.__module__, kind.__qualname__] for kind in serializer.classes],
+        'checksum': serializer.checksum,
+        'pickled': serializer.pickled or codec.holds_pickle(recorded),
+        'recorded': recorded.decode(),
+    }
+
+
+class _Serializer:
+    """Turns the one stream of sentences into tasks for the workers, which compress and write them."""
+
+    def __init__(self, codec: TaggedJSON) -> None:
+        self._codec = codec
+        self.classes: dict[type, int] = {}
+        self.checksum, self.pickled = 1, False
+
+    def tasks(self, sentences: Iterable[Sentence]) -> Iterator[tuple[str, list[tuple[bytes, int]]]]:
+        entries: list[tuple[bytes, int]] = []
+        size = 0
+        for row, sentence in enumerate(sentences):
+            entries.append((self._serialize(sentence), raw_length(sentence)))
+            size += len(entries[-1][0])
+            if size >= CHUNK_BYTES:
+                yield _name(row, entries), entries
+                entries, size = [], 0
+        if entries:
+            yield _name(row, entries), entries
+
+    def _serialize(self, sentence: Sentence) -> bytes:
+        if isinstance(sentence, ChunkSentence):
+            kind, state = self.classes.setdefault(DetachedSentence, len(self.classes)), detached_state(sentence)
+        else:
+            kind, state = self.classes.setdefault(type(sentence), len(self.classes)), vars(sentence)
+        entry = self._codec.dumps([kind, {k: v for k, v in state.items() if k not in ('transform', 'fields')}])
+        self.checksum = _add_to_checksum(self.checksum, sentence)
+        self.pickled |= self._codec.holds_pickle(entry)
+        return entry
+
+
+def _name(last_row: int, entries: list[tuple[bytes, int]]) -> str:
+    return f'{last_row + 1 - len(entries)}-{last_row + 1}'
+
+
+def _to_shard(entries: list[tuple[bytes, int]]) -> Shard:
+    texts, lengths = zip(*entries, strict=True)
+    bounds = offsets_of(list(map(len, texts)))
+    chunk = Chunk(b''.join(texts), bounds[:-1], bounds[1:], np.arange(len(texts)), np.array(lengths), {}, len(texts))
+    arrays, meta = to_shard(chunk)
+    return arrays, {**meta, 'n_sentences': len(texts)}
+
+
+def _checked(transform: Transform, sentences: Iterable[Any]) -> Iterator[Sentence]:
+    for row, sentence in enumerate(sentences):
+        if not isinstance(sentence, Sentence) or 'values' not in vars(sentence):
+            raise TypeError(
+                f'{type(transform).__name__}.load must yield Sentence objects that call '
+                f'super().__init__(transform, index), and item {row} is a {type(sentence).__name__} that does not.'
+            )
+        if sentence.index is None:
+            vars(sentence)['index'] = row
+        yield sentence
+
+
+def _add_to_checksum(checksum: int, sentence: Sentence) -> int:
+    """Only strings count: the `repr` of other objects may differ between processes."""
+    for value in sentence.values:
+        if isinstance(value, Sequence):
+            with suppress(TypeError):
+                checksum = zlib.adler32(' '.join(value).encode(errors='replace') + b'\n', checksum)
+    return checksum
+
+
+def _find_class(module: str, name: str, reachable: list[type]) -> type[Sentence]:
+    """Only among the classes that this program has defined: a cache may not choose what is imported."""
+    defined: list[type[Sentence]] = [Sentence]
+    for kind in defined:
+        defined += reversed(kind.__subclasses__())
+    named = [kind for kind in defined if kind.__qualname__ == name]
+    if not named:
+        raise CacheError(f'The cache holds sentences of class {module}.{name}. Import it before making the Dataset.')
+    return max(named, key=lambda kind: (kind in reachable, kind.__module__ == module))

@@ -1,0 +1,79 @@
+"""Chooses how a corpus is read and held."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from bucketdata.checks import overrides
+from bucketdata.corpus.caching import Cache, CacheOptions
+from bucketdata.corpus.chunked import ChunkCorpus
+from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.objects import LoadedObjects
+from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.remote import is_open_file
+from bucketdata.fingerprint.values import Unfingerprintable
+from bucketdata.formats.chunk_transform import ChunkTransform, read_chunks, source_of, suffixes_of
+from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.source import IN_MEMORY
+from bucketdata.formats.transform import Transform
+from bucketdata.parallel import Workers
+
+logger = logging.getLogger(__name__)
+
+
+def open_corpus(
+    transform: Transform, data: Any, keywords: Mapping[str, Any], caching: CacheOptions | None, workers: Workers
+) -> tuple[Corpus, Cache | None]:
+    """Without `caching`, or where a reader cannot be fingerprinted, the corpus is read into memory."""
+    data, are_objects = _peek(data)
+    chunked = transform if isinstance(transform, ChunkTransform) and not overrides(transform, 'load') else None
+    files = None
+    if not are_objects and (chunked is not None or (caching and not is_open_file(data))):
+        files = find_files(data, () if chunked is None else suffixes_of(chunked), keywords.get('storage_options'))
+    if caching and not files and not caching.keeps_predictions:
+        raise FileNotFoundError(f'cache=True needs a file, and data is a {type(data).__name__}. Pass cache=False.')
+    if caching and files:
+        cache = Cache(files, caching, workers)
+        try:
+            if chunked is None:
+                return cache.open_objects(transform, data, keywords), cache
+            return cache.open_chunks(chunked, source_of(chunked, cache.files, keywords)), cache
+        except Unfingerprintable as reason:
+            logger.warning(
+                'The reader of %s cannot be fingerprinted (%s), so it is read again and not cached. '
+                'To cache it, set a cache_key attribute on the transform, the format or the tokenizer.',
+                files[0].name,
+                reason,
+            )
+            files = list(cache.files)
+    if chunked is not None and not are_objects:
+        with local_copies(files or []) as copies:
+            source = source_of(chunked, copies or data, keywords)
+            readers = read_chunks(chunked, source, workers.size)
+            return ChunkCorpus(chunked, source, [reader.info for reader in readers], readers, True), None
+    name = os.fspath(data) if isinstance(data, str | os.PathLike) else IN_MEMORY
+    sentences = (_adopted(s, transform) for s in data) if are_objects else transform.load(data, **keywords)
+    return LoadedObjects(transform, name, sentences), None
+
+
+def _peek(data: Any) -> tuple[Any, bool]:
+    """`data`, still whole, and whether it holds `Sentence` objects."""
+    if isinstance(data, Iterator) and not is_open_file(data):
+        first = list(islice(data, 1))
+        return chain(first, data), any(isinstance(item, Sentence) for item in first)
+    is_indexed = isinstance(data, Sequence | torch.utils.data.Dataset) and isinstance(data, Sized) and len(data) > 0
+    return data, is_indexed and isinstance(data[0], Sentence)
+
+
+def _adopted(sentence: Sentence, transform: Transform) -> Sentence:
+    """A copy, since the sentence goes on belonging to the dataset that it came from."""
+    twin = copy.copy(sentence)
+    vars(twin).update(transform=transform, values=list(sentence.values))
+    return twin

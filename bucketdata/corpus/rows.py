@@ -1,0 +1,150 @@
+"""`Rows`: these rows of these columns. A dataset, a view, a mixture and a batch are each one."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.ids import Column, Gather, IdColumn
+from bucketdata.arrays.ragged import Array, by_segment, narrow, promote
+from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.numericalizer import Numericalizer, rows_digest
+from bucketdata.fields.by_type import sorted_counts
+from bucketdata.fields.field import Field, RawField, TokenCounts
+from bucketdata.formats.edits import RowFields
+from bucketdata.formats.sentence import Sentence
+
+# A padded, narrow array and the type that it stands for.
+Padded = tuple[Array, np.dtype[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class CorpusIds:
+    """A corpus, the id columns that one build has made of it, and what makes more."""
+
+    corpus: Corpus
+    numericalizer: Numericalizer
+    columns: Mapping[str, Column] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """`index` lists rows of the `members`, laid end to end. `None` stands for all of one corpus, in order."""
+
+    members: tuple[CorpusIds, ...]
+    index: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.members[0].corpus if self.index is None else self.index)
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        """Member `m` has the rows from `bounds[m]`."""
+        return [0, *accumulate(len(member.corpus) for member in self.members)]
+
+    @property
+    def numbers(self) -> Array:
+        return np.arange(len(self)) if self.index is None else self.index
+
+    def select(self, positions: Array) -> Rows:
+        return Rows(self.members, positions if self.index is None else self.index.take(positions))
+
+    @staticmethod
+    def concat(parts: Sequence[Rows]) -> Rows:
+        members = tuple(dict.fromkeys(member for part in parts for member in part.members))
+        starts = dict(zip(members, Rows(members).bounds, strict=False))
+        indexes = [np.zeros(len(part), np.int64) for part in parts]
+        for part, index in zip(parts, indexes, strict=True):
+            for member, where, rows in part.by_member():
+                index[where] = rows.astype(np.int64) + starts[member]
+        return Rows(members, np.concatenate(indexes))
+
+    def by_member(self) -> Iterable[tuple[CorpusIds, Array | slice, Array]]:
+        """Each member that has any of these rows, their positions here, and their rows there."""
+        if len(self.members) == 1:
+            return [(self.members[0], slice(None), self.numbers)]
+        return [(self.members[number], where, rows) for number, where, rows in by_segment(self.bounds, self.numbers)]
+
+    def with_ids(self, fields: Sequence[RawField], chunk_size: int) -> Rows:
+        """The same rows, with id columns for these fields too."""
+        members, used = [], {member: rows for member, _, rows in self.by_member()}
+        for member in self.members:
+            rows = None if self.index is None else np.unique(used.get(member, self.index[:0]))
+            missing = [field for field in fields if field.name not in member.columns]
+            columns = {field.name: member.numericalizer.column(field, rows, chunk_size) for field in missing}
+            member.numericalizer.forget_types()
+            members.append(replace(member, columns={**member.columns, **columns}))
+        return Rows(tuple(members), self.index)
+
+    def token_counts(self, field: Field) -> TokenCounts:
+        if self.index is None:
+            return self.members[0].numericalizer.count(field, None)
+        results = [member.numericalizer.count(field, np.sort(rows)) for member, _, rows in self.by_member()]
+        if len(results) == 1:
+            return results[0]
+        totals: Counter[Any] = Counter()
+        for tokens, counts in results:
+            totals.update(dict(zip(tokens, counts.tolist(), strict=True)))
+        return sorted_counts(field, totals)
+
+    def place(self, number: int) -> tuple[int, int]:
+        """Which member one of `numbers` is in, and its row there."""
+        member = bisect_right(self.bounds, number) - 1
+        return member, number - self.bounds[member]
+
+    def sentence(self, position: int, ids: Sequence[Mapping[str, Column]] | None = None) -> Sentence:
+        """A batch's sentence, whose `fields` are the ids of these rows. A dataset gives each member's `ids` itself."""
+        member, row = self.place(position if self.index is None else int(self.index[position]))
+        sentence = self.members[member].corpus.sentence(row)
+        if isinstance(fields := sentence.fields, RowFields):
+            fields.columns = self.members[member].columns if ids is None else ids[member]
+            fields.position, fields.is_in_batch = position, ids is None
+        return sentence
+
+    def raw_values(self, name: str) -> list[Any]:
+        return self._in_order((where, member.corpus.values(name, rows)) for member, where, rows in self.by_member())
+
+    def values(self, name: str) -> list[Any]:
+        """Unpadded, numericalised values."""
+        groups = self.by_member()
+        return self._in_order((where, map(member.columns[name].value, rows.tolist())) for member, where, rows in groups)
+
+    def padded(self, names: Sequence[str], extra: int) -> dict[str, Padded]:
+        """Those of the fields that are tensors, with `extra` padding beyond the longest row."""
+        shares = []
+        for member, where, rows in self.by_member():
+            gather, columns = Gather(rows, extra), {name: member.columns[name] for name in names}
+            arrays = {name: (c.pad(gather), c) for name, c in columns.items() if isinstance(c, IdColumn)}
+            shares.append((where, arrays))
+        if len(shares) == 1:
+            return {name: (array, column.dtype) for name, (array, column) in shares[0][1].items()}
+        whole = [name for name in names if shares and all(name in arrays for _, arrays in shares)]
+        return {name: self._merged([(where, *arrays[name]) for where, arrays in shares]) for name in whole}
+
+    def checksum(self) -> str:
+        """Tells these rows from others. Loader states store it."""
+        corpora = ' '.join(member.corpus.checksum() for member in self.members)
+        return corpora if self.index is None else f'{corpora} rows {rows_digest(self.index)[:16]}'
+
+    def _merged(self, shares: list[tuple[Array | slice, Array, IdColumn]]) -> Padded:
+        _, arrays, columns = zip(*shares, strict=True)
+        shape = np.max([array.shape[1:] for array in arrays], axis=0)
+        pad = narrow(np.array([columns[0].meta['pad']]))
+        merged = np.full((len(self), *shape), pad[0], np.result_type(pad, *arrays))
+        for where, array, _ in shares:
+            merged[(slice(None), *map(slice, array.shape[1:]))][where] = array
+        return merged, promote([column.dtype for column in columns])
+
+    def _in_order(self, groups: Iterable[tuple[Array | slice, Iterable[Any]]]) -> list[Any]:
+        values = np.empty(len(self), object)
+        for where, group in groups:
+            values[where] = np.fromiter(group, object)
+        ordered: list[Any] = values.tolist()
+        return ordered

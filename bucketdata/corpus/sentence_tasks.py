@@ -1,0 +1,120 @@
+"""The per-sentence path, as tasks that any worker can run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array, Shard, narrow, promote
+from bucketdata.cache.store import Stage
+from bucketdata.corpus.corpus import Corpus
+from bucketdata.fields.by_sentence import numericalize, to_shard
+from bucketdata.fields.by_type import sorted_counts
+from bucketdata.fields.field import Field, TokenCounts, tally_unseen, tokens_of
+from bucketdata.formats.sentence import scratch_copy
+from bucketdata.parallel import Workers
+from bucketdata.tagged_json import TaggedJSON
+
+EXAMPLES_SHOWN = 5
+_SENTENCES_PER_COUNT = 1000
+
+
+class RowFailed(Exception):
+    """The user's code raised `args[1]` for the row `args[0]`. The worker that ran it may not know the file."""
+
+
+class _Task(NamedTuple):
+    """Some rows, with their values if the worker cannot read those itself."""
+
+    rows: Array
+    values: list[Any] | None
+
+
+class SentenceJob:
+    """Runs a field's own methods on each of some rows. Values that are not tensors are stored through `codec`."""
+
+    def __init__(self, field: Field, corpus: Corpus, codec: TaggedJSON | None, sends_values: bool) -> None:
+        self._field, self._corpus, self._codec = field, corpus, codec
+        self._by_hook = corpus.overrides('numericalize')
+        self._sends_values = sends_values and not self._by_hook
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), '_corpus': None} if self._sends_values else vars(self)
+
+    def count(self, rows: Array, workers: Workers) -> TokenCounts:
+        counts: Counter[Any] = Counter()
+        tasks = (task for _, task in self._tasks(rows, _SENTENCES_PER_COUNT))
+        label, total = f'Counting {self._field.name}', -(-len(rows) // _SENTENCES_PER_COUNT)
+        with closing(replace(workers, uses=self._field).map(self.count_task, tasks, label, total)) as results:
+            for result in results:
+                counts.update(result)
+        return sorted_counts(self._field, counts)
+
+    def numericalize(self, rows: Array, size: int, workers: Workers, stage: Stage) -> dict[str, Any]:
+        """Append the column's arrays to `stage`, and return its meta, with each task's summary of `unseen` labels."""
+        field, metas = self._field, []
+        label, total = f'Numericalising {field.name}', max(-(-len(rows) // size), 1)
+        shards = stage.run(replace(workers, uses=field), self.numericalize_task, self._tasks(rows, size), label, total)
+        with closing(shards):
+            for arrays, meta in shards:
+                metas.append(meta)
+                if (meta['kind'], meta.get('rank')) != (metas[0]['kind'], metas[0].get('rank')):
+                    raise TypeError(
+                        f'Field {field.name!r} must give all sentences tensors with equally many axes, or none a tensor.'
+                    )
+                if len(metas) == 1 and meta['kind'] in ('sequences', 'blocks'):
+                    stage.append({'values': narrow(np.array([field.pad_index]))})
+                stage.append(arrays)
+        dtype = promote([np.dtype(name) for meta in metas for name in meta.get('dtypes', ())])
+        joined = {'kind': metas[0]['kind'], 'dtype': dtype.name, 'pad': field.pad_index}
+        if 'objects' in metas[0]:
+            joined['objects'] = dict(zip(rows.tolist(), (each for m in metas for each in m['objects']), strict=True))
+        return {**joined, 'unseen': [meta['unseen'] for meta in metas]}
+
+    def count_task(self, task: _Task) -> Counter[Any]:
+        counts: Counter[Any] = Counter()
+        _each(lambda value: counts.update(tokens_of(self._field, value)), self._values(task), task.rows)
+        return counts
+
+    def numericalize_task(self, task: _Task) -> Shard:
+        with tally_unseen() as unseen:
+            if self._by_hook:
+                values = _each(self._through_sentence, task.rows.tolist(), task.rows)
+            else:
+                values = _each(lambda value: numericalize(self._field, value), self._values(task), task.rows)
+        arrays, meta = to_shard(self._field, values, self._codec)
+        return arrays, {**meta, 'unseen': summarize(unseen)}
+
+    def _tasks(self, rows: Array, size: int) -> Iterator[tuple[str, _Task]]:
+        for start in range(0, max(len(rows), 1), size):
+            own = rows[start : start + size]
+            values = self._corpus.values(self._field.name, own) if self._sends_values else None
+            yield f'{start}-{start + len(own)}', _Task(own, values)
+
+    def _values(self, task: _Task) -> list[Any]:
+        return self._corpus.values(self._field.name, task.rows) if task.values is None else task.values
+
+    def _through_sentence(self, row: int) -> Any:
+        sentence = scratch_copy(self._corpus.sentence(row))
+        sentence.numericalize([self._field])
+        return sentence.fields[self._field.name]
+
+
+def summarize(unseen: Counter[Any]) -> list[Any]:
+    """The total, and a few examples."""
+    return [unseen.total(), sorted(map(repr, unseen))[:EXAMPLES_SHOWN]]
+
+
+def _each(function: Callable[[Any], Any], values: list[Any], rows: Array) -> list[Any]:
+    results: list[Any] = []
+    try:
+        for value in values:
+            results.append(function(value))
+    except Exception as error:
+        raise RowFailed(int(rows[len(results)]), error) from error
+    return results

@@ -1,0 +1,164 @@
+"""Writes rows as a file: a whole corpus as a copy of its source with patches, and a view sentence by sentence."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from bucketdata.corpus.chunked import ChunkCorpus
+from bucketdata.corpus.rows import Rows
+from bucketdata.errors import FormatError
+from bucketdata.files.outputs import Output
+from bucketdata.files.reading import content_suffix, file_signature, open_bytes
+from bucketdata.formats.cells import ChunkReader
+from bucketdata.formats.format import EditedChunk, Format, TableFormat, known_formats
+from bucketdata.formats.source import ChunkInfo, Origin
+
+# Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
+Patches = Callable[[int], bytes | None]
+_HEAD_BYTES = 1 << 16
+
+
+class _ChunkAt(NamedTuple):
+    """Chunk `number` of a corpus. Its first sentence is `start` among the numbers of the rows."""
+
+    corpus: ChunkCorpus
+    number: int
+    start: int
+
+    @property
+    def info(self) -> ChunkInfo:
+        return self.corpus.infos[self.number]
+
+    def patched(self, patches: Patches) -> tuple[ChunkReader, dict[int, bytes]]:
+        found = ((row, patches(self.start + row)) for row in range(self.info.n_sentences))
+        return self.corpus.readers[self.number], {row: patch for row, patch in found if patch is not None}
+
+
+def write_rows(rows: Rows, output: Output, patches: Patches) -> None:
+    chunks, suffix = _chunks_of(rows), content_suffix(output.name)
+    infos = [place.info for place in chunks if place.info.n_found] or [each.info for each in chunks[:1]]
+    origin = infos[0].origin if infos else Origin(Format(), 0)
+    if odd := next((info for info in infos if info.origin.format != origin.format), None):
+        raise FormatError(
+            f'{odd.name} and {infos[0].name} have different columns or separators, '
+            'so they cannot be written as one file. Make a Dataset of each.'
+        )
+    is_table = isinstance(origin.format, TableFormat)
+    foreign = {s for kind in known_formats() if issubclass(kind, TableFormat) != is_table for s in kind.suffixes}
+    if infos and suffix in foreign.difference(origin.format.suffixes):
+        raise ValueError(f'A corpus is written in its own format, which is not {suffix}. Choose another suffix.')
+    if is_table and output.takes_text:
+        raise ValueError(f"A table is not text. Open {output.name} with mode 'wb'.")
+    with output.create_compressed() as file:
+        if isinstance(origin.format, TableFormat):
+            _write_table(file, suffix, origin.format, rows, _EditedChunks(chunks, patches))
+        else:
+            texts = _spliced(chunks, patches) if chunks and rows.index is None else _entries(rows, chunks, patches)
+            _write_text(file, texts, Origin(origin.format, 0) if output.takes_text else origin)
+
+
+def _chunks_of(rows: Rows) -> list[_ChunkAt]:
+    """The chunks that hold any of the rows, in order. If none does, the first still says what the file is like."""
+    corpora = [(member.corpus, start) for member, start in zip(rows.members, rows.bounds, strict=False)]
+    chunks = [
+        _ChunkAt(corpus, number, start + first)
+        for corpus, start in corpora
+        if isinstance(corpus, ChunkCorpus)
+        for number, first in enumerate(corpus.bounds[:-1])
+    ]
+    if rows.index is None:
+        return chunks
+    used = np.unique(rows.index)
+    counts = [np.diff(used.searchsorted([each.start, each.start + each.info.n_sentences])) for each in chunks]
+    return [place for place, count in zip(chunks, counts, strict=True) if count] or chunks[:1]
+
+
+def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
+    """The source, but for patched sentences. Several files become one."""
+    previous_file, tail = 0, b''
+    for place in chunks:
+        reader, patched = place.patched(patches)
+        text, position, texts = reader.chunk.text[:], 0, []
+        if place.info.origin.file != previous_file and tail.strip():
+            texts.append(b'\n' * (reader.format.gap - tail[len(tail.rstrip()) :].count(b'\n')))
+        for row, patch in patched.items():
+            texts += text[position : int(reader.chunk.starts[row])], patch
+            position = int(reader.chunk.stops[row])
+        yield (data := b''.join([*texts, text[position:]]))
+        previous_file, tail = place.info.origin.file, (tail + data[-256:])[-256:]
+
+
+def _entries(rows: Rows, chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
+    """The header of the first file, and then each sentence with the gap after it."""
+    newline = b'\n'
+    if chunks:
+        corpus, file = chunks[0].corpus, chunks[0].info.origin.file
+        first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
+        head = first.chunk.text[:_HEAD_BYTES]
+        newline = b'\r\n' if head.partition(b'\n')[0].endswith(b'\r') else b'\n'
+        yield head[: _header_size(first)]
+    for number in rows.numbers.tolist():
+        member, row = rows.place(number)
+        owner, patch = rows.members[member].corpus, patches(number)
+        if isinstance(owner, ChunkCorpus):
+            reader, local = owner.place(row)
+            # A first sentence may have the header among its comments.
+            start = max(_header_size(reader) - int(reader.chunk.starts[0]), 0) if local == 0 else 0
+            yield (reader.text(local).encode() if patch is None else patch)[start:] + newline * reader.format.gap
+        else:
+            yield (str(owner.sentence(row)).encode() if patch is None else patch) + b'\n'
+
+
+def _header_size(reader: ChunkReader) -> int:
+    header = reader.format.header if reader.info.first_line == 1 else None
+    match = header and header.match(reader.chunk.text[:_HEAD_BYTES])
+    return match.end() if match else 0
+
+
+def _write_text(file: IO[bytes], texts: Iterable[bytes], origin: Origin) -> None:
+    encoder = codecs.getincrementalencoder(origin.encoding)()
+    file.write(encoder.encode('\ufeff') if origin.has_mark else b'')
+    try:
+        for text in texts:
+            file.write(text if origin.encoding == 'utf-8' else encoder.encode(text.decode()))
+    except UnicodeEncodeError as error:
+        raise FormatError(
+            f"{error.object[error.start : error.end]!r} cannot be written in the source's encoding, "
+            f'{origin.encoding}. Convert the source to UTF-8.'
+        ) from error
+
+
+@dataclass
+class _EditedChunks(Iterable[EditedChunk]):
+    """Can be gone through twice, as a format must that needs a schema first."""
+
+    chunks: list[_ChunkAt]
+    patches: Patches
+
+    def __iter__(self) -> Iterator[EditedChunk]:
+        for reader, patched in (place.patched(self.patches) for place in self.chunks):
+            yield reader.chunk, {row: json.loads(patch) for row, patch in patched.items()}
+
+
+def _write_table(file: IO[bytes], suffix: str, format: TableFormat, rows: Rows, edited: _EditedChunks) -> None:
+    if not all(isinstance(member.corpus, ChunkCorpus) for member in rows.members):
+        raise FormatError('A table and a dataset of Sentence objects cannot be written as one file. Save each alone.')
+    if rows.index is not None:
+        held = [place.start + np.arange(place.info.n_sentences) for place in edited.chunks]
+        format.write(file, suffix, edited, np.concatenate(held).searchsorted(rows.index))
+        return
+    source, signature = edited.chunks[0].corpus.table_file or (None, None)
+    is_there = source and source.path.is_file() and file_signature(source.path) == signature
+    if source and is_there and content_suffix(source.name) == suffix and not any(edits for _, edits in edited):
+        # A table's bytes cannot be remade from its rows, so an untouched one is copied.
+        with open_bytes(source) as original:
+            shutil.copyfileobj(original, file)
+    else:
+        format.write(file, suffix, edited, None)

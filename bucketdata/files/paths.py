@@ -1,0 +1,110 @@
+"""Which files `data` names."""
+
+import errno
+import glob
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from bucketdata.files.reading import File, content_suffix
+from bucketdata.files.remote import OpenFile, Remote, Url, is_open_file, is_url, local_name
+
+logger = logging.getLogger(__name__)
+
+_NOT_DATA = re.compile(r'(readme|licen[cs]e|copying|notice|changelog|contributing)\b', re.IGNORECASE)
+_PATH_LIKE = re.compile(r'[\w*\]][./][\w*]')
+_WEB_ADDRESS = re.compile(r'(https?|ftp)://', re.IGNORECASE)
+
+
+def find_files(
+    data: Any, suffixes: Collection[str] = (), storage_options: Mapping[str, Any] | None = None
+) -> list[File | Remote] | None:
+    """The files of a path, URL, folder, glob or open file, or of a list of those. `None` if `data` is sentences."""
+    is_list = isinstance(data, list | tuple) and _are_files(data, suffixes)
+    items = data if is_list else [data] if isinstance(data, str | os.PathLike) or is_open_file(data) else []
+    if storage_options and not any(map(is_url, items)):
+        raise ValueError('storage_options is for URLs, and data names none. Leave it out.')
+    return [file for item in items for file in _expand(item, suffixes, storage_options)] or None
+
+
+@contextmanager
+def local_copies(files: Sequence[File | Remote]) -> Iterator[list[File]]:
+    """The files on this machine. Copies of remote ones last as long as the block."""
+    if not any(isinstance(file, Remote) for file in files):
+        yield [file for file in files if isinstance(file, File)]
+        return
+    with tempfile.TemporaryDirectory(prefix='bucketdata-') as folder:
+        yield [file if isinstance(file, File) else file.copy_to(Path(folder, str(n))) for n, file in enumerate(files)]
+
+
+def _are_files(items: Sequence[Any], suffixes: Collection[str]) -> bool:
+    """A list of strings is one sentence, unless all look like names of files and one plainly is."""
+    if not items or not all(map(_may_be_file, items)):
+        return False
+    if any(not isinstance(item, str) or _names_a_file(item, suffixes) for item in items):
+        return True
+    logger.warning(
+        '%s is read as one sentence, since no such files exist. Correct the paths or, if it is a sentence, '
+        'wrap it in a list.',
+        list(items),
+    )
+    return False
+
+
+def _may_be_file(item: Any) -> bool:
+    if isinstance(item, str):
+        return _PATH_LIKE.search(item) is not None
+    return isinstance(item, os.PathLike) or is_open_file(item)
+
+
+def _names_a_file(name: str, suffixes: Collection[str]) -> bool:
+    # A web address is an ordinary token.
+    is_stored = is_url(name) and not _WEB_ADDRESS.match(name)
+    return is_stored or content_suffix(name) in (*suffixes, '.txt') or bool(glob.glob(os.path.expanduser(name)))
+
+
+def _expand(item: Any, suffixes: Collection[str], options: Mapping[str, Any] | None) -> Sequence[File | Remote]:
+    if not isinstance(item, str | os.PathLike):
+        return [OpenFile(item)]
+    if is_url(item):
+        url = Url(item, options)
+        is_folder, matches = url.find()
+        return [matches[name] for name in _chosen(url.name, is_folder, matches, suffixes)]
+    name = local_name(item)
+    if is_folder := os.path.isdir(name):
+        names = list(_walk(name))
+    elif os.path.exists(name):
+        names = [name]
+    else:
+        # Not fsspec's glob, which skips linked folders without a word.
+        names = list(filter(os.path.isfile, glob.glob(name, recursive=True)))
+    return [File(str(Path(each)), Path(each)) for each in _chosen(name, is_folder, names, suffixes)]
+
+
+def _walk(folder: str) -> Iterator[str]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith('.')]
+        yield from (os.path.join(parent, name) for name in names if not name.startswith('.'))
+
+
+def _chosen(given: str, is_folder: bool, names: Iterable[str], suffixes: Collection[str]) -> list[str]:
+    """The names, sorted. A folder gives those with a usual suffix or, if none has one, all but a README or the like."""
+    chosen = names = sorted(names, key=PurePosixPath)
+    if is_folder:
+        # `.txt` may follow the true suffix, as in wikigold.conll.txt.
+        usual = {name: content_suffix(name.lower().removesuffix('.txt')) in suffixes for name in names}
+        chosen = [name for name in names if usual[name]]
+        others = [name for name in names if not usual[name] and not _NOT_DATA.match(os.path.basename(name))]
+        if chosen and others:
+            example = os.path.basename(others[0])
+            logger.warning('%s: left out %d file(s) with other suffixes, such as %s.', given, len(others), example)
+        chosen = chosen or others
+    if not chosen:
+        problem = 'The folder holds no corpus files' if is_folder else 'No such file'
+        raise FileNotFoundError(errno.ENOENT, f'{problem} (to give sentences, pass a list of token lists)', given)
+    return chosen

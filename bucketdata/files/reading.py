@@ -1,0 +1,140 @@
+"""Local files as UTF-8 bytes, whatever their compression and encoding."""
+
+import codecs
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from xopen import xopen
+
+from bucketdata.errors import FormatError
+
+COMPRESSIONS = ('.gz', '.bz2', '.xz', '.zst')
+_READ_SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class File:
+    """`name` is what messages call the file. `path` is where its bytes are, which for a URL is a copy."""
+
+    name: str
+    path: Path
+    # Whether it is a copy of an open file, and whether that was a text file, so that the copy is UTF-8.
+    was_open: bool = False
+    is_decoded: bool = False
+
+
+def content_suffix(name: str) -> str:
+    """The lower-cased suffix, under that of any compression."""
+    stem, suffix = os.path.splitext(name.partition('::')[0].lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix
+
+
+def file_signature(path: Path) -> list[int]:
+    """What any write to the file changes. A user can set the mtime back, but not the ctime."""
+    status = path.stat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@contextmanager
+def open_bytes(file: File) -> Iterator[IO[bytes]]:
+    """Open a file, and decompress it if its first bytes say so, whatever its name."""
+    # By descriptor, since xopen would trust a name's suffix.
+    with open(os.open(file.path, os.O_RDONLY | getattr(os, 'O_BINARY', 0)), 'rb') as raw:
+        start = raw.peek(10)
+        if file.name.lower().endswith(COMPRESSIONS) and len(start) < 9:
+            raise FormatError(f'{file.name}:1: the archive ends after {len(start)} bytes. Download or copy it again.')
+        # xopen takes any text that starts with these letters for bzip2.
+        is_word = start.startswith(b'BZh') and start[4:10] not in (b'1AY&SY', b'\x17rE8P\x90')
+        with raw if is_word else xopen(raw, 'rb', threads=0) as opened:
+            yield opened
+
+
+class TextStream:
+    """Reads a file as UTF-8. A byte-order mark decides the encoding, and is left out."""
+
+    def __init__(self, name: str, file: IO[bytes], encoding: str) -> None:
+        self.name, self.file, self._line = name, file, 1
+        start = self._read_raw(4)
+        detected = json.detect_encoding(start)
+        has_mark = detected in ('utf-8-sig', 'utf-16', 'utf-32')
+        self.encoding = _unmarked(detected if has_mark else encoding, has_mark and not start.startswith(b'\xff'))
+        self.mark_size = len('\ufeff'.encode(self.encoding)) if has_mark else 0
+        self._pending = start[self.mark_size :]
+        self._decoder = None if self.encoding == 'utf-8' else codecs.getincrementaldecoder(self.encoding)()
+        if self._decoder is None and b'\0' in self._pending:
+            raise FormatError(f"{name}:1: found NUL bytes. If this is UTF-16 text, pass encoding='utf-16-le'.")
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the file's own bytes are the text, so that it can be read by ranges."""
+        return self._decoder is None and isinstance(getattr(self.file, 'raw', None), io.FileIO) and self.file.seekable()
+
+    def read(self, size: int = _READ_SIZE) -> bytes:
+        """About `size` bytes, and none only at the end."""
+        raw, self._pending = self._pending + self._read_raw(size), b''
+        try:
+            text = raw if self._decoder is None else self._decoder.decode(raw, final=not raw).encode()
+        except UnicodeDecodeError as error:
+            line = self._line + error.object[: error.start].decode(self.encoding, 'replace').count('\n')
+            raise FormatError(
+                f'{self.name}:{line}: the bytes {error.object[error.start : error.end]!r} are not '
+                f"{self.encoding}. Pass the file's encoding as encoding=."
+            ) from error
+        self._line += text.count(b'\n')
+        return text if text or not raw else self.read(size)
+
+    def lines(self, limit: int) -> Iterator[tuple[int, str]]:
+        """Numbered lines, split at line feeds only, without their ends."""
+        rest, number, text = b'', 0, None
+        while text != b'':
+            text = self.read()
+            *lines, rest = (rest + text).split(b'\n') if text else (rest, b'')
+            for line in [*lines, rest] if len(rest) > limit else lines:
+                number += 1
+                if len(line) > limit:
+                    raise FormatError(f'{self.name}:{number}: the line exceeds {limit:,} bytes. Is it the right file?')
+                try:
+                    yield number, line.rstrip(b'\r').decode()
+                except UnicodeDecodeError as error:
+                    raise FormatError(f'{self.name}:{number}: {not_utf8(error)}') from error
+
+    def _read_raw(self, size: int) -> bytes:
+        try:
+            return self.file.read(size)
+        except Exception as error:  # Each decompressor has errors of its own.
+            if getattr(error, 'errno', None) or isinstance(error, MemoryError):
+                raise
+            raise FormatError(
+                f'{self.name}:{self._line}: the archive is truncated or damaged after this line ({error}). '
+                'Download or copy it again.'
+            ) from error
+
+
+@contextmanager
+def open_text(file: File, encoding: str = 'utf-8') -> Iterator[TextStream]:
+    if file.is_decoded and _unmarked(encoding) != 'utf-8':
+        raise ValueError(f"{file.name} is open as text, so encoding= cannot apply. Open it with mode 'rb'.")
+    with open_bytes(file) as opened:
+        yield TextStream(file.name, opened, encoding)
+
+
+def not_utf8(error: UnicodeDecodeError) -> str:
+    found = error.object[max(error.start - 12, 0) : error.end + 12]
+    return f"found bytes that are not UTF-8 in {found!r}. Pass the file's encoding, such as encoding='latin-1'."
+
+
+def _unmarked(encoding: str, is_big_endian: bool = False) -> str:
+    """The codec that writes this encoding without adding a byte-order mark."""
+    try:
+        name = codecs.lookup(encoding).name
+    except LookupError:
+        raise ValueError(f"Unknown encoding {encoding!r}. Use a Python codec's name, such as 'latin-1'.") from None
+    if name in ('utf-16', 'utf-32'):
+        return f'{name}-be' if is_big_endian else f'{name}-le'
+    return name.removesuffix('-sig')

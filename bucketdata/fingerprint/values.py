@@ -1,0 +1,235 @@
+"""Fingerprints of values and of the code that they can reach, equal across processes and paths."""
+
+from __future__ import annotations
+
+import copyreg
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from functools import cached_property, partialmethod
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from bucketdata.fingerprint.libraries import library_identity
+from bucketdata.fingerprint.references import globals_and_imports, names_in, names_used_whole
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented)})
+_DYNAMIC_LOOKUPS = frozenset({'globals', 'import_module', '__import__'})
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+# What Python adds to a class, and what says only where it was written.
+_CLASS_BOOKKEEPING = frozenset(
+    [
+        '__dict__',
+        '__weakref__',
+        '__doc__',
+        '__module__',
+        '__qualname__',
+        '__firstlineno__',
+        '__static_attributes__',
+        '__annotations__',
+        '__annotate_func__',
+        '__annotations_cache__',
+        '__orig_bases__',
+        '__parameters__',
+        '__dataclass_fields__',
+        '__dataclass_params__',
+        '__slotnames__',
+        '__abstractmethods__',
+        '_abc_impl',
+    ]
+)
+
+
+class Unfingerprintable(Exception):
+    """Something reachable has state that cannot be read, such as a lock, a socket or a generator."""
+
+
+class PartlyKeyed:
+    """A base for objects whose `cache_key` covers only what cannot be fingerprinted. Their attributes still count."""
+
+
+def fingerprint(value: Any, *, lenient: bool = False) -> str:
+    """A digest that changes whenever the value, or any of the user's code or data that it refers to, does.
+
+    An object with a `cache_key` attribute is known by that and its class. `lenient` passes over what cannot be read.
+    """
+    return Fingerprinter(lenient).digest(value)
+
+
+def is_self_contained(value: Any) -> bool:
+    """Whether nothing that it reaches is a lock, a pipe or the like, which forked processes would share."""
+    try:
+        Fingerprinter(trusts_keys=False).digest(value)
+    except Unfingerprintable:
+        return False
+    return True
+
+
+class Fingerprinter:
+    def __init__(self, lenient: bool = False, trusts_keys: bool = True) -> None:
+        self._lenient, self._trusts_keys = lenient, trusts_keys
+        self._open: list[int] = []
+        self._code_seen: dict[int, tuple[int, Any]] = {}
+
+    @property
+    def code_reached(self) -> list[Any]:
+        """The functions and classes that were described."""
+        return [code for _, code in self._code_seen.values()]
+
+    def digest(self, value: Any) -> str:
+        try:
+            return self._digest(value)[:32]
+        except RecursionError:
+            if self._lenient:
+                return 'too deep'
+            raise Unfingerprintable('it is nested too deeply') from None
+
+    def _digest(self, value: Any) -> str:
+        if type(value) in _SCALARS:
+            return _hash(ascii(value))
+        if isinstance(value, FunctionType | type):
+            # Code refers to code in a web, so each piece is described once.
+            if id(value) in self._code_seen:
+                return f'code {self._code_seen[id(value)][0]}'
+            self._code_seen[id(value)] = len(self._code_seen), value
+        if id(value) in self._open:
+            return f'cycle {self._open[::-1].index(id(value))}'
+        self._open.append(id(value))
+        try:
+            return _hash(' '.join(map(self._digest, self._parts(value))))
+        finally:
+            self._open.pop()
+
+    def _leniently(self, value: Any) -> str:
+        before, self._lenient = self._lenient, True
+        try:
+            return self._digest(value)
+        finally:
+            self._lenient = before
+
+    def _parts(self, value: Any) -> list[Any]:
+        kind = type(value)
+        if kind in (list, tuple):
+            return [kind.__name__, *([ascii(value)] if _SCALARS.issuperset(map(type, value)) else value)]
+        if kind in (dict, MappingProxyType):
+            return ['dict', list(value), list(value.values())]
+        if isinstance(value, set | frozenset):
+            return [kind, getattr(value, '__dict__', None), sorted(map(self._digest, value))]
+        if isinstance(value, ModuleType):
+            return self._module_parts(value)
+        if isinstance(value, type):
+            return self._class_parts(value)
+        if isinstance(value, MethodType):
+            return ['method', value.__func__, value.__self__]
+        # Through the class and the instance's own dict, since some objects answer to any attribute.
+        has_key = 'cache_key' in getattr(value, '__dict__', ()) or hasattr(kind, 'cache_key')
+        if self._trusts_keys and has_key and value.cache_key is not None:
+            state = vars(value) if isinstance(value, PartlyKeyed) else None
+            return ['key', value.cache_key, self._leniently([kind, state])]
+        if isinstance(value, FunctionType):
+            return self._function_parts(value)
+        if isinstance(value, CodeType):
+            arguments = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
+            handlers = getattr(value, 'co_exceptiontable', b'')
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames, arguments, handlers]
+        return self._object_parts(value)
+
+    def _object_parts(self, value: Any) -> list[Any]:
+        if isinstance(value, BuiltinFunctionType):
+            owner = value.__self__
+            return [
+                'builtin',
+                value.__qualname__,
+                library_identity(value.__module__ or 'builtins'),
+                _unless_module(owner),
+            ]
+        if isinstance(value, staticmethod | classmethod):
+            return [type(value).__name__, value.__func__]
+        if isinstance(value, property):
+            return ['property', value.fget, value.fset]
+        if isinstance(value, cached_property | partialmethod):
+            return [type(value), value.func, getattr(value, 'args', None), getattr(value, 'keywords', None)]
+        if hasattr(type(value), 'cache_info'):
+            return ['lru_cache', value.__wrapped__]
+        if isinstance(value, logging.Logger) or value is sys.stdout or value is sys.stderr:
+            return ['output']
+        if isinstance(value, torch.Tensor):
+            data = value.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
+            return ['tensor', str(value.dtype), tuple(value.shape), hashlib.sha256(data.data).hexdigest()]
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return ['ndarray', str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:  # An object may refuse to be pickled in any way.
+            if self._lenient:
+                return ['opaque', type(value).__qualname__]
+            raise Unfingerprintable(f'it refers to a {type(value).__qualname__} object') from error
+        if isinstance(recipe, str):
+            return ['global', type(value), recipe, getattr(value, '__wrapped__', None)]
+        return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in recipe)]
+
+    def _function_parts(self, function: FunctionType) -> list[Any]:
+        closure = []
+        for cell in function.__closure__ or ():
+            try:
+                closure.append(cell.cell_contents)
+            except ValueError:
+                closure.append('unbound')
+        # `functools.wraps` copies `__module__`, but not the globals.
+        home = function.__globals__.get('__name__') or ''
+        if library := library_identity(home):
+            name = function.__code__.co_name if library == 'bucketdata' else f'{home}.{function.__code__.co_name}'
+            defaults = [function.__defaults__, function.__kwdefaults__] if '<locals>' in function.__qualname__ else []
+            return ['library function', library, name, function.__qualname__, closure, defaults]
+        names, whole = names_in(function), names_used_whole(function)
+        if (dynamic := names & _DYNAMIC_LOOKUPS) and not self._lenient:
+            raise Unfingerprintable(f'{function.__name__} uses {min(dynamic)}()')
+        reached = {**dict(zip(function.__code__.co_freevars, closure, strict=True)), **globals_and_imports(function)}
+        referred = [(name, self._member(name, value, names, whole, ())) for name, value in reached.items()]
+        variables = sorted(names & os.environ.keys()) if names & {'environ', 'getenv'} else []
+        referred += [(name, os.environ[name]) for name in variables]
+        return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), referred]
+
+    def _member(self, name: str, value: Any, names: set[str], whole: set[str], above: tuple[ModuleType, ...]) -> Any:
+        """Of a module that is only looked into, just the members that the code mentions count."""
+        if not isinstance(value, ModuleType) or name in whole or not _is_users_source(value):
+            return value
+        members = [] if value in above else sorted(names & vars(value).keys())
+        return [(each, self._member(each, vars(value)[each], names, whole, (*above, value))) for each in members]
+
+    def _module_parts(self, module: ModuleType) -> list[Any]:
+        if _is_users_source(module):
+            return sorted((name, member) for name, member in vars(module).items() if not name.startswith('__'))
+        library = library_identity(module.__name__)
+        if library is None and not self._lenient:
+            raise Unfingerprintable(f'it uses the compiled module {module.__name__}, which pip did not install')
+        return ['library', module.__name__, library]
+
+    def _class_parts(self, kind: type) -> list[Any]:
+        # A class that is made at run time may claim a library's module without being in it.
+        found = '<locals>' not in kind.__qualname__ and hasattr(
+            sys.modules.get(kind.__module__), kind.__qualname__.partition('.')[0]
+        )
+        library = library_identity(kind.__module__)
+        if library and (found or not kind.__flags__ & _MADE_AT_RUN_TIME):
+            return ['library class', library, None if library == 'bucketdata' else kind.__module__, kind.__qualname__]
+        members = {name: member for name, member in vars(kind).items() if name not in _CLASS_BOOKKEEPING}
+        return ['class', kind.__name__, kind.__bases__, sorted(members.items())]
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _unless_module(owner: Any) -> Any:
+    return None if isinstance(owner, ModuleType) and library_identity(owner.__name__) else owner
+
+
+def _is_users_source(module: ModuleType) -> bool:
+    return not library_identity(module.__name__) and not str(getattr(module, '__file__', '')).endswith(('.so', '.pyd'))

@@ -1,0 +1,224 @@
+"""Transforms that read through a `Format`: into columns, and not into sentence objects."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bucketdata.errors import FormatError
+from bucketdata.fields.by_type import reads_tokens
+from bucketdata.fields.field import RawField
+from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.reading import File
+from bucketdata.formats.cells import ChunkReader
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.format import Check, Format, TableFormat, as_lists, spell_faithfully
+from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
+from bucketdata.formats.transform import Slot, Transform, fields_in, slots_of
+from bucketdata.parallel import on_threads, progress_bar
+
+logger = logging.getLogger(__name__)
+
+
+class ChunkTransform(Transform):
+    """The underscored members map the slots, reader options and Python sentences of a subclass to its format."""
+
+    _format: Format
+    # The column of each slot that has one, by name or by position.
+    _keys: Sequence[Any]
+    _hidden_in_eval: Collection[str] = ()
+
+    def load(self, data: Any, **kwargs: Any) -> Iterator[Sentence]:
+        """The sentences of `data`. A `Dataset` reads the same columns without making these objects."""
+        with local_copies(find_files(data, self._format.suffixes, kwargs.get('storage_options')) or []) as files:
+            readers = read_chunks(self, self._source(files or data, **kwargs))
+        return (reader.sentence(row) for reader in readers for row in range(len(reader.chunk)))
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        """What a field needs of its column. `Format.check` finds the sentences that lack it."""
+        return []
+
+    def _source(self, data: Any, *, encoding: str = 'utf-8', on_error: str = 'raise', **unrelated: Any) -> Source:
+        """`data` is files or sentences. The keywords that this names are the reader options."""
+        return self._open(data, self._format, encoding, on_error)
+
+    def _spell(self, instance: Any) -> str:
+        """A sentence given in Python as text in the format, with the gap after it."""
+        raise NotImplementedError
+
+    def _spell_all(self, data: Any) -> Iterator[bytes]:
+        return self._spell_numbered(enumerate(instances_of(data), 1), IN_MEMORY)
+
+    def _spell_numbered(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
+        for number, instance in instances:
+            try:
+                yield self._spell(instance).encode()
+            except (ValueError, TypeError) as error:
+                raise FormatError(f'{name}:{number}: {error}') from error
+
+    def _open(self, data: Any, format: Format, encoding: str, on_error: str) -> Source:
+        if on_error not in ('raise', 'skip'):
+            raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}.")
+        fields = self.flattened_fields if on_error == 'skip' else []
+        checks = sorted({tuple(check) for field in fields for check in self.checks_for(field)})
+        if are_files(data):
+            return Source(format, data, encoding, on_error == 'skip', checks)
+        return Source(format, [], encoding, on_error == 'skip', checks, {0: partial(self._spell_all, data)})
+
+
+class KeyedTransform(ChunkTransform):
+    """A transform whose slots the user names."""
+
+    def __init__(
+        self, columns: Mapping[str, Slot], *, targets: Iterable[str] | None = None, aligned: bool = True
+    ) -> None:
+        super().__init__()
+        self._keys, self._aligned = list(columns), aligned
+        self._targets = list(self._keys[1:][-1:] if targets is None else targets)
+        self._check_keys()
+        if not self._keys or not set(self._targets) <= set(self._keys):
+            raise ValueError(f'Bind at least one column, and choose targets among them; got {self._keys}, {targets}.')
+        self.fields = [f'COLUMN_{key}' for key in self._keys]
+        vars(self).update(zip(self.fields, columns.values(), strict=True))
+
+    @property
+    def src(self) -> tuple[Any, ...]:
+        return tuple(self[slot] for slot, key in enumerate(self._keys) if key not in self._targets)
+
+    @property
+    def tgt(self) -> tuple[Any, ...]:
+        return tuple(self[slot] for slot, key in enumerate(self._keys) if key in self._targets)
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        key = self._keys[slots_of(self)[field.name]]
+        if not reads_tokens(field, 'preprocess', 'transform'):
+            return [('present', key)]
+        if self._aligned and any(reads_tokens(first, 'preprocess', 'transform') for first in fields_in(self[0])):
+            return [('list', key), ('aligned', key, self._keys[0])]
+        return [('list', key)]
+
+    def _check_keys(self) -> None:
+        if not all(isinstance(key, str) for key in self._keys):
+            raise TypeError(f'The keys of {type(self).__name__} are names, such as "tokens"; got {self._keys}.')
+
+    def _cells(self, instance: Any) -> dict[str, Any]:
+        """A mapping as it is. The cells of a list of tokens go to the keys in order."""
+        if isinstance(instance, Mapping):
+            return {key: as_lists(value) for key, value in instance.items()}
+        return dict(zip(self._keys, map(list, zip(*token_rows(instance), strict=True)), strict=False))
+
+
+class FormatTransform(KeyedTransform):
+    """Binds fields to the columns of your own `Format`: `FormatTransform(WordTag(), {'word': WORD, 'tag': TAG})`.
+
+    `targets` lists the columns that a model predicts, by default the last. Lists that are read token by token must be
+    equally long unless `aligned=False`. Reader options, given to `Dataset`: `encoding` and `on_error='skip'`.
+    """
+
+    def __init__(
+        self, format: Format, columns: Mapping[str, Slot], *, targets: Iterable[str] | None = None, aligned: bool = True
+    ) -> None:
+        if not isinstance(format, Format):
+            raise TypeError(f'The first argument must be an instance of your Format; got {format!r}.')
+        super().__init__(columns, targets=targets, aligned=aligned)
+        self._format = format
+
+    def _spell(self, instance: Any) -> str:
+        if isinstance(self._format, TableFormat):
+            raise TypeError(f'{self._format.name} reads files only. Pass a path.')
+        return spell_faithfully(self._format, self._cells(instance)) + '\n' * self._format.gap
+
+
+def suffixes_of(transform: ChunkTransform) -> tuple[str, ...]:
+    return transform._format.suffixes
+
+
+def reader_options_of(transform: ChunkTransform) -> set[str]:
+    parameters = inspect.signature(transform._source).parameters.values()
+    return {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
+
+
+def source_of(transform: ChunkTransform, data: Any, options: Mapping[str, Any]) -> Source:
+    return transform._source(data, **options)
+
+
+def column_names(transform: ChunkTransform, format: Format) -> list[str]:
+    """Each slot's column in a file of that format. A negative position counts from the file's last column."""
+    keys, width = transform._keys, len(format.column_names() or ())
+    # In a file without tags, counting from the end would land on the words.
+    from_end = {key: width if key + width in keys else key + width for key in keys if type(key) is int and key < 0}
+    return [str(from_end.get(key, key)) for key in keys]
+
+
+def reader_for(
+    transform: ChunkTransform, info: ChunkInfo, chunk: Chunk, parsed: Collection[str] | None = None
+) -> ChunkReader:
+    names = column_names(transform, info.origin.format)
+    checks = [[c for f in fields_in(transform[slot]) for c in transform.checks_for(f)] for slot in range(len(names))]
+    return ChunkReader(transform, info, chunk, names, checks, transform._hidden_in_eval, parsed)
+
+
+def read_chunks(transform: ChunkTransform, source: Source, threads: int = 1) -> list[ChunkReader]:
+    """Parse a source in memory, with only the columns that have a field."""
+
+    def read(block: Block) -> ChunkReader:
+        names = column_names(transform, block.origin.format)
+        wanted = {name for slot, name in enumerate(names) if fields_in(transform[slot])}
+        chunk, info = block.parse(wanted)
+        return reader_for(transform, info, chunk, wanted)
+
+    readers: list[ChunkReader] = []
+    # Threads, since results need no copying. They help only where NumPy and Arrow do the work.
+    results = on_threads(read, source.blocks(), threads if source.format.vectorised else 1)
+    with progress_bar(f'Reading {Path(source.names[0]).name}') as show, closing(results):
+        for reader in results:
+            source.place(reader.info, readers[-1].info if readers else None)
+            readers.append(reader)
+            show(len(readers), None)
+    report(transform, source, [reader.info for reader in readers])
+    return readers
+
+
+def report(transform: Transform, source: Source, infos: Sequence[ChunkInfo]) -> None:
+    """Log what was left out, and give the transform the attributes that reading found."""
+    if n_faulty := sum(info.n_faulty for info in infos):
+        faults = '\n  '.join([message for info in infos for message in info.messages()][:FAULTS_SHOWN])
+        logger.warning('%s: skipped %d faulty sentence(s), starting with:\n  %s', source.name, n_faulty, faults)
+    for what, count in sum((Counter(info.left_out) for info in infos), Counter()).items():
+        logger.warning('%s: left out %d %s.', source.name, count, what)
+    for info in reversed(infos):
+        vars(transform).update(info.attributes)
+
+
+def are_files(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and isinstance(data[0], File)
+
+
+def instances_of(data: Any) -> Iterator[Any]:
+    """The sentences of data given in Python. A flat run of strings is one sentence."""
+    if not isinstance(data, Iterable) or isinstance(data, bytes):
+        raise TypeError(f'data must be a path or an iterable of sentences, got {type(data).__name__}.')
+    items = iter([data] if isinstance(data, Mapping) else data)
+    for first in items:
+        if isinstance(first, str):
+            yield [first, *items]
+        else:
+            yield first
+            yield from items
+
+
+def token_rows(tokens: Any) -> list[tuple[Any, ...]]:
+    """A sentence's tokens, each as the tuple of its cells."""
+    if isinstance(tokens, str) or not isinstance(tokens, Iterable):
+        raise TypeError(f'expected a list of tokens, found {tokens!r}. Split the sentence first.')
+    rows = [tuple(token) if isinstance(token, list | tuple) else (token,) for token in tokens]
+    if not rows:
+        raise ValueError('the sentence has no tokens. Leave it out.')
+    return rows

@@ -1,0 +1,223 @@
+"""`Format`: cutting, parsing and rendering one kind of file. It knows nothing of fields or of the cache."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.ragged import Array
+from bucketdata.files.reading import not_utf8
+from bucketdata.formats.chunk import Chunk
+
+MAX_LINE_BYTES = 1 << 20
+MAX_SENTENCE_BYTES = 1 << 24
+MAX_SENTENCE_TOKENS = 100_000
+MAX_FAULTS_PER_CHUNK = 10_000
+TOO_LONG = (
+    f'the sentence exceeds {MAX_SENTENCE_TOKENS:,} tokens or {MAX_SENTENCE_BYTES >> 20} MiB. '
+    'Are the breaks between sentences missing, or is this another format?'
+)
+
+# What a field needs of a column, such as ('heads', 'HEAD').
+Check = Sequence[str]
+# A row that fails a check, a line counted from that sentence's first, and a message.
+Failure = tuple[int, int, str]
+# A chunk, and the new cells of some of its rows by column.
+EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
+_BLANK_LINES = re.compile(rb'(\s*\n)?')
+
+
+class Format:
+    """One kind of file. A subclass needs only `parse`, and `spell` to write. See docs/custom.md.
+
+    The instance's attributes are its options, and with the class's code they name the cache.
+    """
+
+    name: ClassVar[str]
+    # The files that a folder gives.
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    # A sentence ends where a match ends.
+    boundary: ClassVar[re.Pattern[bytes]] = re.compile(rb'\n')
+    # The line feeds after a sentence.
+    gap: ClassVar[int] = 1
+    # Lines at a file's start that a file of only some of its sentences needs too.
+    header: ClassVar[re.Pattern[bytes] | None] = None
+    # Whether `parse_chunk` spends its time outside the interpreter, so that threads help.
+    vectorised: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get('name', cls.__name__)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether files in the two formats can be written as one."""
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def parse(self, text: str) -> Mapping[str, Any] | None:
+        """One sentence's cells by column, or `None` if the text is no sentence. Raise `ValueError` if it is faulty."""
+        raise NotImplementedError(f'{type(self).__name__} must define parse(text) or parse_chunk(text, wanted).')
+
+    def spell(self, cells: Mapping[str, Any]) -> str:
+        """The text of a sentence with these cells: the reverse of `parse`."""
+        raise NotImplementedError(f'{type(self).__name__} must define spell(cells) to write sentences.')
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        """A sentence's text with new cells in some columns. Raises `ValueError` if they would not read back."""
+        spelled = spell_faithfully(self, {**(self.parse(text.replace('\r\n', '\n')) or {}), **edits})
+        return spelled.replace('\n', '\r\n') if '\r\n' in text else spelled
+
+    def for_file(self, head: bytes) -> Format:
+        """This format with the options that a file's first lines settle. A later chunk does not describe itself."""
+        return self
+
+    def column_names(self) -> Sequence[str] | None:
+        """The columns of the file at hand, in order, or `None` if each sentence names its own."""
+        return None
+
+    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
+        """The sound sentences of a block, with at least the `wanted` columns, or all. This one calls `parse`."""
+        places, records, faults, line = [], [], [], 0
+        for start, stop in pairwise([0, *(match.end() for match in self.boundary.finditer(text)), len(text)]):
+            first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
+            sentence = text[first:stop].rstrip()
+            try:
+                if sentence and (record := _parsed(self, sentence)) is not None:
+                    places.append((first, first + len(sentence), len(records) + len(faults), _length(record)))
+                    records.append(record)
+            except (ValueError, LookupError) as error:
+                message = str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'
+                faults.append((line + text.count(b'\n', start, first), message))
+            line += text.count(b'\n', start, stop)
+        names = [name for name in dict.fromkeys(chain.from_iterable(records)) if wanted is None or name in wanted]
+        columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
+        starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
+        n_found = len(records) + len(faults)
+        return Chunk(
+            text, starts, stops, numbers, lengths, columns, n_found, len(faults), faults[:MAX_FAULTS_PER_CHUNK]
+        )
+
+    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
+        """One sentence's value in a column. Override this for a column that is made on demand."""
+        if column in chunk.columns:
+            return chunk.columns[column].cell(row)
+        return None if self.column_names() is None else ('_',) * int(chunk.lengths[row])
+
+    def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
+        """The sentences that lack what a field needs. This one knows 'present', 'list' and 'aligned'."""
+        kind, name, *other = check
+        lengths = _list_lengths(chunk, name)
+        if kind == 'aligned':
+            expected = _list_lengths(chunk, other[0])
+            for row in np.flatnonzero((lengths != expected) & (lengths >= 0) & (expected >= 0)).tolist():
+                message = f'{name!r} has {lengths[row]} items and {other[0]!r} has {expected[row]}.'
+                yield row, 0, f'{message} If that is intended, pass aligned=False to the transform.'
+            return
+        for row in np.flatnonzero(lengths < 0).tolist():
+            value = self.cell(chunk, row, name)
+            if value is None:
+                yield row, 0, f'{name!r} is missing or null. To predict it, call transform.eval() first.'
+            elif kind == 'list' and (name in chunk.columns or not isinstance(value, list | tuple) or None in value):
+                found = shorten(json.dumps(value, default=str))
+                yield row, 0, f'{name!r} must be a list without nulls, found {found}. Make one of it with fn=.'
+
+    def losses(self, chunk: Chunk, check: Check) -> Mapping[str, Array]:
+        """Each sentence's count of what a field with this check cannot represent, by the phrase that reports it."""
+        return {}
+
+
+class TableFormat(Format):
+    """A format that is not text. A chunk's `text` is a block that `cut` made, and errors name rows as lines."""
+
+    def cut(self, file: IO[bytes]) -> Iterator[bytes]:
+        """A file as blocks that `parse_chunk` can read alone. Raise `ValueError` if it is damaged."""
+        raise NotImplementedError(f'{type(self).__name__} must define cut(file).')
+
+    def record(self, chunk: Chunk, row: int) -> Mapping[str, Any]:
+        """All the cells of one sentence."""
+        return {name: column.cell(row) for name, column in chunk.columns.items()}
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        """A sentence is shown as a JSON object."""
+        return json.dumps({**json.loads(text), **edits}, ensure_ascii=False)
+
+    def write(self, file: IO[bytes], suffix: str, chunks: Iterable[EditedChunk], order: Array | None) -> None:
+        """Write the chunks, which may be gone through twice, or else those of their sentences that `order` lists."""
+        raise NotImplementedError(f'{type(self).__name__} must define write(file, suffix, chunks, order).')
+
+
+def spell_faithfully(format: Format, cells: Mapping[str, Any]) -> str:
+    """`format.spell(cells)`, or `ValueError` if that would not read back as those cells."""
+    text = format.spell(cells)
+    is_cut = not text.strip() or format.boundary.search(text.encode())
+    found = {} if is_cut else format.parse(text.rstrip(' \t\r\n')) or {}
+    for name, cell in cells.items():
+        if _as_strings(found.get(name)) != _as_strings(cell):
+            raise ValueError(f'{name!r} would not read back from {shorten(text)}. Does a value hold a separator?')
+    return text
+
+
+def known_formats() -> list[type[Format]]:
+    """The formats that this program has defined, the latest last."""
+    kinds = Format.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return kinds
+
+
+def with_options(kind: type[Format], options: Mapping[str, Any]) -> Format:
+    format = object.__new__(kind)
+    vars(format).update(options)
+    return format
+
+
+def as_lists(value: Any) -> Any:
+    """Tensors and arrays as lists and numbers, also inside a list. A tree stays a tree."""
+    if isinstance(value, list | tuple) and not hasattr(value, 'label'):
+        return [item if type(item) is str else as_lists(item) for item in value]
+    return value.tolist() if hasattr(value, 'tolist') else value
+
+
+def shorten(text: bytes | str, limit: int = 60) -> str:
+    """Some text, quoted for a message."""
+    text = text[: 4 * limit].decode(errors='replace') if isinstance(text, bytes) else text
+    return repr(text if len(text) <= limit else text[:limit] + '…')
+
+
+def _parsed(format: Format, sentence: bytes) -> Mapping[str, Any] | None:
+    if len(sentence) > MAX_SENTENCE_BYTES:
+        raise ValueError(TOO_LONG)
+    try:
+        text = sentence.decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(not_utf8(error)) from None
+    record = format.parse(text.replace('\r\n', '\n'))
+    if record is not None and not isinstance(record, Mapping):
+        raise TypeError(f'{type(format).__name__}.parse must return a dict of cells, not a {type(record).__name__}.')
+    return record
+
+
+def _length(record: Mapping[str, Any]) -> int:
+    length = max((len(cell) for cell in record.values() if type(cell) in (list, tuple)), default=1)
+    if length > MAX_SENTENCE_TOKENS:
+        raise ValueError(TOO_LONG)
+    return length
+
+
+def _list_lengths(chunk: Chunk, name: str) -> Array:
+    """Each sentence's number of items in a column, or -1 where that is not a list without nulls."""
+    column = chunk.columns.get(name)
+    if column is None:
+        return np.full(len(chunk), -1)
+    if column.kind != 'value':
+        return np.diff(column.offsets)
+    values = map(json.loads, column.types.tolist())
+    return np.array([len(v) if type(v) is list and None not in v else -1 for v in values], np.int64)[column.ids]
+
+
+def _as_strings(cell: Any) -> Any:
+    return list(map(_as_strings, cell)) if isinstance(cell, list | tuple) else str(cell)

@@ -1,0 +1,241 @@
+"""A source, cut into blocks that end at sentence boundaries, so that each can be parsed alone."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from bucketdata.errors import FormatError
+from bucketdata.files.reading import File, TextStream, open_bytes, open_text
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.format import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, TOO_LONG, Check, Format, TableFormat
+
+CHUNK_BYTES = 1 << 23
+FAULTS_SHOWN = 5
+IN_MEMORY = '<sentences>'
+_HEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that a block is from: its number in the source, its encoding, and the format as its head settled it."""
+
+    format: Format
+    file: int
+    encoding: str = 'utf-8'
+    has_mark: bool = False
+
+
+@dataclass
+class ChunkInfo:
+    """What is known of a chunk without opening it. `adler` is its text's Adler-32 and length, where computed."""
+
+    origin: Origin
+    n_sentences: int
+    n_lines: int
+    n_found: int
+    n_faulty: int
+    faults: Sequence[tuple[int, str]]
+    left_out: dict[str, int]
+    attributes: dict[str, Any]
+    adler: tuple[int, int] | None = None
+    # Its file's name, its first line there, and how many sentences the source has before it. `Source.place` sets these.
+    name: str = ''
+    first_line: int = 1
+    first_index: int = 0
+
+    def messages(self) -> list[str]:
+        return [f'{self.name}:{self.first_line + line}: {message}' for line, message in self.faults]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some of a file: its bytes, or their range for whoever parses it to read. Sentences that fail `checks` are out."""
+
+    origin: Origin
+    checks: Sequence[Check]
+    data: bytes | tuple[Path, int, int]
+
+    def __len__(self) -> int:
+        return len(self.data) if isinstance(self.data, bytes) else self.data[2] - self.data[1]
+
+    def parse(self, wanted: Collection[str] | None = None) -> tuple[Chunk, ChunkInfo]:
+        format, text = self.origin.format, self._read()
+        chunk = format.parse_chunk(text, wanted)
+        failed = {row: (line, message) for check in self.checks for row, line, message in format.check(chunk, check)}
+        faults = list(chunk.faults)
+        for row, (line, message) in sorted(failed.items())[:MAX_FAULTS_PER_CHUNK]:
+            faults.append((line_of(format, chunk, row) + line, message))
+        faults.sort(key=lambda fault: fault[0])
+        n_lines = chunk.n_found if isinstance(format, TableFormat) else _count_lines(text)
+        counts = len(chunk) - len(failed), n_lines, chunk.n_found, chunk.n_faulty + len(failed)
+        return chunk.without(failed), ChunkInfo(self.origin, *counts, faults, chunk.left_out, chunk.attributes)
+
+    def _read(self) -> bytes:
+        if isinstance(self.data, bytes):
+            return self.data
+        with open(self.data[0], 'rb') as file:
+            file.seek(self.data[1])
+            return file.read(len(self))
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files, or sentences given in Python, and how to read them.
+
+    With `skip`, faulty sentences are left out, and so are those that fail `checks`. Where the format's text is not a
+    file's own, `spelled` gives it by the file's number. `options` is whatever else decides the blocks.
+    """
+
+    format: Format
+    files: Sequence[File]
+    encoding: str = 'utf-8'
+    skip: bool = False
+    checks: Sequence[Check] = ()
+    spelled: Mapping[int, Callable[[], Iterable[bytes]]] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files] or [IN_MEMORY]
+
+    @property
+    def name(self) -> str:
+        return f'{self.names[0]} and others' if len(self.files) > 1 else self.names[0]
+
+    def blocks(self) -> Iterator[Block]:
+        for number, name in enumerate(self.names):
+            if isinstance(self.format, TableFormat):
+                tables = self.spelled[number]() if self.spelled else _cut_table(self.files[number], self.format)
+                yield from (Block(Origin(self.format, number), self.checks, data) for data in tables)
+            elif number in self.spelled:
+                origin = None
+                for data in _gather(self.spelled[number]()):
+                    origin = origin or Origin(self._settled(data, name), number)
+                    yield Block(origin, self.checks, data)
+            else:
+                with open_text(self.files[number], self.encoding) as stream:
+                    yield from self._cut_text(stream, number)
+
+    def estimated_blocks(self) -> int | None:
+        """Close enough for a progress bar and for choosing a pool; `None` where the size says too little."""
+        if self.spelled or isinstance(self.format, TableFormat):
+            return None
+        for file in self.files:
+            with open_text(file, self.encoding) as stream:
+                if not stream.is_verbatim:
+                    return None
+        return sum(file.path.stat().st_size // CHUNK_BYTES + 1 for file in self.files)
+
+    def place(self, info: ChunkInfo, previous: ChunkInfo | None) -> ChunkInfo:
+        """Tell a chunk where it lies, given the one before it. Raises its first fault, unless faults are skipped."""
+        info.name = self.files[info.origin.file].name if self.files else IN_MEMORY
+        if previous is not None:
+            info.first_index = previous.first_index + previous.n_found
+            if previous.origin.file == info.origin.file:
+                info.first_line = previous.first_line + previous.n_lines
+        if info.faults and not self.skip:
+            raise FormatError(info.messages()[0])
+        return info
+
+    def _cut_text(self, stream: TextStream, number: int) -> Iterator[Block]:
+        head = b''
+        while len(head) < _HEAD_BYTES and (more := stream.read(_HEAD_BYTES)):
+            head += more
+        origin = Origin(self._settled(head, stream.name), number, stream.encoding, stream.mark_size > 0)
+        if stream.is_verbatim:
+            for start, stop in _ranges(stream.file, stream.mark_size, origin.format, stream.name):
+                yield Block(origin, self.checks, (self.files[number].path.absolute(), start, stop))
+        else:
+            for data in _cut_stream(head, stream, origin.format):
+                yield Block(origin, self.checks, data)
+
+    def _settled(self, text: bytes, name: str) -> Format:
+        head = text if len(text) < _HEAD_BYTES else text[: text.rfind(b'\n', 0, _HEAD_BYTES) + 1 or _HEAD_BYTES]
+        try:
+            return self.format.for_file(head)
+        except ValueError as error:
+            raise FormatError(f'{name}:1: {error}') from error
+
+
+def line_of(format: Format, chunk: Chunk, row: int) -> int:
+    """A sentence's first line, counted from 0 in its chunk."""
+    if isinstance(format, TableFormat):
+        return int(chunk.numbers[row])
+    return chunk.text[: int(chunk.starts[row])].count(b'\n')
+
+
+def adler_of(chunk: Chunk) -> tuple[int, int]:
+    return zlib.adler32(chunk.text[:]), len(chunk.text)
+
+
+def _count_lines(text: bytes) -> int:
+    """Several times faster than `bytes.count`, and other threads can run meanwhile."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord('\n')))
+
+
+def _cut_table(file: File, format: TableFormat) -> Iterator[bytes]:
+    with open_bytes(file) as opened:
+        try:
+            yield from format.cut(opened)
+        except ValueError as error:
+            raise FormatError(f'{file.name}:1: {error}') from error
+
+
+def _gather(sentences: Iterable[bytes]) -> Iterator[bytes]:
+    block = bytearray()
+    for sentence in sentences:
+        block += sentence
+        if len(block) >= CHUNK_BYTES:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)
+
+
+def _ranges(file: IO[bytes], start: int, format: Format, name: str) -> Iterator[tuple[int, int]]:
+    size = file.seek(0, 2)
+    while True:
+        file.seek(start + CHUNK_BYTES)
+        window, match = b'', None
+        while match is None and (more := file.read(len(window) + 4096)):
+            window += more
+            match = format.boundary.search(window)
+            if match is None and len(window) > MAX_SENTENCE_BYTES:
+                file.seek(0)
+                line = 1 + sum(file.read(min(1 << 20, start - at)).count(b'\n') for at in range(0, start, 1 << 20))
+                raise _endless(file.read(CHUNK_BYTES), line, format, name)
+        stop = size if match is None else start + CHUNK_BYTES + match.end()
+        yield start, stop
+        if stop >= size:
+            return
+        start = stop
+
+
+def _cut_stream(head: bytes, stream: TextStream, format: Format) -> Iterator[bytes]:
+    buffer, line = bytearray(head), 1
+    while True:
+        if match := format.boundary.search(buffer, CHUNK_BYTES):
+            data = bytes(buffer[: match.end()])
+            del match, buffer[: len(data)]
+            line += data.count(b'\n')
+            yield data
+        elif len(buffer) > CHUNK_BYTES + MAX_SENTENCE_BYTES:
+            raise _endless(bytes(buffer[:CHUNK_BYTES]), line, format, stream.name)
+        elif more := stream.read():
+            buffer += more
+        else:
+            if buffer or line == 1:
+                yield bytes(buffer)
+            return
+
+
+def _endless(text: bytes, line: int, format: Format, name: str) -> FormatError:
+    """The error for a sentence that starts in `text`, whose first line is `line`, and does not end."""
+    start = max((match.end() for match in format.boundary.finditer(text)), default=0)
+    line += text.count(b'\n', 0, start)
+    return FormatError(f'{name}:{line}: {TOO_LONG}')

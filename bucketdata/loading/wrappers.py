@@ -1,0 +1,97 @@
+"""The two public ways to put the prefetch thread in front of another loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import torch
+
+from bucketdata.checks import whole_number
+from bucketdata.formats.transform import Transform
+from bucketdata.loading.batch import Batch
+from bucketdata.loading.device import Transfer, Transfers, default_device
+from bucketdata.loading.loader import DataLoader, ensure_composed, set_first_epoch
+from bucketdata.loading.prefetch import prefetched, release
+
+
+class PrefetchGenerator(Iterator[Batch]):
+    """One pass over a loader of `Batch` objects, composed on a thread and brought to `device`.
+
+    The pass begins at the first `next()`. It stops at `close()`, or when this object is dropped.
+    """
+
+    def __init__(
+        self,
+        transform: Transform,
+        loader: Iterable[Batch],
+        prefetch: int = 1,
+        *,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        self.transform, self.loader = transform, loader
+        self._batches = self._run(transform, loader, whole_number('prefetch', prefetch, 0), device)
+
+    def __next__(self) -> Batch:
+        return next(self._batches)
+
+    def close(self) -> None:
+        """Stop the thread, and drop the batches that it holds."""
+        self._batches.close()
+
+    @staticmethod
+    def _run(transform: Transform, loader: Iterable[Batch], depth: int, device: Any) -> Generator[Batch, None, None]:
+        transfer = Transfers().to(chosen := default_device(device), pin=chosen.type == 'cuda')
+        yield from _one_pass(loader, partial(ensure_composed, transform.flattened_fields, transfer), depth, transfer)
+
+
+class PrefetchDataLoader:
+    """Runs any loader `prefetch_factor` items ahead on a thread, and brings its items to `device` on a side stream.
+
+    Items may be tensors, mappings, sequences, dataclasses or objects with a `to` method. `device` defaults to the
+    current CUDA device, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        prefetch_factor: int = 4,
+        pin_memory: bool = True,
+        non_blocking: bool = True,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        self.loader, self.prefetch_factor = loader, whole_number('prefetch_factor', prefetch_factor)
+        self.pin_memory, self.non_blocking, self.device = pin_memory, non_blocking, device
+        self._transfers = Transfers()
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        transfer = self._transfers.to(default_device(self.device), self.pin_memory, self.non_blocking)
+        yield from _one_pass(self.loader, lambda item: item, self.prefetch_factor, transfer)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Passed on to the loader or its sampler, if either takes it."""
+        set_epoch_of(self.loader, epoch)
+
+
+def set_epoch_of(loader: Any, epoch: int) -> None:
+    set_first_epoch(epoch, loader, getattr(loader, 'batch_sampler', None), getattr(loader, 'sampler', None))
+
+
+def _one_pass(
+    loader: Iterable[Any], prepare: Callable[[Any], Any], depth: int, transfer: Transfer
+) -> Generator[Any, None, None]:
+    # Workers start in iter(), which must happen on the consumer's thread and before ours exists.
+    source = iter(loader)
+    # Our own loader has its thread already, and would count what a second one took as handed over.
+    depth = 0 if isinstance(loader, DataLoader) else depth
+    try:
+        with closing(prefetched(source, prepare, depth, transfer)) as items:
+            yield from items
+    finally:
+        if source is not loader:
+            release(source)

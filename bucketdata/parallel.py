@@ -1,0 +1,206 @@
+"""Runs tasks in this process, in a pathos pool or on an executor, and gives their results in order."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol, TypeVar
+
+from bucketdata.errors import CacheError
+from bucketdata.fingerprint.values import is_self_contained
+from bucketdata.ranks import resolve_rank
+
+Task = TypeVar('Task')
+Result = TypeVar('Result')
+# Takes a task, and returns the function that waits for its result.
+Submit = Callable[[Any], Callable[[], Any]]
+
+_WORTH_A_POOL_SECONDS = 0.5
+_QUIET_SECONDS = 1.0
+_MOST_THREADS = 8
+_EXECUTOR_WINDOW = 256
+_WINDOW_BYTES = 1 << 28
+
+
+class Executor(Protocol):
+    def submit(self, function: Callable[..., Any], /, *args: Any) -> Future[Any]: ...
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use, which under SLURM are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Workers:
+    """With neither setting, work starts here and moves to a pool once it proves long enough."""
+
+    n_jobs: int | None = None
+    executor: Executor | None = None
+    # What the tasks use. If it holds a pipe or the like, work never moves to a pool that the user did not ask for.
+    uses: object = None
+
+    def __reduce__(self) -> tuple[type[Workers], tuple[int | None]]:
+        return Workers, (self.n_jobs,)
+
+    @property
+    def size(self) -> int:
+        return self.n_jobs or usable_cpus()
+
+    def map(
+        self, function: Callable[[Task], Result], tasks: Iterable[Task], label: str, total: int | None
+    ) -> Generator[Result, None, None]:
+        """Few tasks are in flight at once, so `tasks` may be a stream. Closing the result stops the workers."""
+        with progress_bar(label, total) as show, closing(self._results(function, iter(tasks), total)) as results:
+            for done, result in enumerate(results, 1):
+                show(done, total)
+                yield result
+
+    def _results(
+        self, function: Callable[[Task], Result], tasks: Iterator[Task], total: int | None
+    ) -> Generator[Result, None, None]:
+        size = self.size if total is None else min(self.size, total)
+        if self.executor is None and (self.n_jobs is None or size < 2):
+            spent = 0.0
+            for done, task in enumerate(tasks, 1):
+                started = time.perf_counter()
+                result = function(task)
+                spent += time.perf_counter() - started
+                yield result
+                expected = spent if total is None else spent / done * (total - done) * (total - done > 1)
+                if size > 1 and expected > _WORTH_A_POOL_SECONDS:
+                    if is_self_contained(self.uses):
+                        break
+                    size = 1
+            else:
+                return
+        with ExitStack() as stack:
+            if self.executor is None:
+                from bucketdata.pool import process_pool
+
+                submit, window = stack.enter_context(process_pool(Guarded(function), size)), 2 * size + 1
+            else:
+                submit, window = stack.enter_context(_on_executor(self.executor, Guarded(function))), _EXECUTOR_WINDOW
+            pending: deque[tuple[Callable[[], Any], int]] = deque()
+            for task in tasks:
+                message = _pickled(task)
+                pending.append((submit(message), len(message)))
+                while len(pending) >= window or sum(weight for _, weight in pending) > _WINDOW_BYTES:
+                    yield _result_of(pending.popleft()[0]())
+            while pending:
+                yield _result_of(pending.popleft()[0]())
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int, int | None], None]]:
+    """Yield a function that takes the work done so far and, if known, the total.
+
+    A bar appears for long work only, on a terminal or in a notebook, on rank 0.
+    """
+    watched = 'ipykernel' in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not watched or resolve_rank(distributed=True)[0] != 0:
+        # Even a disabled tqdm starts a monitor thread.
+        yield lambda done, total: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(desc=label, total=total, unit='chunk', delay=_QUIET_SECONDS, leave=False) as bar:
+
+        def show(done: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield show
+
+
+def on_threads(function: Callable[[Task], Result], tasks: Iterable[Task], size: int) -> Generator[Result, None, None]:
+    """Like `map`, with this thread as one of `size`, so that a single task starts none."""
+    tasks, size = iter(tasks), min(size, _MOST_THREADS)
+    with ThreadPoolExecutor(max(size - 1, 1), 'bucketdata-read') as pool:
+        while group := list(islice(tasks, size)):
+            others = [pool.submit(function, task) for task in group[1:]]
+            yield function(group[0])
+            yield from (future.result() for future in others)
+
+
+def _pickled(value: Any) -> bytes:
+    """The standard pickler is many times faster than dill, but refuses lambdas and local classes."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        import dill
+
+        return bytes(dill.dumps(value, recurse=True))
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """Takes and returns bytes, and never raises: an error that fails to unpickle would hang a pool."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, task: bytes) -> bytes:
+        try:
+            return _pickled((self.function(pickle.loads(task)), None))
+        except Exception as error:
+            trace = traceback.format_exc()
+            try:
+                outcome = _pickled((error, trace))
+                pickle.loads(outcome)
+            except Exception:
+                return _pickled((RuntimeError(f'{type(error).__name__}: {error}'), trace))
+            return outcome
+
+
+class _WorkerTraceback(Exception):
+    pass
+
+
+def _result_of(outcome: bytes) -> Any:
+    result, trace = pickle.loads(outcome)
+    if trace is not None:
+        raise result from _WorkerTraceback(f'\n{trace}')
+    return result
+
+
+@contextmanager
+def _on_executor(executor: Executor, function: Guarded) -> Iterator[Submit]:
+    import dill
+
+    # dill, since the workers may lack `__main__` and the executor may not ship lambdas.
+    payload = dill.dumps(function, recurse=True)
+    futures: set[Future[bytes]] = set()
+
+    def submit(task: bytes) -> Callable[[], bytes]:
+        future = executor.submit(_run_payload, payload, task)
+        futures.add(future)
+
+        def wait() -> bytes:
+            try:
+                return bytes(future.result())
+            except Exception as error:
+                raise CacheError(f'The executor lost a task: {error!r}. Check its workers and their memory.') from error
+            finally:
+                futures.discard(future)
+
+        return wait
+
+    try:
+        yield submit
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _run_payload(payload: bytes, task: bytes) -> bytes:
+    function: Guarded = pickle.loads(payload)
+    return function(task)

@@ -1,0 +1,140 @@
+"""Applies a pipeline's sentence and batch ops to each batch."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from bucketdata.checks import never_stopping
+from bucketdata.fields.by_sentence import numericalize
+from bucketdata.fields.field import Field, RawField
+from bucketdata.formats.cells import Cells
+from bucketdata.formats.sentence import Sentence, scratch_copy
+from bucketdata.loading.batch import Batch, collate_fn, compose_values, composed_fields, padding_of, selection_of
+from bucketdata.loading.build import Selection
+from bucketdata.loading.prefetch import release
+from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
+
+# An op and its place in the pipeline's list, which is part of its seed.
+Numbered = tuple[int, Any]
+
+
+@dataclass
+class OpRunner:
+    """A collate function, so that ops run in the workers where there are any."""
+
+    ops: Sequence[Numbered]
+    timings: Counter[str] | None = None
+
+    @never_stopping
+    def __call__(self, selection: Selection) -> Any:
+        with self._timed('gather'):
+            batch = collate_fn(selection)
+        if sentence_ops := [(number, op) for number, op in self.ops if isinstance(unwrapped(op), SentenceOp)]:
+            copies = [scratch_copy(sentence) for sentence in batch.sentences]
+            for number, op in sentence_ops:
+                with self._timed(f'op {number}: {op!r}'):
+                    generator = _generator(*selection.step.key, number)
+                    for sentence in copies:
+                        op(sentence, generator)
+            with self._timed('numericalise edits'):
+                for field in composed_fields(batch) or ():
+                    _recompose(batch, field, copies)
+        return self.run_batch_ops(batch, selection.step.key)
+
+    def run_batch_ops(self, batch: Any, key: tuple[int, ...]) -> Any:
+        for number, op in self.ops:
+            if isinstance(unwrapped(op), BatchOp):
+                with self._timed(f'op {number}: {op!r}'):
+                    result = op(batch, _generator(*key, number))
+                batch = batch if result is None else result
+        return batch
+
+    @contextmanager
+    def _timed(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if self.timings is not None:
+            self.timings[stage] += time.perf_counter() - started  # type: ignore[assignment]
+
+
+def _generator(*key: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
+
+def _recompose(batch: Batch, field: RawField, copies: list[Sentence]) -> None:
+    edited = {}
+    for row, (sentence, twin) in enumerate(zip(batch.sentences, copies, strict=True)):
+        if _may_differ(twin, sentence, field.name):
+            edited[row] = numericalize(field, getattr(twin, field.name))
+    if not edited:
+        return
+    values = selection_of(batch).rows([field]).values(field.name)
+    for row, value in edited.items():
+        if isinstance(field, Field) and len(value) != len(values[row]):
+            raise ValueError(
+                f'A sentence op changed the length of {field.name!r} in sentence {copies[row].index} from '
+                f'{len(values[row])} to {len(value)}. The epoch is planned by length, so ops must keep it.'
+            )
+        values[row] = value
+    batch.fields[field.name] = compose_values(field, values, padding_of(selection_of(batch))[1])
+
+
+def _may_differ(twin: Sentence, original: Sentence, name: str) -> bool:
+    """Whether a scratch copy's raw value may have been edited."""
+    if isinstance(twin.values, Cells):
+        return twin.maps[name] in twin.values.edits()
+    value = getattr(twin, name)
+    return not (isinstance(value, list | tuple | str) and repr(value) == repr(getattr(original, name)))
+
+
+class PassThrough:
+    """A foreign iterable of batches, with the batch ops applied."""
+
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        runner: OpRunner,
+        key: tuple[int, int, int],
+        steps: int | None,
+        only: Collection[str] | None,
+    ) -> None:
+        self._batches, self._runner, self._key, self._steps, self._only = batches, runner, key, steps, only
+        self._sources: list[Iterator[Any]] = []
+
+    def __len__(self) -> int:
+        return len(self._batches) if self._steps is None else self._steps  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        (seed, epoch, rank), step = self._key, 0
+        while True:
+            first = step
+            self._sources.append(source := iter(self._batches))
+            for batch in source:
+                yield self._chosen(self._runner.run_batch_ops(batch, (seed, epoch, step, rank)))
+                step += 1
+                if step == self._steps:
+                    return
+            if self._steps is None:
+                return
+            if step == first:
+                raise ValueError(f'The data ran out after {step} of {self._steps} steps, and cannot start again.')
+
+    def close(self) -> None:
+        while self._sources:
+            if (source := self._sources.pop()) is not self._batches:
+                release(source)
+
+    def _chosen(self, batch: Any) -> Any:
+        if self._only is None:
+            return batch
+        if not isinstance(batch, Mapping) or not set(self._only) <= batch.keys():
+            raise ValueError(f'output_keys needs batches that are mappings with the keys {sorted(self._only)}.')
+        return {key: value for key, value in batch.items() if key in self._only}

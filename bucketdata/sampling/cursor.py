@@ -1,0 +1,49 @@
+"""A position in a run, and the state dict that stores it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bucketdata.errors import StateError
+from bucketdata.sampling.plan import PlanSettings
+
+STATE_FORMAT = 1
+
+
+class Leg(NamedTuple):
+    """The steps of one epoch that were taken under one set of settings."""
+
+    settings: PlanSettings
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Each leg after the first follows a plan of the sentences that the earlier legs left."""
+
+    epoch: int
+    legs: tuple[Leg, ...] = ()
+
+    def to_state(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        legs = [{'settings': settings.to_state(), 'steps': steps} for settings, steps in self.legs if steps]
+        return {'format': STATE_FORMAT, 'data': dict(data), 'epoch': self.epoch, 'legs': legs}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], data: Mapping[str, Any]) -> Cursor:
+        try:
+            if state['format'] != STATE_FORMAT:
+                raise StateError(
+                    f'The loader state has format {state["format"]!r}, and this release reads format '
+                    f'{STATE_FORMAT}. Upgrade bucketdata.'
+                )
+            if state['data'] != data:
+                raise StateError(
+                    f'The loader state is from other data.\n  state:  {state["data"]}\n  loader: {dict(data)}\n'
+                    'Resume with the same corpus, max_len, n_buckets and size_by, or start an epoch with set_epoch().'
+                )
+            legs = [Leg(PlanSettings.from_state(leg['settings']), int(leg['steps'])) for leg in state['legs']]
+            return cls(int(state['epoch']), tuple(legs))
+        except (KeyError, TypeError) as error:
+            raise StateError(f'This is not what loader.state_dict() returns: {error!r}.') from error

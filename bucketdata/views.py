@@ -1,0 +1,99 @@
+"""The positions that views are made of, and the lazy sequences that a dataset gives out."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from bucketdata.arrays.ragged import Array
+from bucketdata.checks import whole_number
+from bucketdata.corpus.rows import Rows
+from bucketdata.formats.sentence import Sentence
+from bucketdata.sampling.plan import apportion, seeded
+
+logger = logging.getLogger(__name__)
+
+_ROWS_PER_READ = 4096
+# Keeps a split's draw apart from those of the plans with the same seed.
+_SPLIT = 0x5B117
+
+
+def checked_positions(indices: Any, length: int) -> Array:
+    """`indices` as a new array of positions. Negative ones count from the end."""
+    if isinstance(indices, slice):
+        return np.arange(length)[indices]
+    if isinstance(indices, torch.Tensor):
+        indices = indices.numpy(force=True)
+    positions = np.array(
+        list(indices) if isinstance(indices, Iterable) and not isinstance(indices, np.ndarray) else indices
+    )
+    if positions.ndim != 1 or (len(positions) and positions.dtype.kind not in 'iu'):
+        raise TypeError(
+            f'select takes a flat list of whole positions, got {positions.dtype} of shape {positions.shape}. '
+            'For a mask, pass numpy.flatnonzero(mask).'
+        )
+    if len(outside := positions[(positions < -length) | (positions >= length)]):
+        raise IndexError(f'Index {outside[0]} is out of range for {length} sentences.')
+    return positions.astype(np.int64) % max(length, 1)
+
+
+def split_positions(length: int, fractions: Sequence[float], seed: int) -> list[Array]:
+    """Users rely on a seed giving the same split for ever."""
+    shares = list(fractions)
+    are_counts = all(isinstance(share, Integral) for share in shares) and sum(shares) == length
+    if not shares or min(shares) < 0 or not (are_counts or math.isclose(sum(shares), 1, abs_tol=1e-6)):
+        raise ValueError(f'split takes fractions that sum to 1, or counts that sum to {length}; got {shares}.')
+    counts = apportion(np.array(shares, np.float64), length)
+    if any(share and not count for share, count in zip(shares, counts, strict=True)):
+        logger.warning('Splitting %d sentence(s) by %s leaves a part empty.', length, shares)
+    order = seeded(whole_number('seed', seed, 0), _SPLIT).permutation(length)
+    return [np.sort(part) for part in np.split(order, np.cumsum(counts)[:-1])]
+
+
+class Lazy(Sequence[Any]):
+    """A sequence whose items are made when they are asked for."""
+
+    def __init__(self, length: int, read: Callable[[int], Any]) -> None:
+        self._positions, self._read = range(length), read
+
+    def __repr__(self) -> str:
+        return f'<sequence of {len(self)}>'
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(map(self._read, self._positions[index]))
+        if not -len(self) <= index < len(self):
+            raise IndexError(f'Index {index} is out of range for {len(self)} sentences.')
+        return self._read(self._positions[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._read, self._positions)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lazy | list) and list(self) == list(other)
+
+
+class RawValues(Lazy):
+    """A field's raw values. Going through them makes no `Sentence` objects."""
+
+    def __init__(self, rows: Rows, sentences: Sequence[Sentence], name: str) -> None:
+        super().__init__(len(rows), self._value)
+        self._rows, self._sentences, self._name = rows, sentences, name
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _ROWS_PER_READ):
+            yield from self._rows.select(np.arange(start, min(start + _ROWS_PER_READ, len(self)))).raw_values(
+                self._name
+            )
+
+    def _value(self, index: int) -> Any:
+        return getattr(self._sentences[index], self._name)
