@@ -7,11 +7,22 @@ import importlib
 import json
 import re
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
-from benchmarks.harness import corpus, ewt, in_fresh_process, median, print_ratios, seconds, side_by_side
+from benchmarks.harness import (
+    corpus,
+    ewt,
+    in_fresh_process,
+    median,
+    print_ratios,
+    print_table,
+    seconds,
+    side_by_side,
+    spread,
+)
 from benchmarks.workload import SPECIALS, cold_and_epoch, reference_dataset
 
 OURS, SUPAR = 'bucketdata', 'supar.utils'
@@ -23,10 +34,22 @@ def dependencies(library_name: str, path: str, budget: int, options: dict[str, A
     return cold_and_epoch(lambda: reference_dataset(library, path, **options).build(budget, 32, True).loader, epochs)
 
 
-def always_threaded(path: str, budget: int) -> dict[str, Any]:
-    """With a hand-over for every batch, which a loop that takes no time is otherwise spared."""
-    importlib.import_module('bucketdata.loading.prefetch').HAND_OVER_SECONDS = 0
-    return dependencies(OURS, path, budget, {})
+def half(path: str, rebuilds: bool) -> dict[str, Any]:
+    """The whole corpus's cold time, and then that of a view of half of it."""
+    library, started = importlib.import_module(OURS), time.perf_counter()
+    whole = reference_dataset(library, path)
+    next(iter(whole.build(5000, 32, True).loader))
+    cold, started = time.perf_counter() - started, time.perf_counter()
+    view = whole.split([0.5, 0.5])[0]
+    for field in whole.transform.flattened_fields if rebuilds else ():
+        if field.use_vocab:
+            del field.vocab
+            field.build(view)
+        else:
+            field.cache_key = 'changed, so that no ids are shared'
+    next(iter(view.build(5000, 32, True).loader))
+    took = time.perf_counter() - started
+    return {'cold': cold, 'view': took, 'share': took / cold}
 
 
 def floors(path: str) -> dict[str, Any]:
@@ -81,7 +104,6 @@ def reference(repeats: int) -> None:
         cases = {
             'bucketdata': (dependencies, OURS, path, 5000, {}),
             'bucketdata, warm cache': warm,
-            'bucketdata, every batch through the thread': (always_threaded, path, 5000),
             'SuPar 1.1.4': (dependencies, SUPAR, path, 5000, {}),
             'datasets': (peers.hugging_face, path, 5000, False),
             'datasets, Arrow buffers': (peers.hugging_face, path, 5000, True),
@@ -101,8 +123,16 @@ def small_batches(repeats: int) -> None:
         name: (dependencies, library, ewt(), 500, {})
         for name, library in (('bucketdata', OURS), ('SuPar 1.1.4', SUPAR))
     }
-    cases['bucketdata, every batch through the thread'] = (always_threaded, ewt(), 500)
     print_ratios('With batch_size=500', side_by_side(cases, repeats), ['epoch'])
+
+
+def views(repeats: int) -> None:
+    cases = {"with its parent's ids": (half, ewt(), False), 'with vocabularies and ids of its own': (half, ewt(), True)}
+    rows = (
+        [name, spread(runs, 'cold', 1e3), spread(runs, 'view', 1e3), spread(runs, 'share')]
+        for name, runs in side_by_side(cases, repeats).items()
+    )
+    print_table('A view of half the corpus', ['', 'whole, cold, ms', 'view, ms', 'ratio'], rows)
 
 
 def trees(repeats: int) -> None:

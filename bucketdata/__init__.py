@@ -22,13 +22,12 @@ from bucketdata.formats.transform import Transform
 from bucketdata.formats.tree import Tree
 from bucketdata.loading.batch import Batch, collate_fn
 from bucketdata.loading.loader import DataLoader
-from bucketdata.loading.profiling import profile_dataloader
-from bucketdata.loading.tuning import find_optimal_num_workers, optimize_dataloader
+from bucketdata.loading.profiling import find_optimal_num_workers, optimize_dataloader, profile_dataloader
 from bucketdata.loading.wrappers import PrefetchDataLoader, PrefetchGenerator
 from bucketdata.pipeline.mixture import Mixture
 from bucketdata.pipeline.ops import BatchOp, Filter, LengthFilter, SentenceOp, Sometimes, WordDropout
 from bucketdata.pipeline.pipeline import Pipeline
-from bucketdata.pipeline.schedules import EpochSchedule, RepeatSchedule
+from bucketdata.pipeline.recipe import EpochSchedule, RepeatSchedule
 from bucketdata.records import BinaryDataset
 from bucketdata.sampling.kmeans import kmeans
 from bucketdata.sampling.sampler import Sampler

@@ -1,7 +1,7 @@
 """Checks on what a caller passed, installed or hooked in."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from numbers import Integral
 from types import ModuleType
@@ -25,6 +25,21 @@ def overrides(instance: object, *hooks: str) -> bool:
         if hook in instance.__dict__ or not scope.get('__name__', '').startswith('bucketdata.'):
             return True
     return False
+
+
+class FailedAt(Exception):
+    """The user's code raised `args[1]` for the item at position `args[0]`. Whoever ran it may not know the file."""
+
+
+def map_located(function: Callable[[Any], Any], items: Iterable[Any], first: int) -> list[Any]:
+    """`function` of each item. An error becomes `FailedAt`, with positions that count from `first`."""
+    results: list[Any] = []
+    try:
+        for item in items:
+            results.append(function(item))
+    except Exception as error:
+        raise FailedAt(first + len(results), error) from error
+    return results
 
 
 def reraise_from_property(instance: object, name: str) -> None:

@@ -20,14 +20,14 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.cache.layer import Layer
 from bucketdata.checks import overrides, reraise_from_property, whole_number
 from bucketdata.corpus.caching import CacheOptions
-from bucketdata.corpus.load_inputs import keywords_of
+from bucketdata.corpus.keys import keywords_of
 from bucketdata.corpus.numericalizer import Numericalizer
 from bucketdata.corpus.opening import open_corpus
 from bucketdata.corpus.rows import CorpusIds, Rows
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, TokenCounts
-from bucketdata.files.outputs import Output, output_for
-from bucketdata.files.remote import is_url, local_path
+from bucketdata.files.outputs import Output
+from bucketdata.files.paths import is_url, local_path
 from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.formats.transform import Transform, all_fields, slots_of
 from bucketdata.loading.build import Build, build_rows
@@ -146,8 +146,9 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     @property
     def sentences(self) -> Sequence[Sentence]:
         """In corpus order, or in a view's. After `build`, those that `max_len` kept."""
-        self._show_ids(self._current_rows() if self._built else None)
-        return views.Lazy(len(self), partial(self._current_rows().sentence, ids=self._ids))
+        if self._built is not None:
+            self._show_ids(self._current_rows())
+        return views.Lazy(len(self), partial(self._current_rows().sentence, ids=self._ids or None))
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -283,8 +284,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         # What `sentence.fields` shows for each member. A sentence that was given out earlier follows each build.
         self._ids: list[ChainMap[str, Column]] = [ChainMap() for _ in rows.members]
 
-    def _show_ids(self, rows: Rows | None) -> None:
-        for ids, member in zip(self._ids, rows.members if rows is not None else (), strict=False):
+    def _show_ids(self, rows: Rows) -> None:
+        for ids, member in zip(self._ids, rows.members, strict=False):
             ids.maps = [member.columns]  # type: ignore[list-item]
 
     def _current_rows(self) -> Rows:
@@ -296,13 +297,13 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     def _view(self, positions: Array) -> Dataset:
         view = copy.copy(self)
         view._start(self._unbuilt_rows().select(positions))
-        view._ids = [ids.copy() for ids in self._ids]
+        view._show_ids(self._current_rows())
         return view
 
     def _output(self, path: Any, storage_options: Mapping[str, Any] | None) -> Output:
         if storage_options is None and is_url(path):
             storage_options = self._storage_options.get(path.partition('://')[0])
-        return output_for(path, storage_options)
+        return Output(path, storage_options)
 
     def _token_counts(self, field: Field) -> list[TokenCounts]:
         return [self._rows.token_counts(field)]
@@ -314,9 +315,9 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     def _served(self, build: Build) -> Any:
         if not overrides(self, '__getitem__'):
             return build
-        # A copy, which later builds leave alone.
+        # A copy, which later builds leave alone, and whose sentences are those of batches.
         served = copy.copy(self)
-        served._ids = [ChainMap() for _ in self._ids]
+        served._ids = []
         return served
 
 
@@ -334,7 +335,7 @@ def edits_to_serve(dataset: Dataset) -> tuple[int, int]:
 
 def cached_layers(dataset: Dataset) -> list[Layer]:
     caches = [member.numericalizer.cache for member in dataset._rows.members]
-    return [layer for cache in caches if cache is not None for layer in cache.store.layers.values()]
+    return [layer for cache in caches if cache is not None for layer in cache.store.layers]
 
 
 def _exposed_names(transform: Transform) -> list[str]:

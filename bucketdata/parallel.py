@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import os
 import pickle
+import signal
 import sys
+import threading
 import time
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
+import torch
+
 from bucketdata.errors import CacheError
-from bucketdata.fingerprint.values import is_self_contained
+from bucketdata.fingerprint import is_self_contained
 from bucketdata.ranks import resolve_rank
 
 Task = TypeVar('Task')
@@ -29,6 +35,9 @@ _QUIET_SECONDS = 1.0
 _MOST_THREADS = 8
 _EXECUTOR_WINDOW = 256
 _WINDOW_BYTES = 1 << 28
+_POLL_SECONDS = 0.1
+# Set in each worker, never in the parent. Under fork the function arrives without being pickled.
+_worker = threading.local()
 
 
 class Executor(Protocol):
@@ -85,9 +94,7 @@ class Workers:
                 return
         with ExitStack() as stack:
             if self.executor is None:
-                from bucketdata.pool import process_pool
-
-                submit, window = stack.enter_context(process_pool(Guarded(function), size)), 2 * size + 1
+                submit, window = stack.enter_context(_process_pool(Guarded(function), size)), 2 * size + 1
             else:
                 submit, window = stack.enter_context(_on_executor(self.executor, Guarded(function))), _EXECUTOR_WINDOW
             pending: deque[tuple[Callable[[], Any], int]] = deque()
@@ -204,3 +211,70 @@ def _on_executor(executor: Executor, function: Guarded) -> Iterator[Submit]:
 def _run_payload(payload: bytes, task: bytes) -> bytes:
     function: Guarded = pickle.loads(payload)
     return function(task)
+
+
+@contextmanager
+def _process_pool(function: Callable[[bytes], bytes], size: int) -> Iterator[Submit]:
+    """A pathos pool that neither hangs when a worker is killed nor outlives its parent."""
+    from pathos.helpers import mp
+    from pathos.pools import _ProcessPool
+
+    if mp.current_process().daemon:
+        yield lambda task: partial(function, task)  # A pool's worker may not have children.
+        return
+    with warnings.catch_warnings():
+        # The workers take no lock that another of our threads may hold.
+        warnings.filterwarnings('ignore', message='.*fork', category=DeprecationWarning)
+        # `ProcessPool` itself is cached by size, and would reuse workers that hold stale state.
+        pool = _ProcessPool(size, initializer=_start_worker, initargs=(function, os.getpid()))
+    workers = list(pool._pool)
+
+    def wait(result: Any) -> bytes:
+        # The pool replaces a killed worker, but never completes or fails its task.
+        while not result.ready():
+            for worker in workers:
+                if worker.exitcode is not None:
+                    raise CacheError(
+                        f'A pool worker died (exit code {worker.exitcode}), perhaps killed for lack of memory. '
+                        'Lower n_jobs, or ask for more memory.'
+                    )
+            result.wait(_POLL_SECONDS)
+        return bytes(result.get())
+
+    try:
+        yield lambda task: partial(wait, pool.apply_async(_run, (task,)))
+    finally:
+        _stop(pool)
+
+
+def _start_worker(function: Callable[[bytes], bytes], parent: int) -> None:
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    # Ctrl-C is the parent's to handle, and a trainer's SIGTERM handler must not run here.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    torch.set_num_threads(1)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    _worker.function = function
+
+
+def _run(task: bytes) -> bytes:
+    return bytes(_worker.function(task))
+
+
+def _stop(pool: Any) -> None:
+    stopping = threading.Thread(target=pool.terminate, name='bucketdata-pool-stop', daemon=True)
+    stopping.start()
+    stopping.join(1.0)
+    if stopping.is_alive():
+        # A worker was killed while it held a queue's lock, which `terminate` now waits for.
+        for worker in list(pool._pool):
+            worker.kill()
+            worker.join()
+        for lock in (pool._inqueue._rlock, pool._outqueue._wlock):
+            with suppress(ValueError):
+                lock.release()
+        stopping.join(1.0)

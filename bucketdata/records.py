@@ -1,7 +1,5 @@
 """`BinaryDataset`: fixed-width records spread over many files."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading
@@ -17,9 +15,8 @@ import torch
 from bucketdata.arrays.ragged import Array
 from bucketdata.checks import whole_number
 from bucketdata.errors import FormatError
-from bucketdata.files.paths import find_files
+from bucketdata.files.paths import find_files, local_path
 from bucketdata.files.reading import File
-from bucketdata.files.remote import local_path
 from bucketdata.ranks import resolve_rank
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -1,7 +1,5 @@
 """The positions that views are made of, and the lazy sequences that a dataset gives out."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,6 +43,8 @@ def checked_positions(indices: Any, length: int) -> Array:
 
 def split_positions(length: int, fractions: Sequence[float], seed: int) -> list[Array]:
     """Users rely on a seed giving the same split for ever."""
+    if not isinstance(fractions, Iterable):
+        raise TypeError(f'split takes a list of fractions, such as [0.8, 0.2]; got {fractions!r}.')
     shares = list(fractions)
     are_counts = all(isinstance(share, Integral) for share in shares) and sum(shares) == length
     if not shares or min(shares) < 0 or not (are_counts or math.isclose(sum(shares), 1, abs_tol=1e-6)):

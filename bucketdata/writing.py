@@ -18,15 +18,14 @@ from bucketdata.cache.digests import json_digest
 from bucketdata.corpus.rows import Rows
 from bucketdata.corpus.writing import write_rows
 from bucketdata.errors import StateError
-from bucketdata.files.outputs import Output
-from bucketdata.files.parts import Parts
-from bucketdata.formats.edits import RowFields
+from bucketdata.files.outputs import Output, Parts
+from bucketdata.formats.sentence import RowFields
 from bucketdata.loading.batch import Batch, selection_of
 from bucketdata.ranks import announce, exchange, group_size
 
 logger = logging.getLogger(__name__)
 
-_UNCHANGED, _NOT_WRITTEN = -1, -2
+_UNCHANGED = -1
 # What tells one launch of a job from an earlier one, where there is no process group to agree on a name.
 _LAUNCH = ('TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT', 'SLURM_JOB_ID', 'SLURM_STEP_ID', 'SLURM_RESTART_COUNT')
 
@@ -107,9 +106,12 @@ class Writer:
             )
         for sentence in batch.sentences:
             home = sentence.fields
-            member = self._members.get(home.edits) if isinstance(home, RowFields) else None
-            if member is None or not self._is_own[number := self._rows.bounds[member] + home.row]:
+            if not isinstance(home, RowFields) or home.edits not in self._members:
                 raise ValueError("The batch is from another dataset. Write it through that dataset's writer.")
+            member = self._members[home.edits]
+            number = self._rows.bounds[member] + home.row
+            if not self._is_own[number]:
+                raise ValueError('The batch holds a sentence that is not in this view. Write it through its own.')
             patch = self._rows.members[member].corpus.patch(sentence)
             self._places.extend((number, self._part.tell(), _UNCHANGED if patch is None else len(patch)))
             self._part.write(patch or b'')
@@ -140,7 +142,7 @@ class Writer:
 
     def _merge(self) -> None:
         # The offset and length of each row's output among all the parts, end to end.
-        spans = np.full((self._rows.bounds[-1], 2), _NOT_WRITTEN)
+        spans, is_written = np.full((len(self._is_own), 2), _UNCHANGED), np.zeros(len(self._is_own), bool)
         with ExitStack() as stack:
             stack.callback(self._parts.remove)
             joined = stack.enter_context(tempfile.TemporaryFile(dir=self._parts.scratch))
@@ -154,9 +156,11 @@ class Writer:
                 (count,) = array('q', joined.read())
                 joined.seek(-8 * (count + 1), os.SEEK_END)
                 places = np.frombuffer(joined.read(), np.int64, count).reshape(-1, 3)
-                spans[places[:, 0]] = places[:, 1:] + np.array([start, 0])
+                is_written[places[:, 0]] = True
+                patched = places[places[:, 2] != _UNCHANGED]
+                spans[patched[:, 0]] = patched[:, 1:] + np.array([start, 0])
             write_rows(self._rows, self._output, partial(_written_patch, joined, spans))
-        if missing := np.count_nonzero(spans[self._served.numbers, 1] == _NOT_WRITTEN):
+        if missing := np.count_nonzero(~is_written[self._served.numbers]):
             logger.warning(
                 '%s: %d sentence(s) were in no batch, and are written unchanged.', self._output.name, missing
             )
@@ -164,7 +168,7 @@ class Writer:
 
 def _written_patch(joined: IO[bytes], spans: Array, number: int) -> bytes | None:
     offset, length = spans[number].tolist()
-    if length < 0:
+    if length == _UNCHANGED:
         return None
     joined.seek(offset)
     return joined.read(length)

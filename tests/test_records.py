@@ -73,3 +73,12 @@ def test_bad_files_are_clear_errors(tmp_path):
     (tmp_path / 'x-0.bin').write_bytes(b'1234')
     with pytest.raises(FormatError, match='shrunk'):
         list(dataset)
+
+
+def test_threads_read_ahead_however_fast_the_loop(tmp_path, monkeypatch):
+    files, threads, real_open = spread_over(tmp_path, 'x', np.arange(50, dtype=np.int8), []), [], open
+    monkeypatch.setattr(
+        builtins, 'open', lambda *a, **k: threads.append(threading.current_thread()) or real_open(*a, **k)
+    )
+    assert len(list(BinaryDataset({'x': (files, 'int8', 1)}, 1))) == len(threads) == 50
+    assert threads.count(threading.current_thread()) == 1

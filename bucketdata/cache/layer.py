@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.digests import file_digest, json_digest, read_json, write_json
 from bucketdata.errors import CacheError
 from bucketdata.files.outputs import atomic_file
 
 CACHE_FORMAT = 1
+# A process may hold about 65,000 mappings.
+_MOST_MAPPED = 4096
 MANIFEST = 'manifest.json'
 # The one file of a layer that holds a remote source.
 COPY = 'source'
@@ -88,6 +90,29 @@ class Layer:
 
     def path_of(self, shard: dict[str, Any]) -> Path:
         return self.path / Path(shard['file']).name
+
+
+class MappedShards(Sequence[Any]):
+    """What `open` makes of each of a layer's shards, given its number. A shard is mapped when it is first used."""
+
+    def __init__(self, layer: Layer, open: Callable[[int, Shard], Any]) -> None:
+        self._layer, self._open = layer, open
+        self._opened: dict[int, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedShards, (self._layer, self._open)
+
+    def __len__(self) -> int:
+        return len(self._layer.shards)
+
+    def __getitem__(self, number: Any) -> Any:
+        opened = self._opened.get(number)
+        if opened is None:
+            if len(self._opened) >= _MOST_MAPPED:
+                self._opened.clear()
+            shard = self._layer.read(number), self._layer.shards[number]['meta']
+            opened = self._opened[number] = self._open(number, shard)
+        return opened
 
 
 def write_shard(path: Path, arrays: Mapping[str, Array], scratch: Path) -> None:

@@ -1,36 +1,104 @@
-"""A layer under construction, in its builder's claim folder.
-
-`layer/` becomes the published folder, and `parts/` holds intermediate shards. A finished shard has a receipt in
-`receipts/`, which is how the successor of a dead builder knows that it need not be redone.
-"""
-
-from __future__ import annotations
+"""A layer under construction."""
 
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.claim import Claim
 from bucketdata.cache.digests import file_digest, read_json, write_json
 from bucketdata.cache.layer import COPY, read_shard, write_manifest, write_shard
-from bucketdata.cache.spool import Spool
-from bucketdata.cache.store import Stage, Task
 from bucketdata.files.outputs import atomic_file
 from bucketdata.parallel import Workers
 
+_SPILL_BYTES = 1 << 25
+Task = TypeVar('Task')
 _FOLDERS = ('layer', 'parts', 'receipts')
 
 
+class Spool:
+    """Concatenates the like-named arrays of many shards, and given a folder keeps little of them in memory."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._held_arrays: dict[str, list[Array]] = {}
+        self._spilled: dict[str, list[tuple[Path, np.dtype[Any], tuple[int, ...]]]] = {}
+        self._held_bytes = 0
+
+    def append(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            self._held_arrays.setdefault(name, []).append(array)
+            self._held_bytes += array.nbytes
+        if self._folder is not None and self._held_bytes > _SPILL_BYTES:
+            self._spill()
+
+    def finish(self) -> dict[str, Array]:
+        if not self._spilled:
+            return {name: np.concatenate(arrays) for name, arrays in self._held_arrays.items()}
+        self._spill()
+        return {name: self._join(name) for name in self._spilled}
+
+    def _new_path(self) -> Path:
+        assert self._folder is not None
+        return self._folder / f'.spool-{uuid.uuid4().hex}.tmp'
+
+    def _spill(self) -> None:
+        for name, arrays in self._held_arrays.items():
+            array, path = np.concatenate(arrays), self._new_path()
+            path.write_bytes(array.tobytes())
+            self._spilled.setdefault(name, []).append((path, array.dtype, array.shape))
+        self._held_arrays, self._held_bytes = {}, 0
+
+    def _join(self, name: str) -> Array:
+        runs, joined = self._spilled[name], self._new_path()
+        dtype = np.result_type(*(dtype for _, dtype, _ in runs))
+        shape = (sum(shape[0] for _, _, shape in runs), *runs[0][2][1:])
+        # Written with write(), not through a mapping, where a full disk would be a bus error.
+        with open(joined, 'wb') as file:
+            for path, run_dtype, _ in runs:
+                file.write(np.fromfile(path, run_dtype).astype(dtype, copy=False).data)
+                path.unlink()
+        return np.memmap(joined, dtype, 'r', shape=shape) if all(shape) else np.zeros(shape, dtype)
+
+
+class Stage:
+    """Builds a layer in memory, and then is that layer. A shard's arrays may be collected in `spool`."""
+
+    key: object
+    arrays: dict[str, Array]
+    meta: dict[str, Any]
+
+    def __init__(self) -> None:
+        self.spool = Spool()
+
+    def add(self, name: str, arrays: dict[str, Array]) -> None:
+        """Give the layer a shard."""
+        self.arrays, self.spool = arrays, Spool()
+
+    def run(
+        self, workers: Workers, make: Callable[[Task], Shard], tasks: Iterable[tuple[str, Task]], label: str, total: int
+    ) -> Generator[Shard, None, None]:
+        """Have the workers make an intermediate result for each named task, and yield those in order."""
+        return workers.map(make, (task for _, task in tasks), label, total)
+
+
 class DiskStage(Stage):
+    """Builds a layer in its claim's folder. `layer/` is what is published, and `parts/` holds intermediate results.
+
+    A finished shard has a receipt in `receipts/`, so the successor of a dead builder need not make it again.
+    """
+
     def __init__(self, claim: Claim) -> None:
         self.path, self._claim = claim.path, claim
         self._shards: list[dict[str, Any]] = []
-        self._spool = Spool(self.path)
+        self.spool = Spool(self.path)
         for folder in _FOLDERS:
             (self.path / folder).mkdir()
 
@@ -58,12 +126,6 @@ class DiskStage(Stage):
         self._shards.append(_receipt(self.path / 'layer' / COPY, {}))
         return {}
 
-    def append(self, arrays: Mapping[str, Array]) -> None:
-        self._spool.append(arrays)
-
-    def joined(self) -> dict[str, Array]:
-        return self._spool.finish()
-
     def add_all(
         self,
         workers: Workers,
@@ -82,7 +144,6 @@ class DiskStage(Stage):
     def run(
         self, workers: Workers, make: Callable[[Task], Shard], tasks: Iterable[tuple[str, Task]], label: str, total: int
     ) -> Generator[Shard, None, None]:
-        """The results are not published, but a successor can adopt them."""
         with closing(workers.map(partial(_finish, self.path, 'parts', make), tasks, label, total)) as receipts:
             for done, receipt in enumerate(receipts, 1):
                 self._claim.report(done, total)

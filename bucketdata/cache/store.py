@@ -1,20 +1,28 @@
-"""`Store.get(key, build)`, and the store that keeps its layers in memory. `disk.py` has the other."""
+"""`Store.get(key, build)`: find the layer that a key names, wait for whoever builds it, or build it."""
 
-from __future__ import annotations
-
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from bucketdata.arrays.ids import NamedArrays
-from bucketdata.arrays.ragged import Array, Shard
-from bucketdata.parallel import Workers
+from bucketdata.cache.claim import Claim
+from bucketdata.cache.digests import json_digest, source_digests
+from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError
+from bucketdata.cache.stage import DiskStage, Stage
+from bucketdata.errors import BucketDataError, CacheError
 
-Task = TypeVar('Task')
+logger = logging.getLogger(__name__)
+
+BESIDE_SOURCE = '.bucketdata'
+_NEIGHBOURS_COMPARED = 64
+# What a build raises for its source, and not for the cache folder.
+_NOT_THE_DISK = (BucketDataError, ConnectionError)
 
 
 class Key(NamedTuple):
@@ -25,80 +33,185 @@ class Key(NamedTuple):
     description: dict[str, Any]
 
 
-class Stage(ABC):
-    """A layer under construction."""
+class Store:
+    """Layers in memory. A key there cannot vouch for the user's code, so `get` builds every time.
 
-    @abstractmethod
-    def add(self, name: str, arrays: dict[str, Array]) -> None:
-        """Give the layer a shard."""
-
-    @abstractmethod
-    def append(self, arrays: Mapping[str, Array]) -> None:
-        """Extend the like-named arrays that `joined` gives."""
-
-    @abstractmethod
-    def joined(self) -> dict[str, Array]: ...
-
-    @abstractmethod
-    def run(
-        self, workers: Workers, make: Callable[[Task], Shard], tasks: Iterable[tuple[str, Task]], label: str, total: int
-    ) -> Generator[Shard, None, None]:
-        """Have the workers make an intermediate result for each named task, and yield those in order."""
-
-
-class Store(ABC):
-    @abstractmethod
-    def get(self, key: Key, build: Callable[[Stage], dict[str, Any]]) -> NamedArrays:
-        """The layer for `key`. If it has to be built, `build` fills a stage and returns the layer's meta."""
-
-    @abstractmethod
-    def find(self, key: Key) -> NamedArrays | None:
-        """The layer for `key`, if it has been built."""
-
-
-@dataclass(eq=False)
-class MemoryLayer:
-    key: Key
-    arrays: dict[str, Array]
-    meta: dict[str, Any]
-
-
-class MemoryStore(Store):
-    """Its keys say nothing of the user's code, so `get` always builds. `find` sees the layers that are still in use."""
+    For `find`, it keeps the latest layer of each kind and name whose description has the same entries.
+    """
 
     def __init__(self) -> None:
-        self._layers: list[weakref.ref[MemoryLayer]] = []
+        self._latest: dict[tuple[str, ...], Stage] = {}
 
-    def __reduce__(self) -> tuple[type[MemoryStore], tuple[()]]:
-        return MemoryStore, ()
-
-    def get(self, key: Key, build: Callable[[Stage], dict[str, Any]]) -> MemoryLayer:
-        stage = _MemoryStage()
-        meta = build(stage)
-        layer = MemoryLayer(key, stage.arrays, meta)
-        self._layers = [weakref.ref(layer), *(held for held in self._layers if (old := held()) and old.key != key)]
+    def get(self, key: Key, build: Callable[[Any], dict[str, Any]]) -> NamedArrays:
+        """The layer for `key`. If it has to be built, `build` fills a stage and returns the layer's meta."""
+        layer = Stage()
+        layer.key, layer.meta = key, build(layer)
+        self._latest[(key.kind, key.name, *key.description)] = layer
         return layer
 
-    def find(self, key: Key) -> MemoryLayer | None:
-        return next((layer for held in self._layers if (layer := held()) and layer.key == key), None)
+    def find(self, key: Key) -> NamedArrays | None:
+        """The layer for `key`, if it has been built."""
+        layer = self._latest.get((key.kind, key.name, *key.description))
+        return layer if layer is not None and layer.key == key else None
 
 
-class _MemoryStage(Stage):
-    def __init__(self) -> None:
-        self.arrays: dict[str, Array] = {}
-        self._appended: dict[str, list[Array]] = {}
+class ReadOnlyError(CacheError):
+    """A layer is missing, and there is nowhere to build it."""
 
-    def add(self, name: str, arrays: dict[str, Array]) -> None:
-        self.arrays = arrays
 
-    def append(self, arrays: Mapping[str, Array]) -> None:
-        for name, array in arrays.items():
-            self._appended.setdefault(name, []).append(array)
+def user_cache_folder() -> Path:
+    return Path(os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')) / 'bucketdata'
 
-    def joined(self) -> dict[str, Array]:
-        return {name: np.concatenate(arrays) for name, arrays in self._appended.items()}
 
-    def run(
-        self, workers: Workers, make: Callable[[Task], Shard], tasks: Iterable[tuple[str, Task]], label: str, total: int
-    ) -> Generator[Shard, None, None]:
-        return workers.map(make, (task for _, task in tasks), label, total)
+class DiskStore(Store):
+    """Layers are looked for in all `folders`, and built in the first that can be written to.
+
+    A layer is never changed or removed. With `rebuild`, each gets a new generation, and the highest one is current.
+    `layers` are those that were opened, and `sources` names the corpus in manifests.
+    """
+
+    def __init__(self, folders: Sequence[Path], sources: Sequence[str], rebuild: bool = False) -> None:
+        self.folders = [folder.absolute() for folder in folders]
+        self.layers: list[Layer] = []
+        self._sources, self._rebuild = sources[:8], rebuild
+        self._said_where = False
+
+    def get(self, key: Key, build: Callable[[DiskStage], dict[str, Any]]) -> Layer:
+        label, stem = _names(key)
+        # Before the search, or a layer that is published in between would be built once more.
+        newest = {folder: _newest_generation(folder, stem) for folder in self.folders}
+        layer, reason = self._search(key)
+        if layer is not None:
+            return layer
+        folder = self._writable_folder(label, reason)
+        target = folder / f'{stem}-{newest[folder] + 1}'
+        description = json.loads(json.dumps(key.description))
+        reason = reason or self._why(label, description)
+        logger.info('Building the %s layer of %r in %s: %s.', key.kind, key.name, target, reason)
+        content = {'description': description, 'sources': self._sources}
+        _build_or_wait(target, build, content)
+        return self._open(target, key)
+
+    def find(self, key: Key) -> Layer | None:
+        return self._search(key)[0]
+
+    def digests(self, paths: Sequence[Path], threads: int) -> list[str]:
+        return source_digests(paths, list(dict.fromkeys([*self.folders, user_cache_folder()])), threads)
+
+    def _search(self, key: Key) -> tuple[Layer | None, str]:
+        """The current layer, or else why one that is there will not do."""
+        stem, reason = _names(key)[1], ''
+        if self._rebuild and not any(layer.path.name.startswith(stem) for layer in self.layers):
+            return None, 'binarize=True'
+        for folder in self.folders:
+            if generation := _newest_generation(folder, stem):
+                try:
+                    return self._open(folder / f'{stem}-{generation}', key), ''
+                except NewerFormatError:
+                    raise
+                except CacheError as error:
+                    reason = str(error).rpartition('. ')[0]
+                    logger.warning('The cached %s layer of %r is damaged: %s.', key.kind, key.name, reason)
+        return None, reason
+
+    def _open(self, path: Path, key: Key) -> Layer:
+        layer = Layer(path)
+        layer.check_sizes()
+        if key.kind in ('counts', 'ids'):
+            _ = layer.arrays  # Mapped now, so that a shard that does not load is rebuilt.
+        # A builder that was killed just after publishing has left its claim.
+        Claim.clear(path)
+        self.layers = [*(other for other in self.layers if other.path != path), layer]
+        return layer
+
+    def _writable_folder(self, label: str, damage: str) -> Path:
+        for folder in self.folders:
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+            if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
+                if folder != self.folders[0] and not self._said_where:
+                    logger.warning('%s cannot be written to, so the cache is in %s.', self.folders[0], folder)
+                    self._said_where = True
+                return folder
+        raise ReadOnlyError(
+            f'The layer {label} has to be built ({damage or "it is not cached yet"}), but '
+            f'{" and ".join(map(str, self.folders))} cannot be written to. Choose another folder with bin=.'
+        )
+
+    def _why(self, label: str, description: dict[str, Any]) -> str:
+        """What differs from the most alike of the layers for the same field or format."""
+        differences = []
+        for folder in self.folders:
+            names = [match[0] for match in _layers_in(folder) if match['label'] == label]
+            for name in names[:_NEIGHBOURS_COMPARED]:
+                with suppress(CacheError):
+                    other = Layer(folder / name).manifest['description']
+                    entries = {**description, **other}
+                    differences.append([entry for entry in entries if description.get(entry) != other.get(entry)])
+        changed = min(filter(None, differences), key=len, default=None)
+        return f'it differs from the closest cached one in {", ".join(changed)}' if changed else 'it is not cached yet'
+
+
+def key_digest(key: Key) -> str:
+    return json_digest(key.description)[:32]
+
+
+def _names(key: Key) -> tuple[str, str]:
+    """A layer's label, which those of one field or format share, and its name without a generation."""
+    label = f'{key.kind}-{re.sub(r"[^A-Za-z0-9]", "_", key.name)[:40]}'
+    return label, f'{label}-{key_digest(key)}'
+
+
+def _layers_in(folder: Path) -> list[re.Match[str]]:
+    try:
+        return [match for match in map(LAYER_NAME.fullmatch, os.listdir(folder)) if match]
+    except OSError:
+        return []
+
+
+def _newest_generation(folder: Path, stem: str) -> int:
+    return max((int(match['generation']) for match in _layers_in(folder) if match['stem'] == stem), default=0)
+
+
+def _build_or_wait(target: Path, build: Callable[[DiskStage], dict[str, Any]], content: dict[str, Any]) -> None:
+    try:
+        while not target.is_dir():
+            earlier = Claim.attempts(target)
+            if earlier and not earlier[-1].wait_for_owner(target):
+                continue
+            claim = Claim.take(target, earlier[-1].attempt + 1 if earlier else 1)
+            if claim is not None and not target.is_dir():
+                _build(claim, earlier, target, build, content)
+    except _NOT_THE_DISK:
+        raise
+    except OSError as error:
+        raise CacheError(
+            f'The cache in {target.parent} could not be built: {error}. '
+            'If the disk or quota is full, free some space or choose another folder with bin=.'
+        ) from error
+
+
+def _build(
+    claim: Claim,
+    earlier: list[Claim],
+    target: Path,
+    build: Callable[[DiskStage], dict[str, Any]],
+    content: dict[str, Any],
+) -> None:
+    stage = None
+    try:
+        with claim.heartbeat():
+            stage = DiskStage(claim)
+            for attempt in reversed(earlier):
+                stage.adopt(attempt)
+                shutil.rmtree(attempt.path, ignore_errors=True)
+            stage.publish(target, {**content, 'meta': build(stage)})
+    except BaseException as error:
+        replaced = target.is_dir() or any(other.attempt > claim.attempt for other in Claim.attempts(target))
+        if isinstance(error, Exception):
+            if replaced:
+                return  # This process was taken for dead, and its folder removed. It waits like any other.
+            if stage is not None:
+                stage.discard()
+        claim.end(error)
+        raise

@@ -7,19 +7,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bucketdata.corpus.load_inputs import keywords_of
+from bucketdata.corpus.keys import keywords_of
 from bucketdata.fields.field import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import open_bytes, open_text
 from bucketdata.formats.arrow import Arrow, ArrowFormat
-from bucketdata.formats.brackets import BracketsFormat
 from bucketdata.formats.chunk_transform import ChunkTransform
 from bucketdata.formats.columns import Columns, ColumnsFormat
-from bucketdata.formats.conll import CoNLL
-from bucketdata.formats.conll_format import CoNLLFormat
+from bucketdata.formats.conll import CoNLL, CoNLLFormat
 from bucketdata.formats.jsonl import JSONLines, JSONLinesFormat
 from bucketdata.formats.transform import Slot, Transform
-from bucketdata.formats.tree import Tree
+from bucketdata.formats.tree import BracketsFormat, Tree
 
 _SUFFIXES = {
     'conll': CoNLLFormat.suffixes,

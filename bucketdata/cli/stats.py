@@ -13,7 +13,7 @@ from bucketdata.checks import import_extra
 from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
 from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field
-from bucketdata.files.outputs import output_for
+from bucketdata.files.outputs import Output
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.sampler import Sampler
 
@@ -120,5 +120,5 @@ def _plot(report: dict[str, Any], lengths: Array, target: str) -> None:
     right.set(title=f'Padding at batch_size={report["batch_size"]}', xlabel='n_buckets', ylabel='% of padded tokens')
     for axes in (left, right):
         axes.spines[['top', 'right']].set_visible(False)
-    with output_for(sys.stdout.buffer if target == '-' else target).create() as file:
+    with Output(sys.stdout.buffer if target == '-' else target).create() as file:
         figure.savefig(file, format=Path(target).suffix[1:] or 'png', dpi=120)

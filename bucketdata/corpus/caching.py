@@ -1,32 +1,34 @@
 """The cache as one corpus uses it: copies of its remote files, its text layer, and the keys of what follows."""
 
-from __future__ import annotations
-
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bucketdata.arrays.ragged import Shard
 from bucketdata.cache.digests import file_digest, require_unchanged
-from bucketdata.cache.disk import BESIDE_SOURCE, DiskStore, key_digest, user_cache_folder
-from bucketdata.cache.layer import COPY, Layer
+from bucketdata.cache.layer import COPY, Layer, MappedShards
 from bucketdata.cache.stage import DiskStage
-from bucketdata.cache.store import Key
-from bucketdata.corpus.corpus import Corpus
-from bucketdata.corpus.keys import REVISION, describe_source
-from bucketdata.corpus.load_inputs import describe_load
-from bucketdata.corpus.mapped import open_mapped, store_chunks
+from bucketdata.cache.store import BESIDE_SOURCE, DiskStore, Key, key_digest, user_cache_folder
+from bucketdata.corpus.corpus import ChunkCorpus, Corpus
+from bucketdata.corpus.keys import REVISION, describe_load, describe_source, stored_options
 from bucketdata.corpus.objects import StoredObjects, store_objects
+from bucketdata.files.paths import Remote
 from bucketdata.files.reading import File, file_signature
-from bucketdata.files.remote import Remote
-from bucketdata.formats.chunk_transform import ChunkTransform
-from bucketdata.formats.source import Source
+from bucketdata.formats.cells import ChunkReader
+from bucketdata.formats.chunk import from_shard, to_shard
+from bucketdata.formats.chunk_transform import ChunkTransform, reader_for, report
+from bucketdata.formats.format import with_options
+from bucketdata.formats.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of
 from bucketdata.formats.transform import Transform
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
+
+_FINDINGS = ('n_lines', 'n_found', 'n_faulty', 'faults', 'left_out')
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,14 @@ class Cache:
         self.files = [file if isinstance(file, File) else self._copy_of(file) for file in files]
 
     def open_chunks(self, transform: ChunkTransform, source: Source) -> Corpus:
-        build = partial(store_chunks, source, self._workers)
+        build = partial(_store_chunks, source, self._workers)
         layer = self._text_layer(source.format.name, describe_source(source), build)
-        return open_mapped(transform, source, layer, self._keeps_predictions)
+        infos: list[ChunkInfo] = []
+        for shard in layer.shards:
+            infos.append(source.place(_info_of(shard['meta']['info'], source), infos[-1] if infos else None))
+        report(transform, source, infos)
+        readers = MappedShards(layer, partial(_reader_of, transform, infos))
+        return ChunkCorpus(transform, source, infos, readers, self._keeps_predictions)
 
     def open_objects(self, transform: Transform, data: Any, keywords: Mapping[str, Any]) -> Corpus:
         description, reachable = describe_load(transform, [file.name for file in self.files], keywords, self.store)
@@ -88,7 +95,7 @@ class Cache:
                 path = remote.copy_to(Path(folder, COPY)).path
                 key = Key('copy', label, {'digest': file_digest(path)})
                 layer = self.store.get(key, partial(DiskStage.add_file, path=path))
-        return File(remote.name, layer.path / COPY, remote.was_open, remote.is_decoded)
+        return File(remote.name, layer.path / COPY, remote.opened_as)
 
 
 def _download(remote: Remote, stage: DiskStage) -> dict[str, Any]:
@@ -101,3 +108,50 @@ def _from_unchanged(
     meta = build(stage)
     require_unchanged(paths, signatures)
     return meta
+
+
+def _store_chunks(source: Source, workers: Workers, stage: DiskStage) -> dict[str, Any]:
+    label, info = f'Caching {Path(source.names[0]).name}', None
+    with closing(stage.add_all(workers, _parse, _tasks(source), label, source.estimated_blocks())) as metas:
+        for meta in metas:
+            info = source.place(_info_of(meta['info'], source), info)
+    return {}
+
+
+def _reader_of(transform: ChunkTransform, infos: list[ChunkInfo], number: int, shard: Shard) -> ChunkReader:
+    return reader_for(transform, infos[number], from_shard(*shard))
+
+
+def _tasks(source: Source) -> Iterator[tuple[str, tuple[Block, dict[str, Any]]]]:
+    """A shard is named by the bytes that it covers, so a successor can adopt it only for the same bytes."""
+    start = 0
+    for block in source.blocks():
+        yield f'{block.origin.file}-{start}-{start + len(block)}', (block, stored_options(source, block.origin.format))
+        start += len(block)
+
+
+def _parse(task: tuple[Block, dict[str, Any]]) -> Shard:
+    block, options = task
+    chunk, info = block.parse()
+    info.faults = info.faults[:FAULTS_SHOWN]
+    facts = {
+        'reader': options,
+        'file': block.origin.file,
+        'encoding': block.origin.encoding,
+        'has_mark': block.origin.has_mark,
+        'n_sentences': info.n_sentences,
+        'findings': {**info.attributes, **{name: getattr(info, name) for name in _FINDINGS}},
+        'adler': adler_of(chunk),
+    }
+    arrays, meta = to_shard(chunk)
+    return arrays, {**meta, 'info': facts}
+
+
+def _info_of(facts: Mapping[str, Any], source: Source) -> ChunkInfo:
+    format = with_options(type(source.format), vars(source.format) | facts['reader'])
+    origin = Origin(format, facts['file'], facts['encoding'], facts['has_mark'])
+    findings = {name: facts['findings'][name] for name in _FINDINGS}
+    attributes = {
+        name: value for name, value in facts['findings'].items() if name not in findings and value is not None
+    }
+    return ChunkInfo(origin, facts['n_sentences'], **findings, attributes=attributes, adler=facts['adler'])

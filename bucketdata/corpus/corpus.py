@@ -1,45 +1,63 @@
 """`Corpus`: read-only text by row, and beside it an overlay of edits. It knows nothing of ids."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from bucketdata.arrays.interned import MergedColumn
-from bucketdata.arrays.ragged import Array
+import numpy as np
+
+from bucketdata.arrays.interned import MergedColumn, cells_of, select_rows
+from bucketdata.arrays.ragged import Array, by_segment, offsets_of
+from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
-from bucketdata.formats.cells import Cells
-from bucketdata.formats.edits import Edits, RowFields
-from bucketdata.formats.sentence import Sentence, set_slot
+from bucketdata.files.reading import file_signature
+from bucketdata.formats.cells import Cells, ChunkReader
+from bucketdata.formats.chunk_transform import ChunkTransform, column_names
+from bucketdata.formats.format import TableFormat
+from bucketdata.formats.sentence import Edits, RowFields, Sentence, raw_length, set_slot
+from bucketdata.formats.source import ChunkInfo, Source, adler_of
 from bucketdata.formats.transform import Transform, slots_of
 
 
-class Corpus(ABC):
-    """In memory, where predictions are kept, a row always gives the same `Sentence` object."""
+class Corpus:
+    """Sentences by row. In memory, where predictions are kept, a row always gives the same object.
+
+    This class holds all of its `sentences` as objects. A subclass may `read` each when it is first asked for.
+    """
 
     def __init__(self, transform: Transform, name: str, edits: Edits) -> None:
         self.transform, self.name, self.edits = transform, name, edits
-        self._sentences: dict[int, Sentence] = {}
+        self.sentences: dict[int, Sentence] = {}
+        # The user's own classes among the sentences.
+        self.classes: list[type[Sentence]] = []
+        self._adler = 1
+
+    def __len__(self) -> int:
+        return len(self.sentences)
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickled alone, a sentence leaves its corpus. Here it must stay attached.
-        return {**vars(self), '_sentences': {row: (type(each), vars(each)) for row, each in self._sentences.items()}}
+        return {**vars(self), 'sentences': {row: (type(each), vars(each)) for row, each in self.sentences.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _sentences={})
-        for row, (kind, attributes) in state['_sentences'].items():
-            self._sentences[row] = object.__new__(kind)
-            object.__setattr__(self._sentences[row], '__dict__', attributes)
+        vars(self).update(state, sentences={})
+        for row, (kind, attributes) in state['sentences'].items():
+            self.sentences[row] = object.__new__(kind)
+            object.__setattr__(self.sentences[row], '__dict__', attributes)
 
     def sentence(self, row: int) -> Sentence:
-        sentence = self._sentences.get(row)
+        sentence = self.sentences.get(row)
         if sentence is None:
             sentence = self.attach(self.edited(row, self.edits.by_row.get(row, {})), row)
             if isinstance(sentence.values, Cells):
                 sentence.values.home = sentence.fields  # type: ignore[assignment]
         return sentence
+
+    def read(self, row: int) -> Sentence:
+        """A new sentence, as it is in the source."""
+        raise IndexError(row)
 
     def edited(self, row: int, assigned: dict[int | str, Any]) -> Sentence:
         """A new sentence with these assignments, which is not attached to the corpus."""
@@ -53,11 +71,11 @@ class Corpus(ABC):
 
     def attach(self, sentence: Sentence, row: int) -> Sentence:
         vars(sentence)['fields'] = RowFields(self.edits, row)
-        return self._sentences.setdefault(row, sentence) if self.edits.keeps_predictions else sentence
+        return self.sentences.setdefault(row, sentence) if self.edits.keeps_predictions else sentence
 
     def may_differ(self, row: int) -> bool:
         """Whether a row may have been assigned to, or changed in place."""
-        return row in self._sentences or row in self.edits.by_row
+        return row in self.sentences or row in self.edits.by_row
 
     def is_edited(self, name: str) -> bool:
         return self.edits.version(slots_of(self.transform)[name]) > 0
@@ -84,30 +102,145 @@ class Corpus(ABC):
 
     def overrides(self, hook: str) -> bool:
         """Whether a class of these sentences has its own version of a method of `Sentence`."""
-        return False
+        return any(getattr(kind, hook) is not getattr(Sentence, hook) for kind in self.classes)
 
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def read(self, row: int) -> Sentence:
-        """A new sentence, as it is in the source."""
-
-    @abstractmethod
     def raw_lengths(self) -> Array:
         """Each sentence's number of tokens."""
+        return np.array(list(map(raw_length, self.sentences.values())), np.int64)
 
-    @abstractmethod
     def locate(self, row: int) -> str:
         """The place that an error names."""
+        return f'{self.name}: sentence {row}'
 
-    @abstractmethod
     def checksum(self) -> str:
         """Tells this corpus from another, alike in memory and cached. Loader states store it."""
+        return f'{self._adler:08x}'
 
-    @abstractmethod
     def patch(self, sentence: Sentence) -> bytes | None:
         """A sentence's output, or `None` if it is as in the source."""
+        return str(sentence).encode()
 
     def _value_with(self, name: str, by_row: dict[int, dict[int | str, Any]], row: int) -> Any:
         return getattr(self.edited(row, by_row.get(row, {})), name)
+
+
+class ChunkCorpus(Corpus):
+    """Chunk `c` holds the rows from `bounds[c]`. `table_file` is the source, and its signature, if it is one table."""
+
+    transform: ChunkTransform
+
+    def __init__(
+        self,
+        transform: ChunkTransform,
+        source: Source,
+        infos: Sequence[ChunkInfo],
+        readers: Sequence[ChunkReader],
+        keeps_predictions: bool,
+    ) -> None:
+        super().__init__(transform, source.name, Edits(keeps_predictions, attributes_count=False))
+        self.infos, self.readers = infos, readers
+        self.bounds: list[int] = offsets_of([info.n_sentences for info in infos]).tolist()
+        self.is_table = isinstance(source.format, TableFormat)
+        is_one_table = self.is_table and len(source.files) == 1
+        self.table_file = (source.files[0], file_signature(source.files[0].path)) if is_one_table else None
+        self._n_slots = len(column_names(transform, source.format))
+
+    def __len__(self) -> int:
+        return self.bounds[-1]
+
+    def place(self, row: int) -> tuple[ChunkReader, int]:
+        """A row's chunk, and its row there."""
+        number = bisect_right(self.bounds, row) - 1
+        return self.readers[number], row - self.bounds[number]
+
+    def read(self, row: int) -> Sentence:
+        reader, local = self.place(row)
+        return reader.sentence(local)
+
+    def values(self, name: str, rows: Array) -> list[Any]:
+        slot, values = slots_of(self.transform)[name], np.empty(len(rows), object)
+        if slot >= self._n_slots:
+            return super().values(name, rows)
+        for number, where, local in by_segment(self.bounds, rows):
+            reader = self.readers[number]
+            column = reader.column(slot)
+            cells = cells_of(column, local) if column else (reader.cell(row, slot) for row in local.tolist())
+            values[where] = np.fromiter(cells, object, len(where))
+        pairs = zip(rows.tolist(), values.tolist(), strict=True)
+        return [self.sentence(row).values.current(slot, cell) if self.may_differ(row) else cell for row, cell in pairs]
+
+    def snapshot(self, name: str) -> Callable[[int], Any]:
+        slot = slots_of(self.transform)[name]
+        if slot >= self._n_slots:
+            return super().snapshot(name)
+        return partial(
+            self._cell, slot, {row: edits[slot] for row, edits in self.edits.by_row.items() if slot in edits}
+        )
+
+    def merged_column(self, name: str, rows: Array | None) -> MergedColumn | None:
+        slot, columns = slots_of(self.transform)[name], []
+        if slot >= self._n_slots:
+            return None
+        for reader, local in self._chunks_of(rows):
+            if (column := reader.column(slot)) is None:
+                return None
+            columns.append(column if local is None else select_rows(column, local))
+        return MergedColumn(columns) if len({column.kind for column in columns}) == 1 else None
+
+    def column_key(self, name: str) -> Any:
+        slot = slots_of(self.transform)[name]
+        return sorted({column_names(self.transform, info.origin.format)[slot] for info in self.infos})
+
+    def check(self, field: RawField, rows: Array | None) -> list[str]:
+        slot, losses = slots_of(self.transform)[field.name], Counter[str]()
+        if slot >= self._n_slots or self.is_edited(field.name):
+            return []
+        for reader, local in self._chunks_of(rows):
+            format, names = reader.format, reader.format.column_names()
+            if reader.column(slot) is None and names is not None and reader.names[slot] not in names:
+                raise FormatError(
+                    f'{reader.locate(0)}: field {field.name!r} reads a column that is not there: {reader.names[slot]} '
+                    f'is not among {" ".join(names)}. To predict that column, call transform.eval() first.'
+                )
+            for check in self.transform.checks_for(field):
+                failures = (each for each in format.check(reader.chunk, check) if local is None or each[0] in local)
+                if failure := next(failures, None):
+                    row, line, message = failure
+                    raise FormatError(f'{reader.locate(row, line)}: {message}')
+                for what, counts in format.losses(reader.chunk, check).items():
+                    losses[what] += int((counts if local is None else counts[local]).sum())
+        return [f'left out {count} {what}.' for what, count in losses.items() if count]
+
+    def raw_lengths(self) -> Array:
+        return np.concatenate([np.zeros(0, np.int64), *(reader.chunk.lengths for reader in self.readers)])
+
+    def locate(self, row: int) -> str:
+        reader, local = self.place(row)
+        return reader.locate(local)
+
+    def checksum(self) -> str:
+        """The Adler-32 of all the text. Unlike a hash, it can be put together from those of the chunks."""
+        low, high = 1, 0
+        for number, info in enumerate([] if self.is_table else self.infos):
+            adler, size = info.adler or adler_of(self.readers[number].chunk)
+            low, high = (low + (adler & 0xFFFF) - 1) % 65521, (high + (adler >> 16) + size * (low - 1)) % 65521
+        return f'{high << 16 | low:08x}'
+
+    def patch(self, sentence: Sentence) -> bytes | None:
+        """A table's patch is a JSON object of the new cells alone."""
+        cells: Cells = sentence.values
+        if edits := cells.edits():
+            return cells.reader.render(
+                cells.row, edits, '{}' if self.is_table else cells.reader.text(cells.row)
+            ).encode()
+        return None
+
+    def _cell(self, slot: int, assigned: dict[int, Any], row: int) -> Any:
+        reader, local = self.place(row)
+        return assigned[row] if row in assigned else reader.cell(local, slot)
+
+    def _chunks_of(self, rows: Array | None) -> Iterator[tuple[ChunkReader, Array | None]]:
+        """The chunks that hold any of these rows, each with its own of them."""
+        if rows is None:
+            return ((self.readers[number], None) for number, info in enumerate(self.infos) if info.n_sentences)
+        return ((self.readers[number], local) for number, _, local in by_segment(self.bounds, rows))

@@ -1,7 +1,5 @@
 """Runs fields over rows of a corpus: by type where that is possible, and through the cache where there is one."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from collections.abc import Iterator
@@ -14,18 +12,18 @@ import numpy as np
 from bucketdata.arrays.ids import COLUMN_KINDS, PER_SENTENCE, Column, NamedArrays
 from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Array, narrow
-from bucketdata.cache.disk import ReadOnlyError
-from bucketdata.cache.store import Key, MemoryStore, Stage, Store
-from bucketdata.checks import overrides
+from bucketdata.cache.stage import Stage
+from bucketdata.cache.store import Key, ReadOnlyError, Store
+from bucketdata.checks import FailedAt, overrides
 from bucketdata.corpus.caching import Cache
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.keys import describe_field
-from bucketdata.corpus.sentence_tasks import EXAMPLES_SHOWN, RowFailed, SentenceJob, summarize
+from bucketdata.corpus.sentence_tasks import EXAMPLES_SHOWN, SentenceJob, summarize
 from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields import by_type
 from bucketdata.fields.by_sentence import ObjectColumn, RawColumn
 from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
-from bucketdata.fingerprint.values import Unfingerprintable
+from bucketdata.fingerprint import Unfingerprintable
 from bucketdata.formats.transform import all_fields, slots_of
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
@@ -39,7 +37,7 @@ class Numericalizer:
     def __init__(self, corpus: Corpus, cache: Cache | None, workers: Workers) -> None:
         self.corpus, self.cache, self._workers = corpus, cache, workers
         self._codec = cache.codec if cache else TaggedJSON()
-        self._memory = MemoryStore()
+        self._memory = Store()
         self._said: set[str] = set()
         # By slot, the text column of the rows that were asked for last, with their digest.
         self._merged: dict[int, tuple[str | None, MergedColumn | None]] = {}
@@ -134,20 +132,23 @@ class Numericalizer:
         remarks = self.corpus.check(field, rows)
         column = self._merged_column(field, rows, 'preprocess', 'transform')
         with self._locating_errors(field, rows, column), tally_unseen() as unseen:
-            if column is not None and (result := by_type.numericalize(field, column)) is not None:
-                meta, summaries = result[0], [summarize(unseen)] if unseen else []
-                for arrays in result[1]:
-                    stage.append(arrays)
-            else:
+            result = None if column is None else by_type.numericalize(field, column)
+        if result is not None:
+            meta, summaries = result[0], [summarize(unseen)]
+            for arrays in result[1]:
+                stage.spool.append(arrays)
+        else:
+            with self._locating_errors(field, rows, None):
                 meta = self._job(field, codec).numericalize(self._listed(rows), chunk_size, self._workers, stage)
-                summaries = meta.pop('unseen')
+            summaries = meta.pop('unseen')
         if total := sum(count for count, _ in summaries):
             examples = sorted({label for _, labels in summaries for label in labels})[:EXAMPLES_SHOWN]
             remarks.append(
                 f'has no unk, and gives id {field.unk_index} to {total} label(s) that its vocabulary has never seen, '
                 f'such as {", ".join(examples)}. Give it an unk, or build it on this data too.'
             )
-        stage.add('ids', stage.joined() if rows is None else _among_empty_rows(stage.joined(), rows, len(self.corpus)))
+        arrays = stage.spool.finish()
+        stage.add('ids', arrays if rows is None else _among_empty_rows(arrays, rows, len(self.corpus)))
         return {**meta, 'remarks': remarks}
 
     def _merged_column(self, field: Field, rows: Array | None, *hooks: str) -> MergedColumn | None:
@@ -183,17 +184,15 @@ class Numericalizer:
 
     @contextmanager
     def _locating_errors(self, field: Field, rows: Array | None, column: MergedColumn | None) -> Iterator[None]:
-        """Name the sentence on which the user's code failed. Bad data becomes a `FormatError`."""
+        """Name the sentence on which the user's code failed. Given a `column`, it failed on one of its types."""
         try:
             yield
             return
-        except by_type.TypeFailed as failure:
-            assert column is not None
-            row, error = int(self._listed(rows)[column.first_row(failure.args[0])]), failure.args[1]
-        except RowFailed as failure:
-            row, error = failure.args
+        except FailedAt as failure:
+            position, error = failure.args
             if failure.__cause__ is not error:
                 error.__cause__ = failure.__cause__  # The traceback from a worker.
+        row = int(self._listed(rows)[position if column is None else column.first_row(position)])
         where = f'{self.corpus.locate(row)}: field {field.name!r} cannot read this sentence'
         if isinstance(error, ValueError) and not isinstance(error, BucketDataError):
             raise FormatError(f"{where}: {error}. Correct the sentence, or the field's fn.") from error

@@ -1,7 +1,5 @@
 """The corpus of a user's own `load`: sentence objects in memory, or their attributes in a text layer."""
 
-from __future__ import annotations
-
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,64 +9,33 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard, offsets_of
-from bucketdata.cache.layer import Layer
+from bucketdata.cache.layer import Layer, MappedShards
 from bucketdata.cache.stage import DiskStage
 from bucketdata.corpus.corpus import Corpus
-from bucketdata.corpus.mapped import MappedShards
 from bucketdata.errors import CacheError
-from bucketdata.fingerprint.values import fingerprint
+from bucketdata.fingerprint import fingerprint
 from bucketdata.formats.cells import ChunkSentence, DetachedSentence, detached_state
-from bucketdata.formats.chunk import Chunk, to_shard
-from bucketdata.formats.edits import Edits
-from bucketdata.formats.sentence import Sentence, raw_length
+from bucketdata.formats.chunk import Chunk, from_shard, to_shard
+from bucketdata.formats.sentence import Edits, Sentence, raw_length
 from bucketdata.formats.source import CHUNK_BYTES
 from bucketdata.formats.transform import Transform, attributes_of
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
 
 
-class _ObjectCorpus(Corpus):
-    """A sentence's output is its `str`."""
-
-    _classes: list[type[Sentence]]
-    _checksum: int
-
-    def overrides(self, hook: str) -> bool:
-        return any(getattr(kind, hook) is not getattr(Sentence, hook) for kind in self._classes)
-
-    def locate(self, row: int) -> str:
-        return f'{self.name}: sentence {row}'
-
-    def checksum(self) -> str:
-        return f'{self._checksum:08x}'
-
-    def patch(self, sentence: Sentence) -> bytes:
-        return str(sentence).encode()
-
-
-class LoadedObjects(_ObjectCorpus):
+class LoadedObjects(Corpus):
     def __init__(self, transform: Transform, name: str, sentences: Iterable[Any]) -> None:
         super().__init__(transform, name, Edits(keeps_predictions=True, attributes_count=True))
-        self._checksum, self._loaded = 1, 0
         for row, sentence in enumerate(_checked(transform, sentences)):
-            self._checksum, self._loaded = _add_to_checksum(self._checksum, sentence), row + 1
+            self._adler = _add_to_checksum(self._adler, sentence)
             self.attach(sentence, row)
-        self._classes = list({type(self.sentence(row)) for row in range(len(self))})
-
-    def __len__(self) -> int:
-        return self._loaded
-
-    def read(self, row: int) -> Sentence:
-        raise IndexError(row)  # Every row has had its object from the start.
+        self.classes = list(set(map(type, self.sentences.values())))
 
     def snapshot(self, name: str) -> Callable[[int], Any]:
         return self.values(name, np.arange(len(self))).__getitem__
 
-    def raw_lengths(self) -> Array:
-        return np.array([raw_length(self.sentence(row)) for row in range(len(self))], np.int64)
 
-
-class StoredObjects(_ObjectCorpus):
+class StoredObjects(Corpus):
     def __init__(
         self,
         transform: Transform,
@@ -79,8 +46,8 @@ class StoredObjects(_ObjectCorpus):
         keeps_predictions: bool,
     ) -> None:
         super().__init__(transform, name, Edits(keeps_predictions, attributes_count=True))
-        self._codec, self._chunks, self._checksum = codec, MappedShards(layer), layer.meta['checksum']
-        self._classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
+        self._codec, self._chunks, self._adler = codec, MappedShards(layer, _chunk_of), layer.meta['checksum']
+        self.classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
         self._bounds: list[int] = offsets_of([shard['meta']['n_sentences'] for shard in layer.shards]).tolist()
         if layer.meta['pickled']:
             codec.require_pickle()
@@ -95,7 +62,7 @@ class StoredObjects(_ObjectCorpus):
     def read(self, row: int) -> Sentence:
         number = bisect_right(self._bounds, row) - 1
         kind, attributes = self._codec.loads(self._chunks[number].sentence_text(row - self._bounds[number]))
-        sentence: Sentence = object.__new__(self._classes[kind])
+        sentence: Sentence = object.__new__(self.classes[kind])
         vars(sentence).update(attributes, transform=self.transform, fields={})
         return sentence
 
@@ -152,6 +119,10 @@ class _Serializer:
 
 def _name(last_row: int, entries: list[tuple[bytes, int]]) -> str:
     return f'{last_row + 1 - len(entries)}-{last_row + 1}'
+
+
+def _chunk_of(number: int, shard: Shard) -> Chunk:
+    return from_shard(*shard)
 
 
 def _to_shard(entries: list[tuple[bytes, int]]) -> Shard:

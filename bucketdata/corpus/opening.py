@@ -1,7 +1,5 @@
 """Chooses how a corpus is read and held."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import os
@@ -13,12 +11,10 @@ import torch
 
 from bucketdata.checks import overrides
 from bucketdata.corpus.caching import Cache, CacheOptions
-from bucketdata.corpus.chunked import ChunkCorpus
-from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.corpus import ChunkCorpus, Corpus
 from bucketdata.corpus.objects import LoadedObjects
-from bucketdata.files.paths import find_files, local_copies
-from bucketdata.files.remote import is_open_file
-from bucketdata.fingerprint.values import Unfingerprintable
+from bucketdata.files.paths import find_files, is_open_file, local_copies
+from bucketdata.fingerprint import Unfingerprintable
 from bucketdata.formats.chunk_transform import ChunkTransform, read_chunks, source_of, suffixes_of
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import IN_MEMORY

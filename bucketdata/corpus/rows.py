@@ -16,10 +16,13 @@ from bucketdata.arrays.ids import Column, Gather, IdColumn
 from bucketdata.arrays.ragged import Array, by_segment, narrow, promote
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.numericalizer import Numericalizer, rows_digest
+from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.by_type import sorted_counts
 from bucketdata.fields.field import Field, RawField, TokenCounts
-from bucketdata.formats.edits import RowFields
-from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.sentence import Edits, RowFields, Sentence
+from bucketdata.formats.source import IN_MEMORY
+from bucketdata.formats.transform import Transform
+from bucketdata.parallel import Workers
 
 # A padded, narrow array and the type that it stands for.
 Padded = tuple[Array, np.dtype[Any]]
@@ -148,3 +151,22 @@ class Rows:
             values[where] = np.fromiter(group, object)
         ordered: list[Any] = values.tolist()
         return ordered
+
+
+def loose_rows(sentences: Sequence[Sentence]) -> Rows:
+    """Sentences that are given as objects, such as to `Batch(sentences)`. They go on belonging to their owners."""
+    corpus = Corpus(sentences[0].transform if sentences else Transform(), IN_MEMORY, Edits(True, True))
+    corpus.sentences = dict(enumerate(sentences))
+    return Rows((CorpusIds(corpus, _LooseNumericalizer(corpus, None, Workers())),))
+
+
+class _LooseNumericalizer(Numericalizer):
+    def column(self, field: RawField, rows: Array | None, chunk_size: int) -> Column:
+        """A sentence's own `fields` count where it has them."""
+        name, sentences = field.name, self.corpus.sentences.values()
+        return _Values(s.fields[name] if name in s.fields else numericalize(field, getattr(s, name)) for s in sentences)
+
+
+class _Values(list[Any]):
+    def value(self, row: int) -> Any:
+        return self[row]

@@ -1,9 +1,7 @@
 """The per-sentence path, as tasks that any worker can run."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard, narrow, promote
-from bucketdata.cache.store import Stage
+from bucketdata.cache.stage import Stage
+from bucketdata.checks import map_located
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.fields.by_sentence import numericalize, to_shard
 from bucketdata.fields.by_type import sorted_counts
@@ -24,13 +23,10 @@ EXAMPLES_SHOWN = 5
 _SENTENCES_PER_COUNT = 1000
 
 
-class RowFailed(Exception):
-    """The user's code raised `args[1]` for the row `args[0]`. The worker that ran it may not know the file."""
-
-
 class _Task(NamedTuple):
-    """Some rows, with their values if the worker cannot read those itself."""
+    """The rows from position `start`, with their values if the worker cannot read those itself."""
 
+    start: int
     rows: Array
     values: list[Any] | None
 
@@ -65,11 +61,11 @@ class SentenceJob:
                 metas.append(meta)
                 if (meta['kind'], meta.get('rank')) != (metas[0]['kind'], metas[0].get('rank')):
                     raise TypeError(
-                        f'Field {field.name!r} must give all sentences tensors with equally many axes, or none a tensor.'
+                        f'Field {field.name!r} must give all sentences tensors with equally many axes, or none.'
                     )
                 if len(metas) == 1 and meta['kind'] in ('sequences', 'blocks'):
-                    stage.append({'values': narrow(np.array([field.pad_index]))})
-                stage.append(arrays)
+                    stage.spool.append({'values': narrow(np.array([field.pad_index]))})
+                stage.spool.append(arrays)
         dtype = promote([np.dtype(name) for meta in metas for name in meta.get('dtypes', ())])
         joined = {'kind': metas[0]['kind'], 'dtype': dtype.name, 'pad': field.pad_index}
         if 'objects' in metas[0]:
@@ -78,15 +74,15 @@ class SentenceJob:
 
     def count_task(self, task: _Task) -> Counter[Any]:
         counts: Counter[Any] = Counter()
-        _each(lambda value: counts.update(tokens_of(self._field, value)), self._values(task), task.rows)
+        map_located(lambda value: counts.update(tokens_of(self._field, value)), self._values(task), task.start)
         return counts
 
     def numericalize_task(self, task: _Task) -> Shard:
         with tally_unseen() as unseen:
             if self._by_hook:
-                values = _each(self._through_sentence, task.rows.tolist(), task.rows)
+                values = map_located(self._through_sentence, task.rows.tolist(), task.start)
             else:
-                values = _each(lambda value: numericalize(self._field, value), self._values(task), task.rows)
+                values = map_located(lambda value: numericalize(self._field, value), self._values(task), task.start)
         arrays, meta = to_shard(self._field, values, self._codec)
         return arrays, {**meta, 'unseen': summarize(unseen)}
 
@@ -94,7 +90,7 @@ class SentenceJob:
         for start in range(0, max(len(rows), 1), size):
             own = rows[start : start + size]
             values = self._corpus.values(self._field.name, own) if self._sends_values else None
-            yield f'{start}-{start + len(own)}', _Task(own, values)
+            yield f'{start}-{start + len(own)}', _Task(start, own, values)
 
     def _values(self, task: _Task) -> list[Any]:
         return self._corpus.values(self._field.name, task.rows) if task.values is None else task.values
@@ -108,13 +104,3 @@ class SentenceJob:
 def summarize(unseen: Counter[Any]) -> list[Any]:
     """The total, and a few examples."""
     return [unseen.total(), sorted(map(repr, unseen))[:EXAMPLES_SHOWN]]
-
-
-def _each(function: Callable[[Any], Any], values: list[Any], rows: Array) -> list[Any]:
-    results: list[Any] = []
-    try:
-        for value in values:
-            results.append(function(value))
-    except Exception as error:
-        raise RowFailed(int(rows[len(results)]), error) from error
-    return results

@@ -1,7 +1,5 @@
 """Writes rows as a file: a whole corpus as a copy of its source with patches, and a view sentence by sentence."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import shutil
@@ -11,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from bucketdata.corpus.chunked import ChunkCorpus
+from bucketdata.corpus.corpus import ChunkCorpus
 from bucketdata.corpus.rows import Rows
 from bucketdata.errors import FormatError
 from bucketdata.files.outputs import Output

@@ -1,7 +1,5 @@
 """The general path: a field's own hooks run on each sentence, and the results are joined into an id column."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
@@ -59,10 +57,10 @@ def numericalize(field: RawField, value: Any) -> Any:
 
 
 def to_shard(field: Field, values: list[Any], codec: TaggedJSON | None) -> Shard:
-    """Numericalised values as a shard of a column. Those that are not tensors stay objects, stored if a codec is given."""
-    are_tensors = all(type(value) is torch.Tensor and value.dtype in _NUMPY_TYPES and value.dim() for value in values)
-    ranks = {value.dim() for value in values if value.numel() or value.dim() > 1} if are_tensors else set()
-    if not are_tensors or len(ranks) > 1:
+    """Numericalised values as a shard of a column. Other values than tensors stay objects, or go through `codec`."""
+    is_tensor = all(type(value) is torch.Tensor and value.dtype in _NUMPY_TYPES and value.dim() for value in values)
+    ranks = {value.dim() for value in values if value.numel() or value.dim() > 1} if is_tensor else set()
+    if not is_tensor or len(ranks) > 1:
         shapes = np.array([len(value) if _has_length(value) else 1 for value in values])[:, None]
         if codec is None:
             return {'shapes': shapes}, {'kind': 'objects', 'objects': values}

@@ -1,9 +1,7 @@
 """The fast path: a field's work is done once for each distinct token, and looked up for each occurrence."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,7 +9,7 @@ import numpy as np
 
 from bucketdata.arrays.interned import MergedColumn, Strings, merge_tables
 from bucketdata.arrays.ragged import Array, narrow, offsets_of, promote, spread, sum_rows
-from bucketdata.checks import overrides
+from bucketdata.checks import map_located, overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField, TokenCounts, ids_of
@@ -22,10 +20,6 @@ from bucketdata.fields.tokenwise import TOKEN_FUNCTIONS, per_token
 # Pieces beyond this many are stored apart, so that one long URL does not widen the table for every type.
 _HEAD_WIDTH = 24
 Arrays = dict[str, Array]
-
-
-class TypeFailed(Exception):
-    """The user's code raised `args[1]` for the type `args[0]`."""
 
 
 def reads_tokens(field: RawField, *hooks: str) -> bool:
@@ -103,8 +97,8 @@ def _groups(field: Field, column: MergedColumn) -> Iterator[_Group]:
             yield _Group(tokens, totals, pieces, lengths)
         else:
             if field.fn is not None:
-                types = _each(_token_function(field.fn), types, first)
-            yield _Group(_each(str.lower, types, first) if field.lower else types, counts)
+                types = map_located(_token_function(field.fn), types, first)
+            yield _Group(map_located(str.lower, types, first) if field.lower else types, counts)
 
 
 def _look_up(field: Field, group: _Group) -> tuple[Array, np.dtype[Any], Array | None]:
@@ -135,16 +129,6 @@ def sorted_counts(field: Field, counts: Counter[Any]) -> TokenCounts:
     return tokens, np.array([counts[token] for token in tokens], np.int64)
 
 
-def _each(function: Callable[[Any], Any], types: list[Any], first: int) -> list[Any]:
-    results: list[Any] = []
-    try:
-        for token in types:
-            results.append(function(token))
-    except Exception as error:
-        raise TypeFailed(first + len(results), error) from error
-    return results
-
-
 def _split(field: SubwordField, types: list[Any], first: int, kind: str) -> tuple[list[Any], Array, Array]:
     """The distinct pieces of some types, each piece's number among those, and each type's length."""
     if field.fn is None and field.tokenize is None and kind == 'text':
@@ -155,9 +139,9 @@ def _split(field: SubwordField, types: list[Any], first: int, kind: str) -> tupl
         lengths = np.fromiter(map(len, types), np.int64, len(types))
         return list(map(str.lower, characters)) if field.lower else characters, pieces, lengths
     if type(field.tokenize) is TransformerTokenizer and not field.lower:
-        words = field.tokenize.split_words(types if field.fn is None else _each(field.fn, types, first))
+        words = field.tokenize.split_words(types if field.fn is None else map_located(field.fn, types, first))
     else:
-        words = _each(lambda token: list(field.preprocess(token)), types, first)
+        words = map_located(lambda token: list(field.preprocess(token)), types, first)
     flat = list(chain.from_iterable(words))
     numbers = {piece: number for number, piece in enumerate(dict.fromkeys(flat))}
     pieces = np.fromiter(map(numbers.__getitem__, flat), np.int64, len(flat))

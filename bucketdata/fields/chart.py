@@ -1,7 +1,5 @@
 """The field of span and edge charts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from bucketdata.errors import FormatError
-from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.paths import Remote, find_files, local_copies
 from bucketdata.files.reading import open_text
-from bucketdata.files.remote import Remote
 
 _LINE_LIMIT = 1 << 20
 _HEADER = re.compile(r'(\d+)[ \t](\d+)', re.ASCII)

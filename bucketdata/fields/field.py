@@ -19,7 +19,7 @@ import torch
 from bucketdata.arrays.ragged import Array
 from bucketdata.errors import StateError
 from bucketdata.fields.vocab import Vocab, default_id
-from bucketdata.fingerprint.values import PartlyKeyed
+from bucketdata.fingerprint import PartlyKeyed
 
 Self = TypeVar('Self', bound='RawField')
 # Distinct tokens, and how often each occurs.

@@ -1,7 +1,5 @@
 """The field of characters and word pieces."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

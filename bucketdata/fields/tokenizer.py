@@ -1,7 +1,5 @@
 """Subword tokenizers from the `transformers` package."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Sequence
@@ -11,7 +9,7 @@ from typing import Any
 from bucketdata.checks import import_extra
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
-from bucketdata.fingerprint.values import fingerprint
+from bucketdata.fingerprint import fingerprint
 
 _WORDS_PER_CALL = 1000
 

@@ -1,23 +1,22 @@
 """Files that appear whole or not at all."""
 
-from __future__ import annotations
-
+import codecs
+import copy
 import io
 import os
+import posixpath
 import shutil
-import stat
 import tempfile
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from xopen import xopen
 
+from bucketdata.files.paths import Url, is_open_file, is_url, local_name, name_of
 from bucketdata.files.reading import COMPRESSIONS
-from bucketdata.files.remote import Url, is_open_file, is_url, local_name, name_of
 
 
 @contextmanager
@@ -36,83 +35,100 @@ def atomic_file(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-class Output(ABC):
-    """Where a file is written. `takes_text` says that it is an open text file, which has its own encoding."""
+class Output:
+    """Where a file is written: a local `path`, a `path` under a `url`, or a `file` that the user has opened."""
 
-    name: str
-    takes_text = False
+    def __init__(self, target: Any, storage_options: Mapping[str, Any] | None = None) -> None:
+        self.url = Url(target, storage_options) if is_url(target) else None
+        self.file: Any = target if is_open_file(target) else None
+        if self.url is not None:
+            self.name, self.path = self.url.name, self.url.path
+        elif storage_options:
+            raise ValueError(f'storage_options is for URLs, and {target} is not one. Leave it out.')
+        elif self.file is not None:
+            self.name = self.path = name_of(target)
+        else:
+            # Through any link, so that the rename replaces the file and not the link.
+            self.name = self.path = os.path.realpath(local_name(target))
+            if os.path.exists(self.path) and not os.path.isfile(self.path):
+                raise ValueError(f'{target} is not a regular file. Name the file to write, or open it and pass that.')
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        self.takes_text = isinstance(getattr(self.file, 'file', self.file), io.TextIOBase)
 
-    @abstractmethod
-    def create(self) -> AbstractContextManager[IO[bytes]]:
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
         """A file whose content reaches this output once the block ends without an error."""
+        if self.url is None and self.file is None:
+            with atomic_file(Path(self.path)) as file:
+                if os.path.exists(self.path):
+                    shutil.copymode(self.path, file.name)
+                yield file
+            return
+        with tempfile.NamedTemporaryFile(prefix='bucketdata-') as draft:
+            yield draft
+            draft.seek(0)
+            if self.url is not None:
+                with self.url.explaining('written'):
+                    self.url.fs.put_file(draft.name, self.path)
+            else:
+                content: Any = codecs.getreader('utf-8')(draft) if self.takes_text else draft
+                shutil.copyfileobj(content, self.file)
+                self.file.flush()
 
     @contextmanager
     def create_compressed(self) -> Iterator[IO[bytes]]:
         """Like `create`, and compressed if the name's suffix says so."""
         suffix = os.path.splitext(self.name)[1].lower()
-        with self.create() as file:
+        level = 6 if suffix == '.gz' else None  # xopen's own level for gzip favours speed over size.
+        with self.create() as file, ExitStack() as stack:
             if suffix in COMPRESSIONS:
-                level = 6 if suffix == '.gz' else None  # xopen's default for gzip gives files half as large again.
-                with xopen(file, 'wb', level, threads=0, format=suffix[1:]) as compressed:
-                    yield compressed
-            else:
-                yield file
-
-
-class LocalOutput(Output):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        # Through any link, so that the rename replaces the file and not the link.
-        self.path = Path(local_name(path)).resolve()
-        self.name = str(self.path)
-        if self.path.exists() and not self.path.is_file():
-            raise ValueError(f'{path} is not a regular file. Name the file to write, or open it and pass that.')
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-
-    @contextmanager
-    def create(self) -> Iterator[IO[bytes]]:
-        with atomic_file(self.path) as file:
-            if self.path.exists():
-                os.chmod(file.name, stat.S_IMODE(self.path.stat().st_mode))
+                file = stack.enter_context(xopen(file, 'wb', level, threads=0, format=suffix[1:]))
             yield file
 
 
-class UrlOutput(Output):
-    def __init__(self, url: Url, path: str) -> None:
-        self.url, self.path, self.name = url, path, url.name
+class Parts:
+    """A file for each rank that writes an output, in a hidden folder beside it. Their join may be kept in `scratch`."""
 
-    @contextmanager
-    def create(self) -> Iterator[IO[bytes]]:
-        with tempfile.NamedTemporaryFile(prefix='bucketdata-') as file:
-            yield file
-            file.flush()
-            with self.url.explaining('written'):
-                self.url.fs.put_file(file.name, self.path)
+    def __init__(self, output: Output, run: str, world_size: int) -> None:
+        if output.file is not None and world_size > 1:
+            raise ValueError(f'{world_size} ranks cannot write to one open file. Pass a path or a URL.')
+        if output.file is not None or (output.url is not None and world_size == 1):
+            output = Output(Path(tempfile.gettempdir(), 'bucketdata'))
+        parent, name = posixpath.split(output.path)
+        self._output, self._url, self._world_size = output, output.url or Url('file:///', None), world_size
+        self._folder, self.scratch = f'{parent}/.{name}.{run}.parts', None if output.url else parent
 
+    def create(self, rank: int) -> AbstractContextManager[IO[bytes]]:
+        """A rank's part, which appears once it is complete."""
+        part = copy.copy(self._output)
+        part.path = f'{self._folder}/{rank}'
+        if part.url is None:
+            os.makedirs(self._folder, exist_ok=True)
+        with suppress(FileNotFoundError), self._url.explaining('written'):
+            self._url.fs.rm_file(part.path)
+        return part.create()
 
-class OpenOutput(Output):
-    """A file that the user has opened, and will close."""
+    def claim(self) -> bool:
+        """Whether all parts are complete, and this process is to merge them."""
+        self._url.fs.invalidate_cache()
+        if not all(self._url.fs.exists(f'{self._folder}/{rank}') for rank in range(self._world_size)):
+            return False
+        # An object store has no rename, so there two ranks that finish at once both write the same file.
+        if self._output.url is None:
+            try:
+                self._folder = str(Path(self._folder).rename(f'{self._folder}.{uuid.uuid4().hex[:8]}'))
+            except FileNotFoundError:
+                return False
+        return True
 
-    def __init__(self, file: Any) -> None:
-        self._file, self.name = file, name_of(file)
-        try:
-            file.write(b'')
-        except TypeError:
-            self.takes_text = True
+    def append_to(self, file: IO[bytes], rank: int) -> bool:
+        """Copy a rank's part to the end of `file`. False if there is no such part."""
+        with suppress(FileNotFoundError), self._url.explaining('read'):
+            with self._url.fs.open(f'{self._folder}/{rank}') as part:
+                shutil.copyfileobj(part, file)
+            return True
+        return False
 
-    @contextmanager
-    def create(self) -> Iterator[IO[bytes]]:
-        with tempfile.TemporaryFile() as file:
-            yield file
-            file.seek(0)
-            shutil.copyfileobj(io.TextIOWrapper(file, 'utf-8', newline='') if self.takes_text else file, self._file)
-        self._file.flush()
-
-
-def output_for(target: Any, storage_options: Mapping[str, Any] | None = None) -> Output:
-    """The output for a path, a URL or an open file."""
-    if is_url(target):
-        url = Url(target, storage_options)
-        return UrlOutput(url, url.path)
-    if storage_options:
-        raise ValueError(f'storage_options is for URLs, and {target} is not one. Leave it out.')
-    return OpenOutput(target) if is_open_file(target) else LocalOutput(target)
+    def remove(self) -> None:
+        with suppress(OSError), self._url.explaining('removed'):
+            self._url.fs.rm(self._folder, recursive=True)

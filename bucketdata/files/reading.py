@@ -24,9 +24,8 @@ class File:
 
     name: str
     path: Path
-    # Whether it is a copy of an open file, and whether that was a text file, so that the copy is UTF-8.
-    was_open: bool = False
-    is_decoded: bool = False
+    # For the copy of an open file, what that gave: `bytes`, or `str`, so that the copy is UTF-8.
+    opened_as: type | None = None
 
 
 def content_suffix(name: str) -> str:
@@ -118,7 +117,7 @@ class TextStream:
 
 @contextmanager
 def open_text(file: File, encoding: str = 'utf-8') -> Iterator[TextStream]:
-    if file.is_decoded and _unmarked(encoding) != 'utf-8':
+    if file.opened_as is str and _unmarked(encoding) != 'utf-8':
         raise ValueError(f"{file.name} is open as text, so encoding= cannot apply. Open it with mode 'rb'.")
     with open_bytes(file) as opened:
         yield TextStream(file.name, opened, encoding)

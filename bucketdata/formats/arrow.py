@@ -1,7 +1,5 @@
 """Arrow and Parquet tables with list columns. A chunk's `text` is its rows in Arrow's stream format."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import starmap
@@ -140,7 +138,7 @@ class Arrow(KeyedTransform):
 
     _format = ArrowFormat()
 
-    def _source(self, data: Any, *, on_error: str = 'raise', **unrelated: Any) -> Source:  # type: ignore[override]
+    def _source(self, data: Any, *, on_error: str = 'raise', **unrelated: Any) -> Source:
         return self._open(data, self._format, 'utf-8', on_error)
 
     def _spell_all(self, data: Any) -> Iterator[bytes]:

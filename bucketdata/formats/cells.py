@@ -12,9 +12,8 @@ from typing import Any
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.errors import FormatError
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.edits import RowFields
 from bucketdata.formats.format import Check, TableFormat, as_lists, known_formats, shorten, with_options
-from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.sentence import RowFields, Sentence
 from bucketdata.formats.source import ChunkInfo, line_of
 from bucketdata.formats.transform import Transform
 

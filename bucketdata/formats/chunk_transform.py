@@ -1,7 +1,5 @@
 """Transforms that read through a `Format`: into columns, and not into sentence objects."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 from collections import Counter

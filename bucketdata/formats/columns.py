@@ -1,7 +1,5 @@
 """Token-a-line files in the manner of CoNLL-2003."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 A tree is a list of children with a `label()`, as an `nltk.Tree` is. A tag's only child is its word.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 

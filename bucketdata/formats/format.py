@@ -81,7 +81,9 @@ class Format:
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         """The sound sentences of a block, with at least the `wanted` columns, or all. This one calls `parse`."""
-        places, records, faults, line = [], [], [], 0
+        records: list[Mapping[str, Any]] = []
+        faults: list[tuple[int, str]] = []
+        places, line = [], 0
         for start, stop in pairwise([0, *(match.end() for match in self.boundary.finditer(text)), len(text)]):
             first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
             sentence = text[first:stop].rstrip()

@@ -1,7 +1,5 @@
 """JSON Lines: one object to a line, with a list for each token-level key."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

@@ -1,10 +1,8 @@
 """A source, cut into blocks that end at sentence boundaries, so that each can be parsed alone."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 

@@ -1,7 +1,5 @@
 """`Transform`, which binds fields to the slots of a sentence."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 

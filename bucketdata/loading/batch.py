@@ -184,7 +184,7 @@ def collate_fn(sentences: Sequence[Sentence]) -> Batch:
     # The loader may have settled the fields when its pass began.
     if selection.step.names is not None:
         return compose_fields(batch, _named_fields(selection, selection.step.names))
-    return compose_fields(batch, _transform_of(selection).flattened_fields if len(batch) else [])
+    return compose_fields(batch, selection.build.transform.flattened_fields if len(batch) else [])
 
 
 def selection_of(batch: Batch) -> Selection:
@@ -238,11 +238,6 @@ def _lengthened(value: Any, extra: int, on_both_axes: bool) -> Any:
     return value
 
 
-def _transform_of(selection: Selection) -> Transform:
-    transform = None if selection.home is None else selection.home.transform
-    return selection[0].transform if transform is None else transform
-
-
 def _named_fields(selection: Selection, names: Iterable[str]) -> list[RawField]:
-    by_name = {field.name: field for field in all_fields(_transform_of(selection))}
+    by_name = {field.name: field for field in all_fields(selection.build.transform)}
     return [by_name[name] for name in names if name in by_name]

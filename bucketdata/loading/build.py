@@ -16,12 +16,10 @@ import torch
 
 from bucketdata.arrays.ids import IdColumn, Sequences
 from bucketdata.arrays.ragged import Array, narrow
-from bucketdata.corpus.loose import loose_rows
-from bucketdata.corpus.rows import Rows
+from bucketdata.corpus.rows import Rows, loose_rows
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, RawField
-from bucketdata.formats.edits import RowFields
-from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.sentence import RowFields, Sentence
 from bucketdata.formats.transform import Transform, length_field
 from bucketdata.pickling import DillFallback
 from bucketdata.sampling.kmeans import bucket_by_size
@@ -38,26 +36,20 @@ _BY_TOKEN: weakref.WeakValueDictionary[str, Build] = weakref.WeakValueDictionary
 class Build(DillFallback):
     """The `rows` that a loader serves, with their ids, `lens` and `sizes`. A torch loader takes it as its dataset.
 
-    `all_rows` also has those that `max_len` left out, and `kept` lists the others among them, unless that is all.
-    Padded lengths are a `multiple`.
+    `all_rows` also has those that `max_len` left out, for which `is_kept` is false. Padded lengths are a `multiple`.
     """
 
     def __init__(
-        self,
-        transform: Transform | None,
-        all_rows: Rows,
-        kept: Array | None,
-        lens: Array,
-        sizes: Array,
-        multiple: int = 1,
-        chunk_size: int = 1,
+        self, all_rows: Rows, is_kept: Array, lens: Array, sizes: Array, multiple: int, chunk_size: int
     ) -> None:
-        self.transform, self.all_rows, self.kept, self.lens, self.sizes = transform, all_rows, kept, lens, sizes
-        self.rows = all_rows if kept is None else all_rows.select(kept)
-        self.multiple, self.chunk_size = multiple, chunk_size
+        self.transform, self.all_rows, self.is_kept = all_rows.members[0].corpus.transform, all_rows, is_kept
+        self.lens, self.sizes, self.multiple, self.chunk_size = lens, sizes, multiple, chunk_size
         self.token = uuid.uuid4().hex
         self._id_counts: dict[str, Array] = {}
         _BY_TOKEN[self.token] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != 'rows'}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -75,6 +67,10 @@ class Build(DillFallback):
         # NumPy is slow to read a list.
         positions = np.asarray(array('q', indices) if isinstance(indices, list) else indices, np.int64)
         return Selection(self, positions, indices if isinstance(indices, Step) else Step())
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self.all_rows if self.is_kept.all() else self.all_rows.select(np.flatnonzero(self.is_kept))
 
     @property
     def is_view(self) -> bool:
@@ -139,12 +135,12 @@ def build_rows(
             sizes[where] = [rows.sentence(position).size for position in positions.tolist()]
         else:
             sizes[where] = lens[where]
-    kept = np.flatnonzero(lens < max_len).astype(np.int32) if max_len and lens.max(initial=0) >= max_len else None
-    if kept is not None:
+    is_kept = lens < (max_len or np.inf)
+    if left_out := np.count_nonzero(~is_kept):
         name = rows.members[0].corpus.name
-        logger.warning('%s: max_len=%d left out %d of %d sentences.', name, max_len, len(rows) - len(kept), len(rows))
-        lens, sizes = lens[kept], sizes[kept]
-    return Build(transform, rows, kept, narrow(lens), narrow(sizes), multiple, chunk_size)
+        logger.warning('%s: max_len=%d left out %d of %d sentences.', name, max_len, left_out, len(rows))
+    lens, sizes = narrow(lens[is_kept]), narrow(sizes[is_kept])
+    return Build(rows, is_kept, lens, lens if np.array_equal(lens, sizes) else sizes, multiple, chunk_size)
 
 
 class Selection(Sequence[Sentence]):
@@ -157,7 +153,7 @@ class Selection(Sequence[Sentence]):
         self.build, self.positions, self.step = build, positions, step
         self.indices = positions if indices is None else indices
         # The build whose sentences these are, if a worker may leave them behind.
-        self.home: Build | None = build if build.transform is not None else None
+        self.home: Build | None = build
 
     @staticmethod
     def of(sentences: list[Sentence], indices: Array | None = None, multiple: int = 1) -> Selection:
@@ -165,9 +161,9 @@ class Selection(Sequence[Sentence]):
         lens = np.array(list(map(len, sentences)), np.int64)
         if indices is None:
             indices = np.array([_position(sentence, number) for number, sentence in enumerate(sentences)], np.int64)
-        build = Build(None, loose_rows(sentences), None, lens, lens, multiple)
+        build = Build(loose_rows(sentences), np.ones(len(lens), bool), lens, lens, multiple, 1)
         selection = Selection(build, np.arange(len(sentences)), Step(), indices)
-        selection.sentences = sentences
+        selection.sentences, selection.home = sentences, None
         return selection
 
     def __len__(self) -> int:

@@ -1,10 +1,9 @@
 """Brings whatever a loader yields to a device. On CUDA, copies run on a side stream while the model computes."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -64,20 +63,10 @@ class CudaTransfer(Transfer):
         return item
 
 
-class Transfers:
-    """A loader's transfers: one, with its stream, for each device that it is used on."""
-
-    def __init__(self) -> None:
-        self._made: dict[tuple[torch.device, bool, bool], Transfer] = {}
-
-    def __reduce__(self) -> tuple[type[Transfers], tuple[()]]:
-        return Transfers, ()
-
-    def to(self, device: torch.device, pin: bool, non_blocking: bool = True) -> Transfer:
-        key = device, pin, non_blocking
-        if key not in self._made:
-            self._made[key] = (CudaTransfer if device.type == 'cuda' else Transfer)(*key)
-        return self._made[key]
+@cache
+def transfer_to(device: torch.device, pin: bool, non_blocking: bool = True) -> Transfer:
+    """Made once, so that all passes to a device share one side stream and the memory that is cached for it."""
+    return (CudaTransfer if device.type == 'cuda' else Transfer)(device, pin, non_blocking)
 
 
 def default_device(device: torch.device | str | int | None = None) -> torch.device:

@@ -18,7 +18,7 @@ from bucketdata.fields.field import RawField
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.batch import Batch, collate_fn, compose_fields, composed_fields
 from bucketdata.loading.build import Build
-from bucketdata.loading.device import Transfer, Transfers, default_device
+from bucketdata.loading.device import Transfer, default_device, transfer_to
 from bucketdata.loading.prefetch import prefetched, release
 from bucketdata.sampling.planner import Planner, Step
 from bucketdata.sampling.sampler import Pass, Sampler, costliest_step, read_state
@@ -36,7 +36,6 @@ class BuildSampler(Sampler):
         self._only_epoch: int | None = None
 
     def __iter__(self) -> Iterator[list[int]]:
-        assert self._build.transform is not None
         fields = self.prepared(self._build.transform.flattened_fields)
         with closing(cast(Generator[Step, None, None], super().__iter__())) as steps:
             yield from (_named(step, fields) for step in steps)
@@ -96,7 +95,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         kwargs['pin_memory'] = kwargs.get('pin_memory', True) and torch.cuda.is_available()
         super().__init__(**kwargs)
         self.transform, self.device, self.prefetch = transform, device, whole_number('prefetch', prefetch, 0)
-        self._transfers = Transfers()
         self._workers: torch.utils.data.DataLoader[Any] | None = None
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
@@ -153,7 +151,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             fields = sampler.prepared(fields)
         if isinstance(self.dataset, Build):
             self.dataset.prepare(fields)
-        return fields, self._transfers.to(default_device(self.device), self.pin_memory)
+        return fields, transfer_to(default_device(self.device), self.pin_memory)
 
     def _one_pass(self) -> Generator[Batch, None, None]:
         fields, transfer = self._begin()

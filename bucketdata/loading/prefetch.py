@@ -1,7 +1,5 @@
 """The prefetch thread."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator

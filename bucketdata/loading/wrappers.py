@@ -1,7 +1,5 @@
 """The two public ways to put the prefetch thread in front of another loader."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -12,7 +10,7 @@ import torch
 from bucketdata.checks import whole_number
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.batch import Batch
-from bucketdata.loading.device import Transfer, Transfers, default_device
+from bucketdata.loading.device import Transfer, default_device, transfer_to
 from bucketdata.loading.loader import DataLoader, ensure_composed, set_first_epoch
 from bucketdata.loading.prefetch import prefetched, release
 
@@ -43,7 +41,7 @@ class PrefetchGenerator(Iterator[Batch]):
 
     @staticmethod
     def _run(transform: Transform, loader: Iterable[Batch], depth: int, device: Any) -> Generator[Batch, None, None]:
-        transfer = Transfers().to(chosen := default_device(device), pin=chosen.type == 'cuda')
+        transfer = transfer_to(chosen := default_device(device), pin=chosen.type == 'cuda')
         yield from _one_pass(loader, partial(ensure_composed, transform.flattened_fields, transfer), depth, transfer)
 
 
@@ -64,13 +62,12 @@ class PrefetchDataLoader:
     ) -> None:
         self.loader, self.prefetch_factor = loader, whole_number('prefetch_factor', prefetch_factor)
         self.pin_memory, self.non_blocking, self.device = pin_memory, non_blocking, device
-        self._transfers = Transfers()
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        transfer = self._transfers.to(default_device(self.device), self.pin_memory, self.non_blocking)
+        transfer = transfer_to(default_device(self.device), self.pin_memory, self.non_blocking)
         yield from _one_pass(self.loader, lambda item: item, self.prefetch_factor, transfer)
 
     def set_epoch(self, epoch: int) -> None:

@@ -181,7 +181,8 @@ def kept_by(op: Filter, build: Build, positions: Array) -> Array:
     if not isinstance(op, LengthFilter) or overrides(op, '__call__'):
         return positions[np.array([op(build[position]) for position in positions.tolist()], bool)]
     lens = build.lens[positions].astype(np.int64)
-    return positions[(op.min_len <= lens) & (lens < op.max_len)]
+    kept: Array = positions[(op.min_len <= lens) & (lens < op.max_len)]
+    return kept
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:

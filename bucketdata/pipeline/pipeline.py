@@ -1,7 +1,5 @@
 """`Pipeline`: the loaders of a whole training run."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import os

@@ -1,7 +1,5 @@
 """Applies a pipeline's sentence and batch ops to each batch."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """From buckets to the plan of any epoch, under any settings. Nothing here remembers where a run is."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence

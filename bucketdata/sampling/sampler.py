@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +19,7 @@ from bucketdata.sampling.plan import PlanSettings
 from bucketdata.sampling.planner import Planner, Step
 
 
-@dataclass(frozen=True)
-class _Progress:
+class _Progress(NamedTuple):
     """How far a sampler has come."""
 
     # Where the next pass begins.
@@ -130,7 +128,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     def all_ranks(self) -> Sampler:
         """A copy that yields every rank's batch of each step in turn, for a trainer that deals batches itself."""
         sampler = copy.copy(self)
-        sampler._ranks, sampler._progress = list(range(self.world_size)), replace(self._progress, reached=None)
+        sampler._ranks, sampler._progress = list(range(self.world_size)), self._progress._replace(reached=None)
         return sampler
 
 
@@ -153,7 +151,7 @@ class Pass:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         progress = self._sampler._progress
         if progress.reached is self._cursor:
-            self._sampler._progress = replace(progress, reached=self._cursor if error else None, is_running=False)
+            self._sampler._progress = progress._replace(reached=self._cursor if error else None, is_running=False)
 
     def steps(self) -> Iterator[Step]:
         plan, seed = self._plan, self._sampler._settings.seed
@@ -172,7 +170,7 @@ class Pass:
         if self._numbers[self._taken : self._taken + 1] != [number]:
             *earlier, (settings, steps) = self._cursor.legs
             self._cursor = Cursor(self._cursor.epoch, (*earlier, Leg(settings, steps + 1)))
-        self._sampler._progress = replace(self._sampler._progress, reached=self._cursor, is_running=True)
+        self._sampler._progress = self._sampler._progress._replace(reached=self._cursor, is_running=True)
         tokens: int | None = self._tokens[number]
         return tokens
 

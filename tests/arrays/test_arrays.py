@@ -3,10 +3,10 @@ import random
 import numpy as np
 import pytest
 
-from bucketdata.arrays.frames import Frames
 from bucketdata.arrays.interned import Strings, TextColumn, merge_tables
 from bucketdata.arrays.ragged import narrow, spread, sum_rows
-from bucketdata.cache.spool import Spool
+from bucketdata.cache.stage import Spool
+from bucketdata.formats.chunk import Frames
 
 
 @pytest.mark.parametrize('values', [[], [0, 255], [-1, 127], [-1, 128], [32_768], [-(2**31) - 1]])
@@ -49,7 +49,7 @@ def test_any_slice_of_frames_reads_back():
 
 
 def test_a_spool_on_disk_gives_the_concatenation(tmp_path, monkeypatch):
-    monkeypatch.setattr('bucketdata.cache.spool._SPILL_BYTES', 100)
+    monkeypatch.setattr('bucketdata.cache.stage._SPILL_BYTES', 100)
     parts = [
         {'a': narrow(np.arange(n) * n), 'b': np.ones((n, 2), np.uint8), 'c': np.zeros(0)} for n in (3, 90, 0, 400, 1)
     ]

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from bucketdata import CoNLL, Dataset, Field
-from bucketdata.fingerprint.values import fingerprint
+from bucketdata.fingerprint import fingerprint
 from tests.helpers import Pairs, ids_of, pairs, reference, reference_transform, run_python, with_vocabs, write
 
 

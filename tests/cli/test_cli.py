@@ -1,7 +1,10 @@
+import gzip
+import io
 import json
 import os
 import sys
 
+import fsspec
 import pytest
 
 from bucketdata.cli.main import main
@@ -92,3 +95,22 @@ def test_errors_come_without_a_traceback(cli, sample, tmp_path, monkeypatch):
     assert 'proj' in cli('stats', sample, '--option', 'porj=True', status=1)
     monkeypatch.setitem(sys.modules, 'matplotlib.figure', None)
     assert 'pip install matplotlib' in cli('stats', sample, '--plot', tmp_path / 'x.png', status=1)
+
+
+@pytest.mark.parametrize('data', [conll('a b').encode(), gzip.compress(b'(S (N a) (N b))'), b'a\tO\nb\tO\n'])
+def test_a_dash_is_standard_input(cli, monkeypatch, tmp_path, data):
+    def piped(*arguments):
+        monkeypatch.setattr(sys, 'stdin', io.TextIOWrapper(io.BytesIO(data)))
+        return cli(arguments[0], '-', *arguments[1:], '--json')
+
+    assert piped('stats')['words'] == 2
+    assert piped('check') == [{'file': '-', 'sentences': 1, 'errors': []}]
+    assert piped('binarize', '--bin', tmp_path)[0]['sentences'] == piped('profile')['num_batches'] == 1
+
+
+def test_a_plot_goes_to_a_url_or_to_standard_output(sample, capsysbinary):
+    assert main(['stats', str(sample), '--plot', 'memory://plot.svg']) == 0
+    assert b'<svg' in fsspec.filesystem('memory').cat('plot.svg') and b'300 sentences' in capsysbinary.readouterr().out
+    assert main(['stats', str(sample), '--plot', '-']) == 0
+    out, err = capsysbinary.readouterr()
+    assert out.startswith(b'\x89PNG') and b'300 sentences' in err and b'300 sentences' not in out

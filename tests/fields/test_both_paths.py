@@ -1,12 +1,16 @@
 """Work per distinct word must give exactly what a field's own methods give sentence by sentence."""
 
+import functools
+import io
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
-from bucketdata import CoNLL, Dataset, Field, SubwordField, per_token
-from tests.helpers import conll, epoch, ids_of, write
+from bucketdata import Arrow, ChartField, Columns, CoNLL, Dataset, Field, JSONLines, SubwordField, Tree, per_token
+from tests.helpers import SAMPLE, conll, epoch, ids_of, with_vocabs, write
 
 LETTERS = 'abAİΣς字😀\u00a0#_"'
 
@@ -57,3 +61,32 @@ def test_a_per_token_fn_runs_once_for_each_distinct_word():
     field = Field('x', use_vocab=False, fn=per_token(lambda word: calls.append(word) or len(word)))
     Dataset(CoNLL(FORM=field), [['a', 'bb', 'a'], ['bb']]).build(10)
     assert calls == ['a', 'bb']
+
+
+@pytest.mark.parametrize('part', ['whole', 'view', 'concat'])
+def test_ordinary_fields_never_take_the_per_sentence_path(part, tmp_path, mode, monkeypatch):
+    def words():
+        plain, shape = Field('words', bos='<s>', lower=True), Field('shapes', fn=per_token(str.istitle))
+        return plain, shape, SubwordField('chars', fix_len=3), SubwordField('pieces', tokenize=str.split, fn=str.upper)
+
+    pq.write_table(pa.table({'tokens': [['A'], ['b']], 'ids': [[1], [2]]}), tmp_path / 'x.parquet')
+    record = {'tokens': words(), 'ids': Field('ids', use_vocab=False)}
+    sources = {
+        SAMPLE: CoNLL(FORM=words(), HEAD=Field('arcs', use_vocab=False, fn=CoNLL.get_arcs)),
+        write(tmp_path / 'x.txt', 'A b\nc\n'): CoNLL(FORM=words()),
+        write(tmp_path / 'x.tsv', 'A\tO\n\nb\tO\n'): Columns({0: words(), -1: Field('tags')}),
+        write(tmp_path / 'x.mrg', '(S (N A))\n(S (N b))'): Tree(words(), CHART=ChartField('charts')),
+        write(tmp_path / 'x.jsonl', '{"tokens": ["A"], "ids": [1]}\n' * 2): JSONLines(record),
+        tmp_path / 'x.parquet': Arrow(record),
+    }
+    monkeypatch.setattr('bucketdata.corpus.numericalizer.SentenceJob', lambda field, *_, **__: pytest.fail(f'{field}'))
+    for source, transform in sources.items():
+        data = Dataset(transform, source, **mode)
+        data = {'whole': data, 'view': data.select([1]), 'concat': Dataset.concat([data, data])}[part]
+        assert len(epoch(with_vocabs(data).build(10**6).loader)) == 1
+
+
+def test_a_wrapper_of_a_per_token_function_is_not_taken_for_it():
+    shifted = functools.wraps(CoNLL.get_arcs)(lambda heads: [head + 5 for head in CoNLL.get_arcs(heads)])
+    dataset = Dataset(CoNLL(HEAD=Field('arcs', use_vocab=False, fn=shifted)), io.StringIO(conll('a b')))
+    assert ids_of(dataset.build(9)) == [{'arcs': [5, 6]}]

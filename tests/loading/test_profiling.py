@@ -50,9 +50,9 @@ def test_profiling_a_stock_loader_leaves_its_next_order():
 
 @pytest.mark.parametrize(('rates', 'best'), [({0: 100, 1: 104, 2: 108, 3: 90}, 0), ({0: 10, 1: 19, 2: 38, 3: 40}, 2)])
 def test_fewer_workers_win_a_tie_within_the_usable_cpus(monkeypatch, rates, best):
-    monkeypatch.setattr('bucketdata.loading.tuning.usable_cpus', lambda: 3)
+    monkeypatch.setattr('bucketdata.loading.profiling.usable_cpus', lambda: 3)
     monkeypatch.setattr(
-        'bucketdata.loading.tuning.profile_dataloader',
+        'bucketdata.loading.profiling.profile_dataloader',
         lambda loader, *_: LoaderProfile(1, 0, 0, 0, 0, 0, rates[loader.num_workers], 0, 0),
     )
     assert find_optimal_num_workers(range(9), 2, max_workers=64) == best

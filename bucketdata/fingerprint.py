@@ -1,22 +1,22 @@
 """Fingerprints of values and of the code that they can reach, equal across processes and paths."""
 
-from __future__ import annotations
-
 import copyreg
+import dis
 import hashlib
+import importlib
 import logging
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
-from functools import cached_property, partialmethod
+from functools import cache, cached_property, partialmethod
+from itertools import pairwise
+from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-
-from bucketdata.fingerprint.libraries import library_identity
-from bucketdata.fingerprint.references import globals_and_imports, names_in, names_used_whole
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented)})
 _DYNAMIC_LOOKUPS = frozenset({'globals', 'import_module', '__import__'})
@@ -43,6 +43,7 @@ _CLASS_BOOKKEEPING = frozenset(
         '_abc_impl',
     ]
 )
+_ATTRIBUTE_LOADS = ('LOAD_ATTR', 'LOAD_METHOD')
 
 
 class Unfingerprintable(Exception):
@@ -187,10 +188,10 @@ class Fingerprinter:
             name = function.__code__.co_name if library == 'bucketdata' else f'{home}.{function.__code__.co_name}'
             defaults = [function.__defaults__, function.__kwdefaults__] if '<locals>' in function.__qualname__ else []
             return ['library function', library, name, function.__qualname__, closure, defaults]
-        names, whole = names_in(function), names_used_whole(function)
+        names, whole = names_in(function), _names_used_whole(function)
         if (dynamic := names & _DYNAMIC_LOOKUPS) and not self._lenient:
             raise Unfingerprintable(f'{function.__name__} uses {min(dynamic)}()')
-        reached = {**dict(zip(function.__code__.co_freevars, closure, strict=True)), **globals_and_imports(function)}
+        reached = {**dict(zip(function.__code__.co_freevars, closure, strict=True)), **_globals_and_imports(function)}
         referred = [(name, self._member(name, value, names, whole, ())) for name, value in reached.items()]
         variables = sorted(names & os.environ.keys()) if names & {'environ', 'getenv'} else []
         referred += [(name, os.environ[name]) for name in variables]
@@ -233,3 +234,80 @@ def _unless_module(owner: Any) -> Any:
 
 def _is_users_source(module: ModuleType) -> bool:
     return not library_identity(module.__name__) and not str(getattr(module, '__file__', '')).endswith(('.so', '.pyd'))
+
+
+@cache
+def library_identity(module: str) -> str | None:
+    """What stands for all the code of an installed module, or `None` if its code must be looked at."""
+    package = module.partition('.')[0]
+    if package == 'bucketdata':
+        return package  # Descriptions carry the revision of our own code.
+    imported = sys.modules.get(package)
+    file = getattr(imported, '__file__', None)
+    in_stdlib = file is None or file.startswith((sysconfig.get_path('stdlib'), sysconfig.get_path('platstdlib')))
+    if package in sys.stdlib_module_names and in_stdlib:
+        return f'python {sys.version_info.major}.{sys.version_info.minor}'
+    if file is None or package == '__main__':
+        return None
+    site = Path(file).parents[1 if hasattr(imported, '__path__') else 0]
+    return _installed_digest(site, package)
+
+
+@cache
+def _installed_digest(site: Path, package: str) -> str | None:
+    """A version number is not enough: people reinstall their own packages without raising it."""
+    records = sorted(site.glob('*.dist-info/RECORD'))
+    named_alike = [path for path in records if path.parent.name.lower().startswith(f'{package.lower()}-')]
+    for record in named_alike or records:
+        lines = record.read_text(encoding='utf-8').splitlines()
+        own = sorted(line for line in lines if line.startswith((f'{package}/', f'{package}.')) and 'sha256=' in line)
+        if own:
+            return hashlib.sha256('\n'.join(own).encode()).hexdigest()
+    return None
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """The globals, attributes and strings that a function mentions."""
+    codes = _nested_code(function.__code__)
+    return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+
+
+def _names_used_whole(function: FunctionType) -> set[str]:
+    """The names whose value is used for more than looking up an attribute, such as by passing it on."""
+    used: set[str] = set()
+    for code in _nested_code(function.__code__):
+        for step, following in pairwise(_steps(code)):
+            if 'LOAD' in step.opname:
+                *others, last = step.argval if isinstance(step.argval, tuple) and step.argval else (step.argval,)
+                used.update(name for name in others if isinstance(name, str))
+                used.update([last] if isinstance(last, str) and following.opname not in _ATTRIBUTE_LOADS else [])
+    return used
+
+
+def _globals_and_imports(function: FunctionType) -> dict[str, Any]:
+    """The values of the globals that a function loads, and the modules that it imports, by the name it uses."""
+    scope, reached = function.__globals__, {}
+    for code in _nested_code(function.__code__):
+        steps = _steps(code)
+        for number, step in enumerate(steps):
+            if step.opname in ('LOAD_GLOBAL', 'LOAD_NAME') and step.argval in scope:
+                reached[step.argval] = scope[step.argval]
+            elif step.opname == 'IMPORT_NAME':
+                level, members = steps[number - 2].argval, steps[number - 1].argval
+                try:
+                    module = importlib.__import__(step.argval, scope, None, members or (), level)
+                except ImportError:
+                    module = None
+                reached[f'{step.argval} {members}' if members else str(steps[number + 1].argval)] = module
+    return reached
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != 'EXTENDED_ARG']
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)
