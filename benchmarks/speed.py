@@ -34,19 +34,19 @@ def dependencies(library_name: str, path: str, budget: int, options: dict[str, A
     return cold_and_epoch(lambda: reference_dataset(library, path, **options).build(budget, 32, True).loader, epochs)
 
 
-def half(path: str, rebuilds: bool) -> dict[str, Any]:
-    """The whole corpus's cold time, and then that of a view of half of it."""
+def half(path: str, own: str) -> dict[str, Any]:
+    """The whole corpus's cold time, and then that of a view of half of it, which makes its `own` of some things."""
     library, started = importlib.import_module(OURS), time.perf_counter()
     whole = reference_dataset(library, path)
     next(iter(whole.build(5000, 32, True).loader))
     cold, started = time.perf_counter() - started, time.perf_counter()
     view = whole.split([0.5, 0.5])[0]
-    for field in whole.transform.flattened_fields if rebuilds else ():
-        if field.use_vocab:
+    for field in whole.transform.flattened_fields:
+        if 'ids' in own:
+            field.cache_key = 'A changed field shares no ids.'
+        if 'vocabularies' in own and field.use_vocab:
             del field.vocab
-            field.build(view)
-        else:
-            field.cache_key = 'changed, so that no ids are shared'
+            field.build(view, min_freq=2 if field.name == 'words' else 1)
     next(iter(view.build(5000, 32, True).loader))
     took = time.perf_counter() - started
     return {'cold': cold, 'view': took, 'share': took / cold}
@@ -127,12 +127,12 @@ def small_batches(repeats: int) -> None:
 
 
 def views(repeats: int) -> None:
-    cases = {"with its parent's ids": (half, ewt(), False), 'with vocabularies and ids of its own': (half, ewt(), True)}
+    cases = {own: (half, ewt(), own) for own in ('nothing', 'ids', 'vocabularies and ids')}
     rows = (
         [name, spread(runs, 'cold', 1e3), spread(runs, 'view', 1e3), spread(runs, 'share')]
         for name, runs in side_by_side(cases, repeats).items()
     )
-    print_table('A view of half the corpus', ['', 'whole, cold, ms', 'view, ms', 'ratio'], rows)
+    print_table('A view of half the corpus', ['the view makes its own', 'whole, cold, ms', 'view, ms', 'ratio'], rows)
 
 
 def trees(repeats: int) -> None:

@@ -1,7 +1,7 @@
 """Checks on what a caller passed, installed or hooked in."""
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import wraps
 from numbers import Integral
 from types import ModuleType
@@ -31,12 +31,13 @@ class FailedAt(Exception):
     """The user's code raised `args[1]` for the item at position `args[0]`. Whoever ran it may not know the file."""
 
 
-def map_located(function: Callable[[Any], Any], items: Iterable[Any], first: int) -> list[Any]:
+def map_located(function: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
     """`function` of each item. An error becomes `FailedAt`, with positions that count from `first`."""
     results: list[Any] = []
     try:
-        for item in items:
-            results.append(function(item))
+        results.extend(map(function, items))
+        if len(results) < len(items):
+            raise RuntimeError('A hook raised StopIteration.')
     except Exception as error:
         raise FailedAt(first + len(results), error) from error
     return results

@@ -32,7 +32,7 @@ class Strings:
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> Strings:
-        encoded = [string.encode() for string in strings]
+        encoded = list(map(str.encode, strings))
         return cls(np.frombuffer(b''.join(encoded), np.uint8), offsets_of(list(map(len, encoded))))
 
     @classmethod

@@ -79,7 +79,7 @@ class Rows:
         """The same rows, with id columns for these fields too."""
         members, used = [], {member: rows for member, _, rows in self.by_member()}
         for member in self.members:
-            rows = None if self.index is None else np.unique(used.get(member, self.index[:0]))
+            rows = None if self.index is None else np.flatnonzero(np.bincount(used.get(member, self.index[:0])))
             missing = [field for field in fields if field.name not in member.columns]
             columns = {field.name: member.numericalizer.column(field, rows, chunk_size) for field in missing}
             member.numericalizer.forget_types()

@@ -44,7 +44,7 @@ def count(field: Field, column: MergedColumn) -> TokenCounts:
         counts.append(group.counts)
         try:
             tables.append(Strings.of(group.tokens))
-        except (AttributeError, UnicodeEncodeError):
+        except (TypeError, UnicodeEncodeError):
             return _count_objects(field, column)
     # Arrow, since a dict of millions of strings would not fit a building process. UTF-8 sorts by code point.
     tokens, remaps = merge_tables(tables)

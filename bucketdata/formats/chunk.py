@@ -56,6 +56,7 @@ class Chunk:
         faults: A line, counted from 0 in `text`, and a message, for the first few of the `n_faulty` sentences.
         left_out: Counts of whatever else is left out, by the phrase that reports it.
         attributes: Strings and numbers to set on the transform, such as the label of a tree's root.
+        n_lines: The line feeds in `text`, if parsing has counted them anyway.
     """
 
     text: bytes | Frames
@@ -69,6 +70,7 @@ class Chunk:
     faults: list[tuple[int, str]] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
+    n_lines: int | None = None
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -96,6 +96,7 @@ class Grid:
         }
         places = starts[sound], stops[sound], np.flatnonzero(sound[found]), lengths[sound]
         chunk = Chunk(self.text, *places, interned, int(found.sum()), int(faulty.sum()), self._faults)
+        chunk.n_lines = len(self.starts) - (not self.text.endswith(b'\n'))
         comments = [self.text[starts[paragraph] : stops[paragraph]] for paragraph in np.flatnonzero(~found).tolist()]
         if count := sum(not text.startswith(b'# global.columns') or b'\n' in text for text in comments):
             chunk.left_out['block(s) of comments with no tokens'] = count

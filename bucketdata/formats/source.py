@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from bucketdata.errors import FormatError
 from bucketdata.files.reading import File, TextStream, open_bytes, open_text
 from bucketdata.formats.chunk import Chunk
@@ -70,7 +68,7 @@ class Block:
         for row, (line, message) in sorted(failed.items())[:MAX_FAULTS_PER_CHUNK]:
             faults.append((line_of(format, chunk, row) + line, message))
         faults.sort(key=lambda fault: fault[0])
-        n_lines = chunk.n_found if isinstance(format, TableFormat) else _count_lines(text)
+        n_lines = chunk.n_found if isinstance(format, TableFormat) else chunk.n_lines or text.count(b'\n')
         counts = len(chunk) - len(failed), n_lines, chunk.n_found, chunk.n_faulty + len(failed)
         return chunk.without(failed), ChunkInfo(self.origin, *counts, faults, chunk.left_out, chunk.attributes)
 
@@ -170,11 +168,6 @@ def line_of(format: Format, chunk: Chunk, row: int) -> int:
 
 def adler_of(chunk: Chunk) -> tuple[int, int]:
     return zlib.adler32(chunk.text[:]), len(chunk.text)
-
-
-def _count_lines(text: bytes) -> int:
-    """Several times faster than `bytes.count`, and other threads can run meanwhile."""
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord('\n')))
 
 
 def _cut_table(file: File, format: TableFormat) -> Iterator[bytes]:

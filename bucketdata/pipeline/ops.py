@@ -178,10 +178,12 @@ def unwrapped(op: Op) -> Op:
 
 def kept_by(op: Filter, build: Build, positions: Array) -> Array:
     """Those of the positions whose sentences a filter keeps."""
-    if not isinstance(op, LengthFilter) or overrides(op, '__call__'):
-        return positions[np.array([op(build[position]) for position in positions.tolist()], bool)]
-    lens = build.lens[positions].astype(np.int64)
-    kept: Array = positions[(op.min_len <= lens) & (lens < op.max_len)]
+    if isinstance(op, LengthFilter) and not overrides(op, '__call__'):
+        lens = build.lens[positions].astype(np.int64)
+        is_kept = (op.min_len <= lens) & (lens < op.max_len)
+    else:
+        is_kept = np.array([op(build[position]) for position in positions.tolist()], bool)
+    kept: Array = positions[is_kept]
     return kept
 
 

@@ -97,7 +97,7 @@ def test_errors_come_without_a_traceback(cli, sample, tmp_path, monkeypatch):
     assert 'pip install matplotlib' in cli('stats', sample, '--plot', tmp_path / 'x.png', status=1)
 
 
-@pytest.mark.parametrize('data', [conll('a b').encode(), gzip.compress(b'(S (N a) (N b))'), b'a\tO\nb\tO\n'])
+@pytest.mark.parametrize('data', [conll('a b').encode(), gzip.compress(b'(S (N a) (N b))', mtime=0), b'a\tO\nb\tO\n'])
 def test_a_dash_is_standard_input(cli, monkeypatch, tmp_path, data):
     def piped(*arguments):
         monkeypatch.setattr(sys, 'stdin', io.TextIOWrapper(io.BytesIO(data)))
