@@ -31,12 +31,17 @@ _LAUNCH = ('TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT', 'SLURM_JOB_ID', 
 
 
 def save(rows: Rows, output: Output) -> None:
-    if any(member.corpus.edits.n_dropped for member in rows.members):
+    if _has_dropped_predictions(rows):
         raise StateError(
             'A cached dataset does not keep what is assigned to its batches, so save() would lose it. '
             'Write each batch through `with dataset.writer(path) as writer: writer.write(batch)`.'
         )
     write_rows(rows, output, partial(_kept_patch, rows))
+
+
+def _has_dropped_predictions(rows: Rows) -> bool:
+    groups = ((member.corpus.edits, own) for member, _, own in rows.by_member())
+    return any(not edits.keeps_predictions and edits.has_predictions(own) for edits, own in groups)
 
 
 def _kept_patch(rows: Rows, number: int) -> bytes | None:
@@ -118,7 +123,7 @@ class Writer:
 
     def _require_predictions(self) -> None:
         """Refuse to write the source unchanged after predictions were dropped. It would score as perfect."""
-        if any(edits.n_dropped for edits in self._members) and set(self._places[2::3]) == {_UNCHANGED}:
+        if set(self._places[2::3]) == {_UNCHANGED} and _has_dropped_predictions(self._rows):
             raise StateError(
                 'Values were assigned, but not to the batches that were written. A cached dataset keeps them on '
                 'that batch alone, so write the very batch that you assigned to.'

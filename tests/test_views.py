@@ -318,3 +318,21 @@ def test_a_field_called_like_a_method_wins():
     data = Dataset(JSONLines({'a': RawField('split'), 'b': RawField('concat')}), [{'a': 'dev', 'b': 1}] * 2)
     assert (data.split, data.concat, data.select([0]).split) == (['dev'] * 2, [1, 1], ['dev'])
     assert list(map(len, Dataset.split(data, [0.5, 0.5]))) == [1, 1]
+
+
+def test_a_folds_predictions_reach_another_folds_ids_only_with_a_warning(sample, tmp_path, mode, caplog):
+    data = reference(sample, **mode)
+    fold, rest = data.split([0.5, 0.5])
+    for predicting, warns in ((Dataset(data.transform, fold), False), (fold, not mode)):
+        gold = ids_of(data.select(range(len(data))).build(99))
+        for batch in predicting.build(99).loader:
+            batch.rels = [['root'] * len(sentence.rels) for sentence in batch.sentences]
+        rest.build(99).save(tmp_path / 'rest')
+        assert not caplog.text
+        assert (ids_of(Dataset.concat([data]).build(99)) != gold) == ('from predictions' in caplog.text) == warns
+
+
+def test_a_vocabulary_that_is_deleted_or_none_is_built_again(sample):
+    data = reference(sample)
+    data.transform.CPOS.vocab = None
+    assert data.transform.CPOS.build(data.select([0])).vocab.itos == ['<bos>', *sorted(set(data[0].tags))]

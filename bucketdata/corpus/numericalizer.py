@@ -63,6 +63,12 @@ class Numericalizer:
             return RawColumn(field, self.corpus.snapshot(field.name), remember=self.corpus.edits.keeps_predictions)
         if not overrides(field, 'transform'):
             require_vocab(field)
+        edits = self.corpus.edits
+        if edits.keeps_predictions and edits.has_predictions(rows, self._slot(field)):
+            self._say_once(
+                f'{self.corpus.name}: field {field.name!r} is built from predictions that were assigned to batches, '
+                "and not from the source's values. To keep those, predict on a copy: Dataset(transform, dataset)."
+            )
         layer = self._ids_layer(field, rows, chunk_size)
         for remark in layer.meta['remarks']:
             self._say_once(f'{self.corpus.name}: field {field.name!r} {remark}')

@@ -34,7 +34,10 @@ def open_corpus(
     if not are_objects and (chunked is not None or (caching and not is_open_file(data))):
         files = find_files(data, () if chunked is None else suffixes_of(chunked), keywords.get('storage_options'))
     if caching and not files and not caching.keeps_predictions:
-        raise FileNotFoundError(f'cache=True needs a file, and data is a {type(data).__name__}. Pass cache=False.')
+        raise FileNotFoundError(
+            f'cache=True needs a file, and data is a {type(data).__name__}. '
+            'Pass a path, a URL or an open file or, for sentences, cache=False.'
+        )
     if caching and files:
         cache = Cache(files, caching, workers)
         try:

@@ -15,7 +15,7 @@ from bucketdata.errors import FormatError
 from bucketdata.files.outputs import Output
 from bucketdata.files.reading import content_suffix, file_signature, open_bytes
 from bucketdata.formats.cells import ChunkReader
-from bucketdata.formats.format import EditedChunk, Format, TableFormat, known_formats
+from bucketdata.formats.format import EditedChunk, Format, TableFormat, gap_after, known_formats
 from bucketdata.formats.source import ChunkInfo, Origin
 
 # Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
@@ -83,19 +83,22 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
     previous_file, tail = 0, b''
     for place in chunks:
         reader, patched = place.patched(patches)
-        text, position, texts = reader.chunk.text[:], 0, []
-        if place.info.origin.file != previous_file and tail.strip():
-            texts.append(b'\n' * (reader.format.gap - tail[len(tail.rstrip()) :].count(b'\n')))
+        text, position = reader.chunk.text[:], 0
+        texts: list[bytes] = []
         for row, patch in patched.items():
             texts += text[position : int(reader.chunk.starts[row])], patch
             position = int(reader.chunk.stops[row])
-        yield (data := b''.join([*texts, text[position:]]))
+        data = b''.join([*texts, text[position:]])
+        if place.info.origin.file != previous_file and tail.strip():
+            gap = gap_after(reader.format, reader.text(0).encode()) if len(reader.chunk) else b'\n' * reader.format.gap
+            data = gap[tail[len(tail.rstrip()) :].count(b'\n') :] + data[_header_size(reader) :]
+        yield data
         previous_file, tail = place.info.origin.file, (tail + data[-256:])[-256:]
 
 
 def _entries(rows: Rows, chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
     """The header of the first file, and then each sentence with the gap after it."""
-    newline = b'\n'
+    newline, gap = b'\n', b''
     if chunks:
         corpus, file = chunks[0].corpus, chunks[0].info.origin.file
         first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
@@ -109,7 +112,9 @@ def _entries(rows: Rows, chunks: list[_ChunkAt], patches: Patches) -> Iterator[b
             reader, local = owner.place(row)
             # A first sentence may have the header among its comments.
             start = max(_header_size(reader) - int(reader.chunk.starts[0]), 0) if local == 0 else 0
-            yield (reader.text(local).encode() if patch is None else patch)[start:] + newline * reader.format.gap
+            text = (reader.text(local).encode() if patch is None else patch)[start:]
+            gap = gap or gap_after(reader.format, text, newline)
+            yield text + gap
         else:
             yield (str(owner.sentence(row)).encode() if patch is None else patch) + b'\n'
 

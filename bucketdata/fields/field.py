@@ -160,8 +160,9 @@ class Field(RawField, PartlyKeyed):
         `min_freq` applies to each dataset alone. The tokens of an `Embedding` are appended, and its vectors become
         `self.embed`, passed through `norm`.
         """
-        if hasattr(self, 'vocab'):
+        if getattr(self, 'vocab', None) is not None:
             return self
+        vars(self).pop('vocab', None)
         vocab = Vocab({}, specials=self.specials, unk_index=self.unk_index)
         for number, (tokens, counts) in enumerate(token_counts(data, self)):
             vocab.update(compress(tokens, (counts.astype(np.int64) >= min_freq).tolist()))

@@ -2,7 +2,6 @@
 
 import codecs
 import copy
-import io
 import os
 import posixpath
 import shutil
@@ -53,7 +52,7 @@ class Output:
             if os.path.exists(self.path) and not os.path.isfile(self.path):
                 raise ValueError(f'{target} is not a regular file. Name the file to write, or open it and pass that.')
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        self.takes_text = isinstance(getattr(self.file, 'file', self.file), io.TextIOBase)
+        self.takes_text = self.file is not None and _takes_text(self.file, self.name)
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
@@ -84,6 +83,19 @@ class Output:
             if suffix in COMPRESSIONS:
                 file = stack.enter_context(xopen(file, 'wb', level, threads=0, format=suffix[1:]))
             yield file
+
+
+def _takes_text(file: Any, name: str) -> bool:
+    """Writing nothing also shows, before any work is done, whether the file can be written to."""
+    try:
+        try:
+            file.write(b'')
+        except TypeError:
+            file.write('')
+            return True
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{name} cannot be written to ({error}). Open it with mode 'wb'.") from error
+    return False
 
 
 class Parts:

@@ -14,8 +14,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from http.client import HTTPResponse
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from bucketdata.files.reading import COMPRESSIONS, File, content_suffix
 
@@ -45,7 +47,7 @@ def local_name(path: str | os.PathLike[str]) -> str:
     name = os.fspath(path)
     if re.match(r'[a-z][a-z0-9]+:/', name) and not name.startswith('file://'):
         raise ValueError(f'{name} is a URL that a Path has taken a slash from. Pass the URL as a string.')
-    return os.path.expanduser(name.removeprefix('file://'))
+    return os.path.expanduser(unquote(name.removeprefix('file://')) if name.startswith('file://') else name)
 
 
 def local_path(path: str | os.PathLike[str], what: str) -> Path:
@@ -78,6 +80,9 @@ def _copy_open_file(file: Any, path: Path) -> None:
     with open(path, 'wb') as copy:
         while data := file.read(_READ_SIZE):
             copy.write(data.encode(errors='surrogateescape') if isinstance(data, str) else data)
+    # Read in pieces, a response that is cut short just ends.
+    if isinstance(file, HTTPResponse) and file.length:
+        raise ConnectionError(f'The response ended {file.length:,} bytes early. Open it again, or pass its URL.')
 
 
 def name_of(file: Any) -> str:
@@ -128,7 +133,8 @@ class Url:
         """Turn whatever a file system raises into an error that names the URL."""
         name = name or self.name
         try:
-            yield
+            with _with_http_status():
+                yield
         except FileNotFoundError as error:
             raise FileNotFoundError(f'{name} cannot be {verb}: no such file or bucket. Check the URL.') from error
         except PermissionError as error:
@@ -138,7 +144,7 @@ class Url:
                 raise
             raise ConnectionError(
                 f'{name} could not be {verb} ({type(error).__name__}: {error}). '
-                'Check the connection and storage_options, and try again.'
+                'Check the URL, storage_options and the connection, and try again.'
             ) from error
 
     def _file(self, name: str, path: str, info: Mapping[str, Any]) -> Remote:
@@ -152,6 +158,19 @@ class Url:
             self.fs.get_file(path, str(target))
             if size and target.stat().st_size != size:
                 raise OSError(f'{target.stat().st_size:,} of its {size:,} bytes arrived')
+
+
+@contextmanager
+def _with_http_status() -> Iterator[None]:
+    """fsspec reports every failure of an HTTP request as a missing file."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        cause, status = error.__cause__, getattr(error.__cause__, 'status', None)
+        if not type(cause).__module__.startswith('aiohttp') or status == 404:
+            raise
+        kind = PermissionError if status in (401, 403) else OSError
+        raise kind(f'HTTP status {status}' if status else str(cause)) from error
 
 
 def find_files(

@@ -16,7 +16,7 @@ from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import File
 from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.format import Check, Format, TableFormat, as_lists, spell_faithfully
+from bucketdata.formats.format import Check, Format, TableFormat, as_lists, gap_after, spell_faithfully
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
 from bucketdata.formats.transform import Slot, Transform, fields_in, slots_of
@@ -131,7 +131,8 @@ class FormatTransform(KeyedTransform):
     def _spell(self, instance: Any) -> str:
         if isinstance(self._format, TableFormat):
             raise TypeError(f'{self._format.name} reads files only. Pass a path.')
-        return spell_faithfully(self._format, self._cells(instance)) + '\n' * self._format.gap
+        text = spell_faithfully(self._format, self._cells(instance))
+        return text + gap_after(self._format, text.encode()).decode()
 
 
 def suffixes_of(transform: ChunkTransform) -> tuple[str, ...]:
@@ -191,6 +192,8 @@ def report(transform: Transform, source: Source, infos: Sequence[ChunkInfo]) -> 
         logger.warning('%s: skipped %d faulty sentence(s), starting with:\n  %s', source.name, n_faulty, faults)
     for what, count in sum((Counter(info.left_out) for info in infos), Counter()).items():
         logger.warning('%s: left out %d %s.', source.name, count, what)
+    if source.files and not any(info.n_found for info in infos):
+        logger.warning('%s holds no sentences.', source.name)
     for info in reversed(infos):
         vars(transform).update(info.attributes)
 
@@ -202,7 +205,9 @@ def are_files(data: Any) -> bool:
 def instances_of(data: Any) -> Iterator[Any]:
     """The sentences of data given in Python. A flat run of strings is one sentence."""
     if not isinstance(data, Iterable) or isinstance(data, bytes):
-        raise TypeError(f'data must be a path or an iterable of sentences, got {type(data).__name__}.')
+        raise TypeError(
+            f'data must be a path, a URL, an open file or an iterable of sentences, got {type(data).__name__}.'
+        )
     items = iter([data] if isinstance(data, Mapping) else data)
     for first in items:
         if isinstance(first, str):

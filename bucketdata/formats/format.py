@@ -37,22 +37,27 @@ class Format:
     """One kind of file. A subclass needs only `parse`, and `spell` to write. See docs/custom.md.
 
     The instance's attributes are its options, and with the class's code they name the cache.
+
+    Attributes:
+        suffixes: Those of the files that a folder gives.
+        boundary: A sentence ends where a match ends. It is matched against the file's bytes, CRLF included.
+        gap: The line feeds to write after a sentence: 2 where a blank line ends it.
+        header: Matches the lines at a file's start that are written once, also before a view's sentences.
+        vectorised: Whether `parse_chunk` spends its time outside the interpreter, so that threads help.
     """
 
     name: ClassVar[str]
-    # The files that a folder gives.
     suffixes: ClassVar[tuple[str, ...]] = ()
-    # A sentence ends where a match ends.
     boundary: ClassVar[re.Pattern[bytes]] = re.compile(rb'\n')
-    # The line feeds after a sentence.
     gap: ClassVar[int] = 1
-    # Lines at a file's start that a file of only some of its sentences needs too.
     header: ClassVar[re.Pattern[bytes] | None] = None
-    # Whether `parse_chunk` spends its time outside the interpreter, so that threads help.
     vectorised: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get('name', cls.__name__)
+        for pattern in filter(None, (cls.boundary, cls.header)):
+            if not isinstance(pattern, re.Pattern) or not isinstance(pattern.pattern, bytes):
+                raise TypeError(f"{cls.name}: boundary and header are made by re.compile(rb'...'); got {pattern!r}.")
 
     def __eq__(self, other: object) -> bool:
         """Whether files in the two formats can be written as one."""
@@ -68,7 +73,13 @@ class Format:
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
         """A sentence's text with new cells in some columns. Raises `ValueError` if they would not read back."""
-        spelled = spell_faithfully(self, {**(self.parse(text.replace('\r\n', '\n')) or {}), **edits})
+        cells = self.parse(text.replace('\r\n', '\n')) or {}
+        spelled = spell_faithfully(self, {**cells, **edits})
+        if edits.keys() <= cells.keys() and ''.join(self.spell(cells).split()) != ''.join(text.split()):
+            raise ValueError(
+                f'spell() does not give {shorten(text)} back, so some of it would be lost. '
+                'Have parse() return the rest as further cells, or override render().'
+            )
         return spelled.replace('\n', '\r\n') if '\r\n' in text else spelled
 
     def for_file(self, head: bytes) -> Format:
@@ -84,10 +95,13 @@ class Format:
         records: list[Mapping[str, Any]] = []
         faults: list[tuple[int, str]] = []
         places, line = [], 0
+        ends_in_returns = b'\n' not in text and b'\r' in text.strip()
         for start, stop in pairwise([0, *(match.end() for match in self.boundary.finditer(text)), len(text)]):
             first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
             sentence = text[first:stop].rstrip()
             try:
+                if ends_in_returns:
+                    raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
                 if sentence and (record := _parsed(self, sentence)) is not None:
                     places.append((first, first + len(sentence), len(records) + len(faults), _length(record)))
                     records.append(record)
@@ -96,7 +110,10 @@ class Format:
                 faults.append((line + text.count(b'\n', start, first), message))
             line += text.count(b'\n', start, stop)
         names = [name for name in dict.fromkeys(chain.from_iterable(records)) if wanted is None or name in wanted]
-        columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
+        try:
+            columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
+        except TypeError as error:
+            raise TypeError(f'{self.name}.parse must return cells that JSON can hold: {error}.') from error
         starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
         n_found = len(records) + len(faults)
         return Chunk(
@@ -122,7 +139,7 @@ class Format:
         for row in np.flatnonzero(lengths < 0).tolist():
             value = self.cell(chunk, row, name)
             if value is None:
-                yield row, 0, f'{name!r} is missing or null. To predict it, call transform.eval() first.'
+                yield row, 0, f'{name!r} is missing or null. Correct the name or, to predict it, call transform.eval().'
             elif kind == 'list' and (name in chunk.columns or not isinstance(value, list | tuple) or None in value):
                 found = shorten(json.dumps(value, default=str))
                 yield row, 0, f'{name!r} must be a list without nulls, found {found}. Make one of it with fn=.'
@@ -155,12 +172,21 @@ class TableFormat(Format):
 def spell_faithfully(format: Format, cells: Mapping[str, Any]) -> str:
     """`format.spell(cells)`, or `ValueError` if that would not read back as those cells."""
     text = format.spell(cells)
-    is_cut = not text.strip() or format.boundary.search(text.encode())
+    is_cut = not text.strip() or _holds_boundary(format, text.encode())
     found = {} if is_cut else format.parse(text.rstrip(' \t\r\n')) or {}
     for name, cell in cells.items():
         if _as_strings(found.get(name)) != _as_strings(cell):
             raise ValueError(f'{name!r} would not read back from {shorten(text)}. Does a value hold a separator?')
     return text
+
+
+def gap_after(format: Format, sentence: bytes, newline: bytes = b'\n') -> bytes:
+    """What parts this sentence from the next, or `ValueError` if the two would read back as one."""
+    gap = newline * format.gap
+    ends = (match.end() - len(sentence) for match in format.boundary.finditer(sentence + gap + sentence))
+    if not any(0 <= end <= len(gap) for end in ends):
+        raise ValueError(f'{format.name}.boundary does not match {gap!r} after a sentence. Set gap to fit it.')
+    return gap
 
 
 def known_formats() -> list[type[Format]]:
@@ -190,6 +216,11 @@ def shorten(text: bytes | str, limit: int = 60) -> str:
     return repr(text if len(text) <= limit else text[:limit] + '…')
 
 
+def _holds_boundary(format: Format, sentence: bytes) -> bool:
+    match = format.boundary.search(sentence)
+    return match is not None and (match.end() < len(sentence) or sentence.endswith(b'\n'))
+
+
 def _parsed(format: Format, sentence: bytes) -> Mapping[str, Any] | None:
     if len(sentence) > MAX_SENTENCE_BYTES:
         raise ValueError(TOO_LONG)
@@ -197,6 +228,8 @@ def _parsed(format: Format, sentence: bytes) -> Mapping[str, Any] | None:
         text = sentence.decode()
     except UnicodeDecodeError as error:
         raise ValueError(not_utf8(error)) from None
+    if b'\r\n' in sentence and _holds_boundary(format, sentence.replace(b'\r\n', b'\n')):
+        raise ValueError(f'{format.name}.boundary misses the CRLF line ends here. Write \\r?\\n for each \\n in it.')
     record = format.parse(text.replace('\r\n', '\n'))
     if record is not None and not isinstance(record, Mapping):
         raise TypeError(f'{type(format).__name__}.parse must return a dict of cells, not a {type(record).__name__}.')

@@ -7,7 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any
 
+import numpy as np
+
 from bucketdata.arrays.ids import Column
+from bucketdata.arrays.ragged import Array
 from bucketdata.checks import reraise_from_property
 from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.field import RawField
@@ -26,24 +29,39 @@ class Edits:
     def __init__(self, keeps_predictions: bool, attributes_count: bool) -> None:
         self.keeps_predictions, self._attributes_count = keeps_predictions, attributes_count
         self.by_row: dict[int, dict[int | str, Any]] = {}
-        # Counts of the assignments that were kept, of those that were not predictions, and of those not kept.
-        self.n_kept = self.n_direct = self.n_dropped = 0
+        # Counts of the assignments that were kept, and of those that were not predictions.
+        self.n_kept = self.n_direct = 0
+        # `None` stands for the other attributes.
         self._n_by_slot: Counter[int | None] = Counter()
+        self._is_predicted: dict[int | None, bytearray] = {}
 
     def version(self, slot: int) -> int:
         """0 while a slot's values are those of the source, and higher with every assignment."""
         return self._n_by_slot[slot] + self._n_by_slot[None]
 
+    def has_predictions(self, rows: Array | None, slot: int | None = None) -> bool:
+        """Whether the latest value of any of these rows, in that slot or in any, is a prediction."""
+        for key, flags in self._is_predicted.items():
+            if slot in (None, key):
+                predicted = np.flatnonzero(np.frombuffer(bytes(flags), bool))
+                if len(predicted) and (rows is None or np.isin(predicted, rows).any()):
+                    return True
+        return False
+
     def record(self, row: int, key: int | str, value: Any, is_prediction: bool) -> None:
-        counts = isinstance(key, int) or self._attributes_count
+        slot = key if isinstance(key, int) else None
+        counts = slot is not None or self._attributes_count
+        if counts:
+            flags = self._is_predicted.setdefault(slot, bytearray())
+            flags += bytes(max(row + 1 - len(flags), 0))
+            flags[row] = is_prediction
         if is_prediction and not self.keeps_predictions:
-            self.n_dropped += counts
             return
         assigned = self.by_row.setdefault(row, {})
         assigned.pop(key, None)  # So that they stay in the order in which they were made.
         assigned[key] = value
         if counts:
-            self._n_by_slot[key if isinstance(key, int) else None] += 1
+            self._n_by_slot[slot] += 1
             self.n_kept += 1
             self.n_direct += not is_prediction
 

@@ -113,3 +113,20 @@ def test_a_table_is_read_from_and_written_to_an_open_file(mode):
     assert Dataset(data.transform, io.BytesIO(out.getvalue())).words == [('b',)]
     with pytest.raises(ValueError, match="mode 'wb'"):
         data.save(io.StringIO())
+
+
+def test_a_file_url_is_decoded_and_an_empty_source_is_reported(tmp_path, caplog):
+    path = tmp_path / 'a é.conllu'
+    reference(io.StringIO(TEXT)).save(path.as_uri())
+    assert words_of(path) == words_of(path.as_uri()) == WORDS and not caplog.text
+    assert words_of(io.BytesIO()) == [] and 'holds no sentences' in caplog.text
+
+
+def test_an_open_output_is_tried_before_any_work(tmp_path):
+    data = reference(path := write(tmp_path / 'x', TEXT)).build(99)
+    with open(path) as reading, pytest.raises(ValueError, match="mode 'wb'"):
+        data.writer(reading)
+    with tempfile.SpooledTemporaryFile(mode='w+') as text:
+        data.save(text)
+        text.seek(0)
+        assert text.read() == TEXT

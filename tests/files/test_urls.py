@@ -10,6 +10,7 @@ import uuid
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.request import urlopen
 
 import fsspec
 import pytest
@@ -202,3 +203,25 @@ def test_other_file_systems_work_too(tmp_path, mode):
 def test_a_password_stays_out_of_messages():
     with pytest.raises(ValueError, match='^nonsense://host/x.conllu is not'):
         words_of('nonsense://user:hush@host/x.conllu?token=hush')
+
+
+class Failing(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(int(self.path[1:4]))
+        self.send_header('Content-Length', '999')
+        self.end_headers()
+        self.wfile.write(conll('a').encode())
+
+    do_HEAD, log_message = do_GET, Proxy.log_message
+
+
+def test_an_http_failure_is_named(server):
+    with ThreadingHTTPServer(('127.0.0.1', 0), Failing) as failing:
+        threading.Thread(target=failing.serve_forever, daemon=True).start()
+        root = f'http://127.0.0.1:{failing.server_port}'
+        for status, kind in ((404, FileNotFoundError), (403, PermissionError), (503, ConnectionError)):
+            with pytest.raises(kind, match='no such file' if status == 404 else f'status {status}'):
+                words_of(f'{root}/{status}.conllu')
+        with urlopen(f'{root}/200.conllu') as response, pytest.raises(ConnectionError, match='bytes early'):
+            words_of(response)
+        failing.shutdown()

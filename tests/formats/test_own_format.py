@@ -195,3 +195,38 @@ def test_the_library_asks_of_built_in_formats_only_what_is_public():
     for kind in built_in:
         methods = {name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith('_')}
         assert methods <= public, kind
+
+
+class Blocks(Format):
+    boundary = re.compile(rb'\n\n')
+
+    def parse(self, text):
+        return {'word': [line for line in text.split('\n') if not line.startswith('#')]}
+
+    def spell(self, cells):
+        return '\n'.join(cells['word'])
+
+
+def test_a_format_that_would_merge_sentences_or_lose_text_is_refused(tmp_path):
+    transform, path = FormatTransform(Blocks(), {'word': RawField('words')}), write(tmp_path / 'x', '#1\na\n\nb\n')
+    data = Dataset(transform, path)
+    for merging in (data.select([0, 1]), Dataset(transform, [path, path])):
+        with pytest.raises(ValueError, match='Set gap'):
+            merging.save(tmp_path / 'out')
+    with pytest.raises(FormatError, match='Set gap'):
+        Dataset(transform, [['a'], ['b']])
+    data[0].words = ['c']
+    with pytest.raises(FormatError, match='x:1: .* would be lost'):
+        data.save(tmp_path / 'out')
+    with pytest.raises(FormatError, match='x:1: .* misses the CRLF'):
+        Dataset(transform, write(path, 'a\r\n\r\nb\r\n'))
+    with pytest.raises(FormatError, match='x:1: found a carriage return'):
+        Dataset(tagger(), write(path, 'a/X\rb/Y\r'))
+    with pytest.raises(TypeError, match='re.compile'):
+        type('Careless', (Format,), {'boundary': '\n\n'})
+
+
+def test_files_become_one_under_one_header(tmp_path, mode):
+    paths = [write(tmp_path / name, f'@form\n\n{name}\n') for name in 'ab']
+    data = Dataset(FormatTransform(Paragraphs(), {'form': RawField('words')}), paths, **mode)
+    assert saved_bytes(data, tmp_path) == b'@form\n\na\n\nb\n'
