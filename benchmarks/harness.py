@@ -36,7 +36,8 @@ def in_fresh_process(function: Callable[..., dict[str, Any]], *arguments: Any) -
         function.__name__,
         json.dumps(arguments),
     ]
-    result = subprocess.run(command, capture_output=True, text=True)
+    # These measure the host's work, and both bucketdata and SuPar would send batches to a GPU if they saw one.
+    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, 'CUDA_VISIBLE_DEVICES': ''})
     if result.returncode:
         raise SystemExit(f'{function.__name__}{arguments} failed:\n{result.stderr}')
     return json.loads(result.stdout.splitlines()[-1])

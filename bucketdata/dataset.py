@@ -27,6 +27,7 @@ from bucketdata.corpus.rows import CorpusIds, Rows
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, TokenCounts
 from bucketdata.files.outputs import Output
+from bucketdata.files.parts import Parts
 from bucketdata.files.paths import is_url, local_path
 from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.formats.transform import Transform, all_fields, slots_of
@@ -257,12 +258,25 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         joined._start(Rows.concat([dataset._unbuilt_rows() for dataset in datasets]))
         return joined
 
-    def save(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self,
+        path: Any,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        parts: str | os.PathLike[str] | None = None,
+    ) -> None:
         """Write the sentences in order to a path, URL or open file, changing only what was assigned.
 
-        A suffix of `.gz`, `.bz2`, `.xz` or `.zst` compresses.
+        A suffix of `.gz`, `.bz2`, `.xz` or `.zst` compresses. `parts` is the folder that a `writer` left when it
+        could not make its file. The predictions are then taken from there.
         """
-        writing.save(self._rows, self._output(path, storage_options))
+        output = self._output(path, storage_options)
+        if parts is None:
+            writing.save(self._rows, output)
+        else:
+            writing.merge(
+                self._rows, self._current_rows(), output, Parts(parts, self._options_for(parts, storage_options))
+            )
 
     def writer(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> writing.Writer:
         """A context manager whose `write(batch)` takes predictions in any order, from any rank.
@@ -301,9 +315,12 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         return view
 
     def _output(self, path: Any, storage_options: Mapping[str, Any] | None) -> Output:
-        if storage_options is None and is_url(path):
-            storage_options = self._storage_options.get(path.partition('://')[0])
-        return Output(path, storage_options)
+        return Output(path, self._options_for(path, storage_options) if is_url(path) else storage_options)
+
+    def _options_for(self, path: Any, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        if not is_url(path):
+            return None
+        return self._storage_options.get(path.partition('://')[0]) if given is None else given
 
     def _token_counts(self, field: Field) -> list[TokenCounts]:
         return [self._rows.token_counts(field)]

@@ -4,13 +4,15 @@ import copyreg
 import dis
 import hashlib
 import importlib
+import inspect
 import logging
 import os
 import sys
 import sysconfig
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from functools import cache, cached_property, partialmethod
-from itertools import pairwise
+from itertools import islice
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -19,45 +21,36 @@ import numpy as np
 import torch
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented)})
-_DYNAMIC_LOOKUPS = frozenset({'globals', 'import_module', '__import__'})
-_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
-# What Python adds to a class, and what says only where it was written.
-_CLASS_BOOKKEEPING = frozenset(
-    [
-        '__dict__',
-        '__weakref__',
-        '__doc__',
-        '__module__',
-        '__qualname__',
-        '__firstlineno__',
-        '__static_attributes__',
-        '__annotations__',
-        '__annotate_func__',
-        '__annotations_cache__',
-        '__orig_bases__',
-        '__parameters__',
-        '__dataclass_fields__',
-        '__dataclass_params__',
-        '__slotnames__',
-        '__abstractmethods__',
-        '_abc_impl',
-    ]
-)
-_ATTRIBUTE_LOADS = ('LOAD_ATTR', 'LOAD_METHOD')
+_COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_DESCRIPTORS = (staticmethod, classmethod, property, cached_property, partialmethod)
+# By id, the dicts that a user's code fills as it runs, each with its size before that. Later entries do not count.
+MEMOS: dict[int, tuple[dict[Any, Any], int]] = {}
 
 
 class Unfingerprintable(Exception):
-    """Something reachable has state that cannot be read, such as a lock, a socket or a generator."""
+    """Nothing can vouch for what some code will give. The message says why."""
 
 
 class PartlyKeyed:
     """A base for objects whose `cache_key` covers only what cannot be fingerprinted. Their attributes still count."""
 
 
-def fingerprint(value: Any, *, lenient: bool = False) -> str:
-    """A digest that changes whenever the value, or any of the user's code or data that it refers to, does.
+def cache_key_of(value: Any) -> Any:
+    """An object's `cache_key`, be that a value, a property or a method, or `None`."""
+    # Through the class and the instance's own dict, since some objects answer to any attribute.
+    if 'cache_key' not in getattr(value, '__dict__', ()) and not hasattr(type(value), 'cache_key'):
+        return None
+    key = value.cache_key
+    if not callable(key):
+        return key
+    # Other libraries have methods of this name that take arguments.
+    return None if any(p.default is p.empty for p in inspect.signature(key).parameters.values()) else key()
 
-    An object with a `cache_key` attribute is known by that and its class. `lenient` passes over what cannot be read.
+
+def fingerprint(value: Any, *, lenient: bool = False) -> str:
+    """A digest of a value, and of the user's code and data that it refers to by name.
+
+    An object with a `cache_key` is known by that and its class. `lenient` passes over what cannot be read.
     """
     return Fingerprinter(lenient).digest(value)
 
@@ -76,6 +69,7 @@ class Fingerprinter:
         self._lenient, self._trusts_keys = lenient, trusts_keys
         self._open: list[int] = []
         self._code_seen: dict[int, tuple[int, Any]] = {}
+        self.dicts_reached: list[dict[Any, Any]] = []
 
     @property
     def code_reached(self) -> list[Any]:
@@ -117,21 +111,21 @@ class Fingerprinter:
         kind = type(value)
         if kind in (list, tuple):
             return [kind.__name__, *([ascii(value)] if _SCALARS.issuperset(map(type, value)) else value)]
-        if kind in (dict, MappingProxyType):
+        if kind is MappingProxyType:
             return ['dict', list(value), list(value.values())]
+        if kind is dict:
+            keys = self._keys(value)
+            return ['dict', keys, [value[key] for key in keys]]
         if isinstance(value, set | frozenset):
-            return [kind, getattr(value, '__dict__', None), sorted(map(self._digest, value))]
+            return [kind, getattr(value, '__dict__', None), sorted(map(self._digest, sorted(value, key=repr)))]
         if isinstance(value, ModuleType):
             return self._module_parts(value)
         if isinstance(value, type):
             return self._class_parts(value)
         if isinstance(value, MethodType):
             return ['method', value.__func__, value.__self__]
-        # Through the class and the instance's own dict, since some objects answer to any attribute.
-        has_key = 'cache_key' in getattr(value, '__dict__', ()) or hasattr(kind, 'cache_key')
-        if self._trusts_keys and has_key and value.cache_key is not None:
-            state = vars(value) if isinstance(value, PartlyKeyed) else None
-            return ['key', value.cache_key, self._leniently([kind, state])]
+        if self._trusts_keys and (key := cache_key_of(value)) is not None:
+            return ['key', key, self._leniently([kind, vars(value) if isinstance(value, PartlyKeyed) else None])]
         if isinstance(value, FunctionType):
             return self._function_parts(value)
         if isinstance(value, CodeType):
@@ -139,6 +133,11 @@ class Fingerprinter:
             handlers = getattr(value, 'co_exceptiontable', b'')
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames, arguments, handlers]
         return self._object_parts(value)
+
+    def _keys(self, mapping: dict[Any, Any]) -> list[Any]:
+        """Sorted, since a dict that is made from a set has another order in every process."""
+        self.dicts_reached.append(mapping)
+        return sorted(islice(mapping, MEMOS.get(id(mapping), (None, None))[1]), key=repr)
 
     def _object_parts(self, value: Any) -> list[Any]:
         if isinstance(value, BuiltinFunctionType):
@@ -155,7 +154,7 @@ class Fingerprinter:
             return ['property', value.fget, value.fset]
         if isinstance(value, cached_property | partialmethod):
             return [type(value), value.func, getattr(value, 'args', None), getattr(value, 'keywords', None)]
-        if hasattr(type(value), 'cache_info'):
+        if isinstance(value, type(library_identity)):
             return ['lru_cache', value.__wrapped__]
         if isinstance(value, logging.Logger) or value is sys.stdout or value is sys.stderr:
             return ['output']
@@ -173,6 +172,10 @@ class Fingerprinter:
             raise Unfingerprintable(f'it refers to a {type(value).__qualname__} object') from error
         if isinstance(recipe, str):
             return ['global', type(value), recipe, getattr(value, '__wrapped__', None)]
+        if isinstance(value, dict) and not isinstance(value, OrderedDict):
+            keys = self._keys(value)
+            recipe = *recipe[:3], keys, [dict.get(value, key) for key in keys]
+            recipe = recipe[2:] if isinstance(value, Counter) else recipe  # Its arguments are its items again.
         return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in recipe)]
 
     def _function_parts(self, function: FunctionType) -> list[Any]:
@@ -188,21 +191,12 @@ class Fingerprinter:
             name = function.__code__.co_name if library == 'bucketdata' else f'{home}.{function.__code__.co_name}'
             defaults = [function.__defaults__, function.__kwdefaults__] if '<locals>' in function.__qualname__ else []
             return ['library function', library, name, function.__qualname__, closure, defaults]
-        names, whole = names_in(function), _names_used_whole(function)
-        if (dynamic := names & _DYNAMIC_LOOKUPS) and not self._lenient:
-            raise Unfingerprintable(f'{function.__name__} uses {min(dynamic)}()')
         reached = {**dict(zip(function.__code__.co_freevars, closure, strict=True)), **_globals_and_imports(function)}
-        referred = [(name, self._member(name, value, names, whole, ())) for name, value in reached.items()]
+        names = names_in(function)
+        referred = [(name, _mentioned(value, names)) for name, value in reached.items()]
         variables = sorted(names & os.environ.keys()) if names & {'environ', 'getenv'} else []
         referred += [(name, os.environ[name]) for name in variables]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), referred]
-
-    def _member(self, name: str, value: Any, names: set[str], whole: set[str], above: tuple[ModuleType, ...]) -> Any:
-        """Of a module that is only looked into, just the members that the code mentions count."""
-        if not isinstance(value, ModuleType) or name in whole or not _is_users_source(value):
-            return value
-        members = [] if value in above else sorted(names & vars(value).keys())
-        return [(each, self._member(each, vars(value)[each], names, whole, (*above, value))) for each in members]
 
     def _module_parts(self, module: ModuleType) -> list[Any]:
         if _is_users_source(module):
@@ -218,10 +212,26 @@ class Fingerprinter:
             sys.modules.get(kind.__module__), kind.__qualname__.partition('.')[0]
         )
         library = library_identity(kind.__module__)
-        if library and (found or not kind.__flags__ & _MADE_AT_RUN_TIME):
+        if (library and found) or kind.__flags__ & _COMPILED:
             return ['library class', library, None if library == 'bucketdata' else kind.__module__, kind.__qualname__]
-        members = {name: member for name, member in vars(kind).items() if name not in _CLASS_BOOKKEEPING}
+        members = {name: member for name, member in vars(kind).items() if not _is_bookkeeping(name, member)}
         return ['class', kind.__name__, kind.__bases__, sorted(members.items())]
+
+
+def _mentioned(value: Any, names: set[str], above: tuple[ModuleType, ...] = ()) -> Any:
+    """Of a user's module, just the members that the code names count. If it names none, it passes the module on."""
+    if not isinstance(value, ModuleType) or not _is_users_source(value):
+        return value
+    if value in above:
+        return []
+    members = sorted(names & vars(value).keys())
+    return [(name, _mentioned(vars(value)[name], names, (*above, value))) for name in members] or value
+
+
+def _is_bookkeeping(name: str, member: Any) -> bool:
+    """Whether Python added this to a class, or it says only where the class was written."""
+    is_code = callable(member) or isinstance(member, _DESCRIPTORS)
+    return name in ('_abc_impl', '__annotate_func__') or (name.startswith('__') and name.endswith('__') and not is_code)
 
 
 def _hash(text: str) -> str:
@@ -272,23 +282,11 @@ def names_in(function: FunctionType) -> set[str]:
     return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
 
 
-def _names_used_whole(function: FunctionType) -> set[str]:
-    """The names whose value is used for more than looking up an attribute, such as by passing it on."""
-    used: set[str] = set()
-    for code in _nested_code(function.__code__):
-        for step, following in pairwise(_steps(code)):
-            if 'LOAD' in step.opname:
-                *others, last = step.argval if isinstance(step.argval, tuple) and step.argval else (step.argval,)
-                used.update(name for name in others if isinstance(name, str))
-                used.update([last] if isinstance(last, str) and following.opname not in _ATTRIBUTE_LOADS else [])
-    return used
-
-
 def _globals_and_imports(function: FunctionType) -> dict[str, Any]:
     """The values of the globals that a function loads, and the modules that it imports, by the name it uses."""
     scope, reached = function.__globals__, {}
     for code in _nested_code(function.__code__):
-        steps = _steps(code)
+        steps = [step for step in dis.get_instructions(code) if step.opname != 'EXTENDED_ARG']
         for number, step in enumerate(steps):
             if step.opname in ('LOAD_GLOBAL', 'LOAD_NAME') and step.argval in scope:
                 reached[step.argval] = scope[step.argval]
@@ -300,10 +298,6 @@ def _globals_and_imports(function: FunctionType) -> dict[str, Any]:
                     module = None
                 reached[f'{step.argval} {members}' if members else str(steps[number + 1].argval)] = module
     return reached
-
-
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname != 'EXTENDED_ARG']
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:

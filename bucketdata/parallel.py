@@ -17,13 +17,14 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 from bucketdata.errors import CacheError
 from bucketdata.fingerprint import is_self_contained
-from bucketdata.ranks import resolve_rank
+from bucketdata.ranks import current_rank
 
 Task = TypeVar('Task')
 Result = TypeVar('Result')
@@ -45,8 +46,27 @@ class Executor(Protocol):
 
 
 def usable_cpus() -> int:
-    """The CPUs that this process may use, which under SLURM are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
+    """The CPUs that this process may use, which under SLURM or in a container are fewer than the machine has."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
+    return min([allowed, *cpu_quotas(Path('/'))])
+
+
+def cpu_quotas(root: Path) -> list[int]:
+    """The quotas of this process's cgroups and of those above them, in CPUs. Affinity does not show these."""
+    mount, quotas = root / 'sys/fs/cgroup', []
+    with suppress(OSError):
+        for line in (root / 'proc/self/cgroup').read_text().splitlines():
+            _, controllers, name = line.split(':', 2)
+            if controllers and 'cpu' not in controllers.split(','):
+                continue
+            files = ('cpu.cfs_quota_us', 'cpu.cfs_period_us') if controllers else ('cpu.max',)
+            group = Path(name.lstrip('/'))
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # No limit is `max` or -1.
+                    texts = [(mount / controllers / folder / file).read_text() for file in files]
+                    quota, period = map(int, ' '.join(texts).split())
+                    quotas += [-(-quota // period)] if quota > 0 else []
+    return quotas
 
 
 @dataclass(frozen=True)
@@ -87,7 +107,8 @@ class Workers:
                 yield result
                 expected = spent if total is None else spent / done * (total - done) * (total - done > 1)
                 if size > 1 and expected > _WORTH_A_POOL_SECONDS:
-                    if is_self_contained(self.uses):
+                    # A forked process cannot use CUDA once its parent has.
+                    if not torch.cuda.is_initialized() and is_self_contained(self.uses):
                         break
                     size = 1
             else:
@@ -114,7 +135,7 @@ def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int
     A bar appears for long work only, on a terminal or in a notebook, on rank 0.
     """
     watched = 'ipykernel' in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not watched or resolve_rank(distributed=True)[0] != 0:
+    if not watched or (current_rank() or (0, 1))[0] != 0:
         # Even a disabled tqdm starts a monitor thread.
         yield lambda done, total: None
         return
@@ -217,16 +238,17 @@ def _run_payload(payload: bytes, task: bytes) -> bytes:
 def _process_pool(function: Callable[[bytes], bytes], size: int) -> Iterator[Submit]:
     """A pathos pool that neither hangs when a worker is killed nor outlives its parent."""
     from pathos.helpers import mp
-    from pathos.pools import _ProcessPool
 
     if mp.current_process().daemon:
         yield lambda task: partial(function, task)  # A pool's worker may not have children.
         return
+    # Unless the program has chosen, since any other method runs a script without a main guard again.
+    method = mp.get_start_method(allow_none=True) or ('fork' if hasattr(os, 'fork') else 'spawn')
     with warnings.catch_warnings():
         # The workers take no lock that another of our threads may hold.
         warnings.filterwarnings('ignore', message='.*fork', category=DeprecationWarning)
         # `ProcessPool` itself is cached by size, and would reuse workers that hold stale state.
-        pool = _ProcessPool(size, initializer=_start_worker, initargs=(function, os.getpid()))
+        pool = mp.get_context(method).Pool(size, initializer=_start_worker, initargs=(function,))
     workers = list(pool._pool)
 
     def wait(result: Any) -> bytes:
@@ -247,9 +269,14 @@ def _process_pool(function: Callable[[bytes], bytes], size: int) -> Iterator[Sub
         _stop(pool)
 
 
-def _start_worker(function: Callable[[bytes], bytes], parent: int) -> None:
+def _start_worker(function: Callable[[bytes], bytes]) -> None:
+    from pathos.helpers import mp
+
+    # Under forkserver the parent is the server. Under fork, siblings keep the owner's end of the sentinel open.
+    parent, owner = os.getppid(), mp.parent_process()
+
     def exit_with_parent() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent and owner.is_alive():
             time.sleep(_POLL_SECONDS)
         os._exit(1)
 

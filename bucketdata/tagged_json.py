@@ -88,7 +88,7 @@ class TaggedJSON:
         if tag == 'bytes':
             return base64.b64decode(body)
         if tag == 'tensor':
-            return torch.tensor(body[2], dtype=getattr(torch, body[0])).reshape(body[1])
+            return torch.tensor(body[2], dtype=getattr(torch, body[0]), device='cpu').reshape(body[1])
         if tag == 'ndarray':
             array = np.array(body[2], dtype=body[0])
             return array[0] if body[1] is None else array.reshape(body[1])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import tempfile
 import uuid
 from array import array
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any
@@ -15,19 +17,22 @@ import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.cache.digests import json_digest
+from bucketdata.corpus.patches import Patcher
 from bucketdata.corpus.rows import Rows
-from bucketdata.corpus.writing import write_rows
-from bucketdata.errors import StateError
-from bucketdata.files.outputs import Output, Parts
+from bucketdata.corpus.writing import checked_origin, write_rows
+from bucketdata.errors import BucketDataError, StateError
+from bucketdata.files.outputs import Output
+from bucketdata.files.parts import Parts
 from bucketdata.formats.sentence import RowFields
 from bucketdata.loading.batch import Batch, selection_of
-from bucketdata.ranks import announce, exchange, group_size
+from bucketdata.ranks import announce, exchange, group_size, launch_name
 
 logger = logging.getLogger(__name__)
 
+PARTS_FORMAT = 1
 _UNCHANGED = -1
-# What tells one launch of a job from an earlier one, where there is no process group to agree on a name.
-_LAUNCH = ('TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT', 'SLURM_JOB_ID', 'SLURM_STEP_ID', 'SLURM_RESTART_COUNT')
+# How many passes each rank of this process has written to each output. It keeps a fast rank's next pass apart.
+_passes_written: Counter[tuple[str, int, int]] = Counter()
 
 
 def save(rows: Rows, output: Output) -> None:
@@ -36,7 +41,13 @@ def save(rows: Rows, output: Output) -> None:
             'A cached dataset does not keep what is assigned to its batches, so save() would lose it. '
             'Write each batch through `with dataset.writer(path) as writer: writer.write(batch)`.'
         )
-    write_rows(rows, output, partial(_kept_patch, rows))
+    patcher = Patcher(rows)
+    write_rows(rows, output, patcher.kept_patch, _assigned_slots(rows))
+    patcher.report()
+
+
+def _assigned_slots(rows: Rows) -> set[int]:
+    return {slot for member, _, own in rows.by_member() for slot in member.corpus.edits.slots_assigned(own)}
 
 
 def _has_dropped_predictions(rows: Rows) -> bool:
@@ -44,37 +55,35 @@ def _has_dropped_predictions(rows: Rows) -> bool:
     return any(not edits.keeps_predictions and edits.has_predictions(own) for edits, own in groups)
 
 
-def _kept_patch(rows: Rows, number: int) -> bytes | None:
-    member, row = rows.place(number)
-    corpus = rows.members[member].corpus
-    return corpus.patch(corpus.sentence(row)) if corpus.may_differ(row) else None
-
-
 class Writer:
     """Takes batches in any order, and makes one file of the rows when the `with` block ends without an error.
 
-    Each rank appends its sentences' output to a part, and keeps only their places in memory. A part ends with those
-    places and their count. `served` are the rows that batches are expected to hold.
+    Each rank appends its sentences' output to a part, and keeps only their places in memory. `served` are the rows
+    that batches are expected to hold.
     """
 
     def __init__(self, rows: Rows, served: Rows, output: Output, rank: int, world_size: int) -> None:
         self._rows, self._served, self._output = rows, served, output
         self._rank, self._world_size = rank, world_size
+        self._identity = output.name, rank, world_size
         self._in_group = 1 < world_size == group_size()
         self._members = {member.corpus.edits: number for number, member in enumerate(rows.members)}
         self._is_own = np.bincount(rows.numbers, minlength=rows.bounds[-1]) > 0
         # The number, offset and length of each sentence in this rank's part.
-        self._places = array('q')
+        self._places: array[int]
         self._part: IO[bytes] | None = None
 
     def __enter__(self) -> Writer:
+        checked_origin(self._rows, self._output)
         run = uuid.uuid4().hex
         if self._in_group:
             run = exchange('writer()', run)[0]
         elif self._world_size > 1:
-            run = json_digest([self._world_size, self._rows.checksum(), *map(os.environ.get, _LAUNCH)])
-        self._parts, self._stack = Parts(self._output, run[:12], self._world_size), ExitStack()
-        self._part = self._stack.enter_context(self._parts.create(self._rank))
+            launch = launch_name(self._rank, self._world_size)
+            run = json_digest([self._world_size, launch, _passes_written[self._identity]])
+        self._parts, self._stack = Parts.beside(self._output, run[:12], self._world_size), ExitStack()
+        self._places, self._patcher = array('q'), Patcher(self._rows)
+        self._part = self._stack.enter_context(self._parts.begin(self._rank))
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -86,7 +95,7 @@ class Writer:
                 return
             with self._stack:
                 self._require_predictions()
-                part.write(self._places + array('q', [len(self._places)]))
+                _end_part(part, self._places, self._rows, self._world_size)
             is_complete = True
         finally:
             if not is_complete:
@@ -94,10 +103,12 @@ class Writer:
                     # The others may be in a collective that waits for this rank, so it must not wait for them.
                     announce('the end of writer()', False)
                 self._parts.remove()
+        _passes_written[self._identity] += 1
+        self._patcher.report()
         if self._in_group:
             self._finish_in_group()
-        elif self._parts.claim():
-            self._merge()
+        else:
+            self._finish_alone()
 
     def write(self, batch: Batch) -> None:
         """Record a batch's sentences as they are now."""
@@ -117,7 +128,7 @@ class Writer:
             number = self._rows.bounds[member] + home.row
             if not self._is_own[number]:
                 raise ValueError('The batch holds a sentence that is not in this view. Write it through its own.')
-            patch = self._rows.members[member].corpus.patch(sentence)
+            patch = self._patcher.patch(self._rows.members[member].corpus, sentence)
             self._places.extend((number, self._part.tell(), _UNCHANGED if patch is None else len(patch)))
             self._part.write(patch or b'')
 
@@ -138,37 +149,96 @@ class Writer:
             if self._rank == 0:
                 self._merge()
         except Exception as error:
-            problem = repr(error)
+            problem = str(error)
             raise
         finally:
             problem = exchange('the merging of writer()', problem)[0]
         if problem:
             raise StateError(f'Rank 0 could not write {self._output.name}: {problem}')
 
-    def _merge(self) -> None:
-        # The offset and length of each row's output among all the parts, end to end.
-        spans, is_written = np.full((len(self._is_own), 2), _UNCHANGED), np.zeros(len(self._is_own), bool)
-        with ExitStack() as stack:
-            stack.callback(self._parts.remove)
-            joined = stack.enter_context(tempfile.TemporaryFile(dir=self._parts.scratch))
-            for rank in range(self._world_size):
-                start = joined.tell()
-                if not self._parts.append_to(joined, rank):
-                    if self._in_group:
-                        raise StateError(f'Not every rank can see {self._output.name}. Write to a shared folder.')
-                    return  # Another rank finished at the same moment, and has merged the parts.
-                joined.seek(-8, os.SEEK_END)
-                (count,) = array('q', joined.read())
-                joined.seek(-8 * (count + 1), os.SEEK_END)
-                places = np.frombuffer(joined.read(), np.int64, count).reshape(-1, 3)
-                is_written[places[:, 0]] = True
-                patched = places[places[:, 2] != _UNCHANGED]
-                spans[patched[:, 0]] = patched[:, 1:] + np.array([start, 0])
-            write_rows(self._rows, self._output, partial(_written_patch, joined, spans))
-        if missing := np.count_nonzero(~is_written[self._served.numbers]):
+    def _finish_alone(self) -> None:
+        """The last rank to finish merges."""
+        done, present = self._parts.finish(self._rank)
+        if len(done) == self._world_size and self._parts.claim():
+            try:
+                self._merge()
+            except FileNotFoundError:
+                if self._parts.exists() or self._output.url is None:
+                    raise  # Otherwise another rank finished at the same moment, and has merged the parts.
+        elif len(done) < len(present) == self._world_size:
             logger.warning(
-                '%s: %d sentence(s) were in no batch, and are written unchanged.', self._output.name, missing
+                '%s is not written yet, since the parts of rank(s) %s are from an earlier launch. If those ranks '
+                'are not to run again, finish with dataset.save(path, parts=%r).',
+                self._output.name,
+                sorted(present - done),
+                self._parts.name,
             )
+
+    def _merge(self) -> None:
+        try:
+            merge(self._rows, self._served, self._output, self._parts)
+        except (BucketDataError, OSError, ValueError) as error:
+            kind = type(error) if type(error).__module__ in ('builtins', 'bucketdata.errors') else OSError
+            raise (ValueError if isinstance(error, UnicodeError) else kind)(
+                f'{self._output.name} was not written: {str(error).rstrip(".")}. The predictions are kept. '
+                f'Once that is put right, finish with dataset.save(path, parts={self._parts.name!r}).'
+            ) from error
+        except BaseException:
+            logger.error('The predictions are kept. Finish with dataset.save(path, parts=%r).', self._parts.name)
+            raise
+
+
+def _identity_of(rows: Rows) -> str:
+    return f'{rows.bounds[-1]} sentences, {rows.checksum()}'
+
+
+def _end_part(part: IO[bytes], places: array[int], rows: Rows, world_size: int) -> None:
+    facts = {'format': PARTS_FORMAT, 'world_size': world_size, 'rows': _identity_of(rows), 'places': len(places)}
+    text = json.dumps({**facts, 'slots': sorted(_assigned_slots(rows))}).encode()
+    part.write(np.asarray(places, '<i8').tobytes() + text + len(text).to_bytes(8, 'little'))
+
+
+def _read_end(joined: IO[bytes], name: str) -> tuple[dict[str, Any], Array]:
+    """The facts and the places of the part that was appended last."""
+    try:
+        joined.seek(-8, os.SEEK_END)
+        size = int.from_bytes(joined.read(), 'little')
+        joined.seek(-8 - size, os.SEEK_END)
+        facts = json.loads(joined.read(size))
+        if facts['format'] != PARTS_FORMAT:
+            raise StateError(f'{name} has format {facts["format"]}, and this release reads 1. Upgrade bucketdata.')
+        joined.seek(-8 - size - 8 * facts['places'], os.SEEK_END)
+    except (OSError, OverflowError, KeyError, json.JSONDecodeError, UnicodeError) as error:
+        raise StateError(f'{name} is not a whole part of a writer. Run the predictions again.') from error
+    return facts, np.frombuffer(joined.read(), '<i8', facts['places']).reshape(-1, 3)
+
+
+def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
+    """Write the file, with one part open at a time. The parts are removed only once it exists."""
+    if not parts.exists():
+        raise FileNotFoundError(f'{parts.name} holds no parts. Name the folder that the failed writer reported.')
+    # The offset and length of each row's output among all the parts, end to end.
+    spans, is_written = np.full((rows.bounds[-1], 2), _UNCHANGED), np.zeros(rows.bounds[-1], bool)
+    identity, slots, rank, world_size = _identity_of(rows), set(), 0, 1
+    with tempfile.TemporaryFile(dir=parts.scratch) as joined:
+        while rank < world_size:
+            start = joined.tell()
+            parts.append_to(joined, rank)
+            facts, places = _read_end(joined, f'{parts.name}/{rank}')
+            if facts['rows'] != identity:
+                raise StateError(
+                    f'Rank {rank} wrote other data ({facts["rows"]}) than this ({identity}). '
+                    'Give every rank the same dataset or view.'
+                )
+            is_written[places[:, 0]] = True
+            patched = places[places[:, 2] != _UNCHANGED]
+            spans[patched[:, 0]] = patched[:, 1:] + np.array([start, 0])
+            slots.update(facts['slots'])
+            rank, world_size = rank + 1, facts['world_size']
+        write_rows(rows, output, partial(_written_patch, joined, spans), slots)
+    parts.remove()
+    if missing := np.count_nonzero(~is_written[served.numbers]):
+        logger.warning('%s: %d sentence(s) were in no batch, and are written unchanged.', output.name, missing)
 
 
 def _written_patch(joined: IO[bytes], spans: Array, number: int) -> bytes | None:

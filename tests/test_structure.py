@@ -7,8 +7,8 @@ import pytest
 from tests.helpers import ROOT
 
 MODULES = sorted((ROOT / 'bucketdata').rglob('*.py'))
-# Members of torch's loader and process group, of pathos's pool, of named tuples and of os.
-FOREIGN = {'_get_default_store', '_iterator', '_shutdown_workers', '_persistent_workers'}
+# Members of torch's tensors, loader and process group, of pathos's pool, of named tuples and of os.
+FOREIGN = {'_get_default_store', '_iterator', '_shutdown_workers', '_persistent_workers', '_shutdown', '_version'}
 FOREIGN |= {'_pool', '_inqueue', '_outqueue', '_rlock', '_wlock', '_ProcessPool', '_make', '_replace', '_exit'}
 
 

@@ -1,10 +1,12 @@
 import os
 import random
+import re
+import resource
 
 import pytest
 
-from bucketdata import FormatError, StateError
-from tests.helpers import conll, reference, saved_bytes, write
+from bucketdata import Columns, Dataset, FormatError, RawField, StateError
+from tests.helpers import Child, conll, reference, saved_bytes, write
 
 
 def predict(batch):
@@ -85,3 +87,82 @@ def test_cached_predictions_are_never_replaced_by_the_source(sample, tmp_path):
     with pytest.raises(StateError, match='very batch'), dataset.writer(out) as writer:
         writer.write(next(iter(dataset.loader)))
     assert (out.read_text(), out.stat().st_mode & 0o777) == (predicted(sample, 999), 0o600)
+
+
+def write_pass(path, out, rank, tag, world_size=2, dies=False, **options):
+    data = Dataset(Columns({0: RawField('words'), 1: RawField('tags')}), path, **options)
+    with data.build(1, rank=rank, world_size=world_size, even=False).writer(out) as writer:
+        for batch in data.loader:
+            batch.tags = [[tag]] * len(batch)
+            writer.write(batch)
+        if dies:
+            os._exit(0)
+
+
+def tags_in(path):
+    return set(path.read_text().split()[1::2]) if path.exists() else None
+
+
+def test_a_fast_ranks_next_pass_stays_apart(tmp_path, mode):
+    path, out, seen = write(tmp_path / 'x', 'a\tO\n\nb\tO\n'), tmp_path / 'out', []
+    for rank, tag in ((0, 'first'), (0, 'second'), (1, 'first'), (1, 'second')):
+        write_pass(path, out, rank, tag, **mode)
+        seen.append(tags_in(out))
+    assert seen == [None, None, {'first'}, {'second'}]
+
+
+@pytest.mark.parametrize('order', [(0, 1), (1, 0)])
+def test_a_killed_launch_never_enters_the_next_ones_file(tmp_path, order):
+    path, out = write(tmp_path / 'x', 'a\tO\n\nb\tO\n'), tmp_path / 'out'
+    Child(write_pass, path, out, 0, 'old', 2, True).process.join()
+    Child(write_pass, path, out, 1, 'old').result()
+    seen = [Child(write_pass, path, out, rank, 'new').result() or tags_in(out) for rank in order]
+    assert seen == [None, {'new'}] and sorted(os.listdir(tmp_path)) == ['out', 'x']
+
+
+def test_a_rank_that_is_run_again_alone_is_told_how_to_finish(tmp_path, caplog):
+    path, out = write(tmp_path / 'x', 'a\tO\n\nb\tO\n'), tmp_path / 'out'
+    Child(write_pass, path, out, 0, 'P', 2, True).process.join()
+    Child(write_pass, path, out, 1, 'P').result()
+    write_pass(path, out, 0, 'P')
+    assert 'rank(s) [1] are from an earlier launch' in caplog.text and not out.exists()
+    Dataset(Columns({0: None}), path).save(out, parts=re.search("parts='(.*)'", caplog.text)[1])
+    assert tags_in(out) == {'P'}
+
+
+@pytest.mark.parametrize('world_size', [1, 3])
+def test_a_failed_merge_keeps_its_parts_and_says_how_to_finish(tmp_path, mode, world_size):
+    path, out = write(tmp_path / 'x', 'a\tO\n\nb\tO\n\nc\tO\n'), tmp_path / 'out'
+    with pytest.raises(FormatError, match='latin-1|iso8859') as caught:
+        for rank in range(world_size):
+            write_pass(path, out, rank, 'Ω', world_size, encoding='latin-1', **mode)
+    parts, transform = re.search("parts='(.*)'", str(caught.value))[1], Columns({0: RawField('words')})
+    with pytest.raises(StateError, match='other data'):
+        Dataset(transform, path).select([1, 0, 2]).save(out, parts=parts)
+    Dataset(transform, path, **mode).save(out, parts=parts)
+    assert tags_in(out) == {'Ω'} and not os.path.exists(parts)
+    with pytest.raises(FileNotFoundError, match='holds no parts'):
+        Dataset(transform, path).save(out, parts=parts)
+
+
+def test_ranks_with_other_views_are_refused(sample, tmp_path):
+    with pytest.raises(StateError, match='same dataset or view'):
+        for rank in range(2):
+            view = reference(sample).split([0.5, 0.5], seed=rank)[0].build(999, rank=rank, world_size=2)
+            with view.writer(tmp_path / 'out'):
+                pass
+
+
+def test_a_wrong_suffix_is_refused_before_any_prediction(sample, tmp_path):
+    with pytest.raises(ValueError, match='own format'):
+        reference(sample).writer(tmp_path / 'out.parquet').__enter__()
+
+
+def test_more_ranks_than_open_files_merge(tmp_path):
+    def run():
+        limit = len(os.listdir('/proc/self/fd')) + 20
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        for rank in range(limit):
+            write_pass(write(tmp_path / 'x', 'a\tO\n\n' * limit), tmp_path / 'out', rank, 'P', limit)
+
+    assert Child(run).result() is None and tags_in(tmp_path / 'out') == {'P'}

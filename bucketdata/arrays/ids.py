@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from bucketdata.arrays.ragged import Array, narrowest, offsets_of, spread
+from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
 
 # The arrays that have an entry for each sentence.
 PER_SENTENCE = ('shapes', 'sizes', 'counts', 'fills')
@@ -182,7 +182,7 @@ class Charts(IdColumn):
         rows, values, pad = gather.rows, self.arrays['values'], self.meta['pad']
         shapes, fills, counts = self.arrays['shapes'][rows], self.arrays['fills'][rows], self.arrays['counts'][rows]
         height, width = (side + gather.extra for side in shapes.max(axis=0, initial=0).tolist())
-        dtype = np.result_type(values, fills, narrowest(pad, pad))
+        dtype = np.result_type(values, fills, narrow(np.array([pad])))
         # A chart has two kinds of row: one of fills that ends in padding, and one of padding alone.
         lines = np.full((len(rows) + 1, width), pad, dtype)
         np.copyto(lines[1:], fills[:, None], where=np.arange(width) < shapes[:, 1:])

@@ -42,6 +42,13 @@ def spread(starts: Array | int, lengths: Array) -> Array:
     return positions
 
 
+def ranked(sizes: Array) -> tuple[Array, Array]:
+    """Ascending values, and each size's position among them. A table by those positions is never huge."""
+    if sizes.max(initial=0) < 1 << 20:
+        return np.arange(int(sizes.max(initial=0)) + 1), sizes
+    return np.unique(sizes, return_inverse=True)
+
+
 def sum_rows(values: Array, offsets: Array) -> Array:
     """The sum of each row of a ragged array. Unlike `np.add.reduceat`, an empty row gives 0."""
     return np.diff(offsets_of(values)[offsets])

@@ -81,11 +81,11 @@ class Claim:
 
     def is_over(self) -> bool:
         """Whether the owner has given up, or is known to be dead because it ran on this host."""
-        if (self.path / 'end.json').exists():
+        if os.path.exists(self.path / 'end.json'):
             return True
         owner = self.owner()
         if not owner:
-            return self.path.exists() and not (self.path / 'owner.json').exists()
+            return self.path.exists() and not os.path.exists(self.path / 'owner.json')
         here = owner.get('space') == _pid_space()
         return here and _start_time(owner['pid']) not in (owner['started'], _UNKNOWN)
 

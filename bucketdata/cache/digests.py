@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,18 +10,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bucketdata.errors import CacheError
 from bucketdata.files.outputs import atomic_file
 from bucketdata.files.reading import file_signature
 
 MEMO_PREFIX = 'source-'
+SMALL_FILE = 1 << 18
+_FEW_FILES = 8
 _READ_SIZE = 1 << 20
 _DIGEST_BLOCK = 1 << 24
 
 
 def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
     with atomic_file(path, scratch) as file:
-        file.write(json.dumps(value, indent=1).encode())
+        text = json.dumps(value)
+        # Indenting is many times slower, and nobody reads a long file.
+        file.write((json.dumps(value, indent=1) if len(text) < 1 << 16 else text).encode())
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -58,28 +62,22 @@ def file_digest(path: Path, threads: int = 1) -> str:
 
 def source_digests(paths: Sequence[Path], folders: Sequence[Path], threads: int) -> list[str]:
     """Each file's digest, from a memo in any of `folders`, or else computed and noted in the first that allows."""
-    signatures = [file_signature(path) for path in paths]
-    names = [
-        f'{MEMO_PREFIX}{json_digest([str(p.resolve()), s])[:32]}.json' for p, s in zip(paths, signatures, strict=True)
-    ]
-    digests = [_recall(name, folders) for name in names]
-    if all(digests):
-        return digests
-    # A write within the same tick of the file system's clock leaves the signature as it is. Let the tick pass.
-    whole_seconds = any(ctime % 10**9 == 0 for *_, ctime in signatures)
-    time.sleep(2.0 if whole_seconds else 0.012)
-    for number, path in enumerate(paths):
-        if not digests[number]:
-            digests[number] = file_digest(path, threads)
-            require_unchanged([path], [signatures[number]])
-            _remember(names[number], folders, path, digests[number])
-    return digests
-
-
-def require_unchanged(paths: Sequence[Path], signatures: Sequence[list[int]]) -> None:
-    for path, before in zip(paths, signatures, strict=True):
-        if file_signature(path) != before:
-            raise CacheError(f'{path} changed while it was being read. Try again once it is complete.')
+    signatures = {path: file_signature(path) for path in paths}
+    # Among many files, a small one is read as quickly as its memo would be.
+    names = {
+        path: f'{MEMO_PREFIX}{json_digest([str(path.resolve()), signature])[:32]}.json'
+        for path, signature in signatures.items()
+        if len(paths) <= _FEW_FILES or signature[1] > SMALL_FILE
+    }
+    digests = {path: _recall(name, folders) for path, name in names.items()}
+    if unknown := [path for path in names if not digests[path]]:
+        # A write within the same tick of the file system's clock leaves the signature as it is. Let the tick pass.
+        time.sleep(2.0 if any(signatures[path][3] % 10**9 == 0 for path in unknown) else 0.012)
+    for path in unknown:
+        digests[path] = file_digest(path, threads)
+        if file_signature(path) == signatures[path]:
+            _remember(names[path], folders, path, digests[path])
+    return [digests.get(path) or file_digest(path) for path in paths]
 
 
 def _recall(name: str, folders: Sequence[Path]) -> str:
@@ -94,6 +92,8 @@ def _remember(name: str, folders: Sequence[Path], path: Path, digest: str) -> No
     memo = {'format': 1, 'path': str(path.resolve()), 'signature': file_signature(path), 'digest': digest}
     for folder in folders:
         with suppress(OSError):
+            if (folder / name).exists() and not os.access(folder / name, os.R_OK):
+                continue  # It is another user's, who would only replace it in turn.
             folder.mkdir(parents=True, exist_ok=True)
             write_json(folder / name, {**memo, 'check': json_digest([name, digest])})
             return

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +17,16 @@ import torch
 
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.digests import file_digest, json_digest, read_json, write_json
+from bucketdata.cache.packing import PACKED, metas_in, unpack
 from bucketdata.errors import CacheError
 from bucketdata.files.outputs import atomic_file
 
-CACHE_FORMAT = 1
+# Only a layer with a shard of several chunks needs format 2.
+CACHE_FORMAT = 2
 # A process may hold about 65,000 mappings.
-_MOST_MAPPED = 4096
+_MOST_MAPPED = 16_384
 MANIFEST = 'manifest.json'
-# The one file of a layer that holds a remote source.
+# The files of a layer that holds remote sources start so.
 COPY = 'source'
 LAYER_NAME = re.compile(r'(?P<stem>(?P<label>(?:copy|text|counts|ids)-\w*)-[0-9a-f]{32})-(?P<generation>\d+)', re.ASCII)
 
@@ -30,8 +35,14 @@ class NewerFormatError(CacheError):
     """Unlike damage, this must not be repaired by building over it."""
 
 
+def is_readable(folder: Path) -> bool:
+    """False for what a user with umask 077 made. A folder that is gone is no obstacle."""
+    return os.access(folder, os.R_OK | os.X_OK) or not os.path.lexists(folder)
+
+
 def write_manifest(folder: Path, content: dict[str, Any], scratch: Path) -> None:
-    manifest = {'library': 'bucketdata', 'format': CACHE_FORMAT, **content}
+    is_packed = any(PACKED in shard['meta'] for shard in content['shards'])
+    manifest = {'library': 'bucketdata', 'format': CACHE_FORMAT if is_packed else 1, **content}
     write_json(folder / MANIFEST, {**manifest, 'checksum': json_digest(manifest)}, scratch)
 
 
@@ -51,7 +62,7 @@ class Layer:
         version = manifest.get('format')
         if isinstance(version, int) and version > CACHE_FORMAT:
             raise NewerFormatError(
-                f'{self.path} has cache format {version}, and this release reads format {CACHE_FORMAT}. '
+                f'{self.path} has cache format {version}, and this release reads up to {CACHE_FORMAT}. '
                 'Upgrade bucketdata, or choose another folder with bin=.'
             )
         if manifest.pop('checksum', None) != json_digest(manifest):
@@ -92,26 +103,33 @@ class Layer:
         return self.path / Path(shard['file']).name
 
 
-class MappedShards(Sequence[Any]):
-    """What `open` makes of each of a layer's shards, given its number. A shard is mapped when it is first used."""
+class MappedChunks(Sequence[Any]):
+    """What `open` makes of each chunk of a text layer, given its number. A shard is mapped when it is first used."""
 
     def __init__(self, layer: Layer, open: Callable[[int, Shard], Any]) -> None:
         self._layer, self._open = layer, open
+        # Shard `s` holds the chunks from `_bounds[s]`.
+        self._bounds = [0, *accumulate(len(metas_in(shard['meta'])) for shard in layer.shards)]
+        self._mapped: dict[int, dict[str, Array]] = {}
         self._opened: dict[int, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedShards, (self._layer, self._open)
+        return MappedChunks, (self._layer, self._open)
 
     def __len__(self) -> int:
-        return len(self._layer.shards)
+        return self._bounds[-1]
 
     def __getitem__(self, number: Any) -> Any:
         opened = self._opened.get(number)
         if opened is None:
-            if len(self._opened) >= _MOST_MAPPED:
-                self._opened.clear()
-            shard = self._layer.read(number), self._layer.shards[number]['meta']
-            opened = self._opened[number] = self._open(number, shard)
+            shard = bisect_right(self._bounds, number) - 1
+            arrays = self._mapped.get(shard)
+            if arrays is None:
+                if len(self._mapped) >= _MOST_MAPPED:
+                    self._mapped, self._opened = {}, {}
+                arrays = self._mapped[shard] = self._layer.read(shard)
+            chunk = unpack(arrays, self._layer.shards[shard]['meta'], number - self._bounds[shard])
+            opened = self._opened[number] = self._open(number, chunk)
         return opened
 
 
@@ -127,7 +145,7 @@ def write_shard(path: Path, arrays: Mapping[str, Array], scratch: Path) -> None:
             torch.save(tensors, file)
         except RuntimeError as error:
             # torch hides a failed write behind its complaint about the unfinished archive.
-            raise OSError(str(error.__context__ or error)) from error
+            raise error.__context__ or error from None
 
 
 def read_shard(path: Path, size: int) -> dict[str, Array]:

@@ -14,8 +14,7 @@ import numpy as np
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.claim import Claim
 from bucketdata.cache.digests import file_digest, read_json, write_json
-from bucketdata.cache.layer import COPY, read_shard, write_manifest, write_shard
-from bucketdata.files.outputs import atomic_file
+from bucketdata.cache.layer import read_shard, write_manifest, write_shard
 from bucketdata.parallel import Workers
 
 _SPILL_BYTES = 1 << 25
@@ -119,12 +118,12 @@ class DiskStage(Stage):
         write_shard(self.path / 'layer' / f'{name}.pt', arrays, self.path)
         self._shards.append(_receipt(self.path / 'layer' / f'{name}.pt', {}))
 
-    def add_file(self, path: Path) -> dict[str, Any]:
-        """Make a file the layer's content, as it is. Returns the layer's meta."""
-        with open(path, 'rb') as file, atomic_file(self.path / 'layer' / COPY, self.path) as copy:
-            shutil.copyfileobj(file, copy)
-        self._shards.append(_receipt(self.path / 'layer' / COPY, {}))
-        return {}
+    def add_copy(self, name: str, write_to: Callable[[Path], object]) -> None:
+        """Give the layer a file as it is, which `write_to` makes."""
+        write_to(path := self.path / 'layer' / name)
+        with open(path, 'rb') as file:
+            os.fsync(file.fileno())
+        self._shards.append(_receipt(path, {}))
 
     def add_all(
         self,

@@ -1,5 +1,6 @@
 """`Store.get(key, build)`: find the layer that a key names, wait for whoever builds it, or build it."""
 
+import errno
 import json
 import logging
 import os
@@ -13,16 +14,15 @@ from typing import Any, NamedTuple
 from bucketdata.arrays.ids import NamedArrays
 from bucketdata.cache.claim import Claim
 from bucketdata.cache.digests import json_digest, source_digests
-from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError
+from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError, is_readable
 from bucketdata.cache.stage import DiskStage, Stage
 from bucketdata.errors import BucketDataError, CacheError
+from bucketdata.files.paths import DISK_FULL
 
 logger = logging.getLogger(__name__)
 
 BESIDE_SOURCE = '.bucketdata'
 _NEIGHBOURS_COMPARED = 64
-# What a build raises for its source, and not for the cache folder.
-_NOT_THE_DISK = (BucketDataError, ConnectionError)
 
 
 class Key(NamedTuple):
@@ -66,8 +66,8 @@ def user_cache_folder() -> Path:
 class DiskStore(Store):
     """Layers are looked for in all `folders`, and built in the first that can be written to.
 
-    A layer is never changed or removed. With `rebuild`, each gets a new generation, and the highest one is current.
-    `layers` are those that were opened, and `sources` names the corpus in manifests.
+    A layer is never changed or removed. With `rebuild`, each gets a new generation, and the highest one
+    that this user can read is current. `layers` are those that were opened, and `sources` names the corpus.
     """
 
     def __init__(self, folders: Sequence[Path], sources: Sequence[str], rebuild: bool = False) -> None:
@@ -79,21 +79,26 @@ class DiskStore(Store):
     def get(self, key: Key, build: Callable[[DiskStage], dict[str, Any]]) -> Layer:
         label, stem = _names(key)
         # Before the search, or a layer that is published in between would be built once more.
-        newest = {folder: _newest_generation(folder, stem) for folder in self.folders}
+        generations = {folder: _next_generation(folder, stem) for folder in self.folders}
         layer, reason = self._search(key)
         if layer is not None:
             return layer
         folder = self._writable_folder(label, reason)
-        target = folder / f'{stem}-{newest[folder] + 1}'
+        target = folder / f'{stem}-{generations[folder]}'
         description = json.loads(json.dumps(key.description))
         reason = reason or self._why(label, description)
         logger.info('Building the %s layer of %r in %s: %s.', key.kind, key.name, target, reason)
         content = {'description': description, 'sources': self._sources}
-        _build_or_wait(target, build, content)
+        while not _build_or_wait(target, build, content):
+            target = folder / f'{stem}-{_next_generation(folder, stem)}'
         return self._open(target, key)
 
     def find(self, key: Key) -> Layer | None:
         return self._search(key)[0]
+
+    def has(self, key: Key) -> bool:
+        """Whether a layer has been published for `key`. It is not opened."""
+        return any(_readable_generation(folder, _names(key)[1]) for folder in self.folders)
 
     def digests(self, paths: Sequence[Path], threads: int) -> list[str]:
         return source_digests(paths, list(dict.fromkeys([*self.folders, user_cache_folder()])), threads)
@@ -104,7 +109,7 @@ class DiskStore(Store):
         if self._rebuild and not any(layer.path.name.startswith(stem) for layer in self.layers):
             return None, 'binarize=True'
         for folder in self.folders:
-            if generation := _newest_generation(folder, stem):
+            if generation := _readable_generation(folder, stem):
                 try:
                     return self._open(folder / f'{stem}-{generation}', key), ''
                 except NewerFormatError:
@@ -169,26 +174,53 @@ def _layers_in(folder: Path) -> list[re.Match[str]]:
         return []
 
 
-def _newest_generation(folder: Path, stem: str) -> int:
-    return max((int(match['generation']) for match in _layers_in(folder) if match['stem'] == stem), default=0)
+def _entries_of(folder: Path, stem: str) -> list[tuple[int, bool, bool]]:
+    """For each layer of that stem and each claim on one: its generation, if it is a claim, and if it is readable."""
+    try:
+        matches = [LAYER_NAME.match(name) for name in os.listdir(folder) if name.startswith(stem)]
+    except OSError:
+        return []
+    return [(int(m['generation']), m[0] != m.string, is_readable(folder / m.string)) for m in matches if m]
 
 
-def _build_or_wait(target: Path, build: Callable[[DiskStage], dict[str, Any]], content: dict[str, Any]) -> None:
+def _readable_generation(folder: Path, stem: str) -> int:
+    entries = _entries_of(folder, stem)
+    return max((generation for generation, is_claim, readable in entries if readable and not is_claim), default=0)
+
+
+def _next_generation(folder: Path, stem: str) -> int:
+    """There is no use in waiting for a builder whose layer this user could not read."""
+    entries = _entries_of(folder, stem)
+    return 1 + max((generation for generation, is_claim, readable in entries if not (is_claim and readable)), default=0)
+
+
+def _build_or_wait(target: Path, build: Callable[[DiskStage], dict[str, Any]], content: dict[str, Any]) -> bool:
+    """False if the generation went to a user whose files this one cannot read."""
     try:
         while not target.is_dir():
             earlier = Claim.attempts(target)
+            if not all(is_readable(attempt.path) for attempt in earlier):
+                return False
             if earlier and not earlier[-1].wait_for_owner(target):
                 continue
             claim = Claim.take(target, earlier[-1].attempt + 1 if earlier else 1)
             if claim is not None and not target.is_dir():
                 _build(claim, earlier, target, build, content)
-    except _NOT_THE_DISK:
-        raise
     except OSError as error:
-        raise CacheError(
-            f'The cache in {target.parent} could not be built: {error}. '
-            'If the disk or quota is full, free some space or choose another folder with bin=.'
-        ) from error
+        if error.errno in DISK_FULL:
+            remedy = 'The disk or quota is full. Free some space, or choose another folder with bin=.'
+        elif not isinstance(error, BucketDataError) and _is_about(target.parent, error):
+            remedy = 'Check that folder, or choose another with bin=.'
+        else:
+            raise  # From the source, or from the user's own code.
+        raise CacheError(f'The cache in {target.parent} could not be built: {error}. {remedy}') from error
+    return is_readable(target)
+
+
+def _is_about(folder: Path, error: OSError) -> bool:
+    if error.filename is None:
+        return error.errno in (errno.EIO, errno.ESTALE, errno.EROFS)
+    return str(error.filename).startswith(str(folder))
 
 
 def _build(

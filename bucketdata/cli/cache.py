@@ -23,6 +23,8 @@ from bucketdata.files.reading import file_signature
 _LAYER_KINDS = ('copy', 'text', 'counts', 'ids')
 _MEMO_NAME = re.compile(rf'{MEMO_PREFIX}[0-9a-f]{{32}}\.json')
 _DAY = 86_400
+# Nothing tells whether a job on some machine still reads such a layer.
+_OUTDATED = _REBUILT, _SOURCE_CHANGED = 'it was rebuilt', 'its source changed'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         'folder', nargs='?', metavar='DIR', help=f"default: {BESIDE_SOURCE} here, or else the user's cache"
     )
+    parser.add_argument('--outdated', action='store_true', help='prune also what was rebuilt, or whose source changed')
     parser.add_argument('--older-than', type=float, metavar='DAYS', help='prune also what was built before that')
     parser.add_argument('--all', action='store_true', help='prune every layer')
-    parser.add_argument('--yes', action='store_true', help='let prune delete; no job may be reading those entries')
+    parser.add_argument(
+        '--yes',
+        action='store_true',
+        help='let prune delete. With any of the three options above, no job may be running',
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,10 +48,16 @@ def run(args: argparse.Namespace) -> int:
     folder = folder / BESIDE_SOURCE if (folder / BESIDE_SOURCE).is_dir() else folder
     entries = _take_inventory(folder, check_sources=args.action == 'prune')
     if args.action == 'prune':
-        entries = _prunable(entries, 0 if args.all else args.older_than)
+        days = 0 if args.all else args.older_than
+        n_spared = 0 if args.outdated or days is not None else sum(entry.waste in _OUTDATED for entry in entries)
+        entries = [entry for entry in _prunable(entries, days) if not (n_spared and entry.waste in _OUTDATED)]
         for entry in entries if args.yes else ():
             entry.remove()
         summary = 'deleted' if args.yes else 'would be deleted. Pass --yes to go ahead'
+        if n_spared:
+            summary += (
+                f'. {n_spared} outdated layer(s) stay, since a job may be reading them. If none is, pass --outdated'
+            )
     else:
         entries = [entry for entry in entries if entry.kind != 'memo']
         summary = f'in {folder}'
@@ -102,13 +115,13 @@ class Entry:
 
 
 def _take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
-    """Only entries whose name and content are both ours. `check_sources` also finds layers of files that changed."""
+    """The readable entries whose name and content are ours. `check_sources` finds layers of files that changed."""
     entries: list[Entry] = []
     layers: dict[Path, tuple[Entry, re.Match[str], dict[str, Any]]] = {}
-    for path in sorted(path for path in folder.iterdir() if not path.is_symlink()):
+    for path in sorted(path for path in folder.iterdir() if not path.is_symlink() and os.access(path, os.R_OK)):
         match = LAYER_NAME.match(path.name)
         if match and path.is_dir() and match.end() == len(path.name):
-            if all(name in (MANIFEST, COPY) or name.endswith('.pt') for name in os.listdir(path)):
+            if all(re.fullmatch(rf'{MANIFEST}|{COPY}-\d+|.*\.pt', name) for name in os.listdir(path)):
                 entry, description = _layer_entry(path)
                 layers[path] = entry, match, description
                 entries.append(entry)
@@ -119,20 +132,20 @@ def _take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
             entries.append(entry)
         elif _MEMO_NAME.fullmatch(path.name) and (memo := read_json(path)) and 'signature' in memo:
             entry, source = _entry(path, 'memo', [memo['path']]), Path(memo['path'])
-            is_current = source.exists() and file_signature(source) == memo['signature']
+            is_current = os.access(source, os.R_OK) and file_signature(source) == memo['signature']
             entry.waste = None if is_current else 'its file changed'
             entries.append(entry)
     newest = {match['stem']: int(match['generation']) for _, match, _ in sorted(layers.values(), key=_generation)}
     outdated = set()
     for entry, match, description in layers.values():
         if int(match['generation']) < newest[match['stem']]:
-            entry.waste = 'it was rebuilt'
+            entry.waste = _REBUILT
         elif check_sources and entry.kind == 'text' and description and _source_changed(entry, description):
-            entry.waste = 'its source changed'
+            entry.waste = _SOURCE_CHANGED
             outdated.add(match['stem'].rpartition('-')[2])
     for entry, _, description in layers.values():
         if description.get('text') in outdated:
-            entry.waste = 'its source changed'
+            entry.waste = _SOURCE_CHANGED
     return entries
 
 

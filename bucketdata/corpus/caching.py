@@ -1,34 +1,43 @@
 """The cache as one corpus uses it: copies of its remote files, its text layer, and the keys of what follows."""
 
+import copy
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bucketdata.arrays.ragged import Shard
-from bucketdata.cache.digests import file_digest, require_unchanged
-from bucketdata.cache.layer import COPY, Layer, MappedShards
+from bucketdata.cache.digests import SMALL_FILE, file_digest
+from bucketdata.cache.layer import COPY, Layer, MappedChunks
+from bucketdata.cache.packing import metas_in, pack
+from bucketdata.cache.probe import ANSWERS, probed
 from bucketdata.cache.stage import DiskStage
 from bucketdata.cache.store import BESIDE_SOURCE, DiskStore, Key, key_digest, user_cache_folder
 from bucketdata.corpus.corpus import ChunkCorpus, Corpus
 from bucketdata.corpus.keys import REVISION, describe_load, describe_source, stored_options
-from bucketdata.corpus.objects import StoredObjects, store_objects
+from bucketdata.corpus.objects import StoredObjects, first_loaded, states_of, store_objects
+from bucketdata.errors import CacheError
 from bucketdata.files.paths import Remote
-from bucketdata.files.reading import File, file_signature
+from bucketdata.files.reading import File, unchanged
+from bucketdata.fingerprint import cache_key_of, fingerprint
 from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk import from_shard, to_shard
-from bucketdata.formats.chunk_transform import ChunkTransform, reader_for, report
+from bucketdata.formats.chunk_transform import ChunkTransform, named_columns, reader_for, report
 from bucketdata.formats.format import with_options
-from bucketdata.formats.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of
+from bucketdata.formats.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of, in_shards
 from bucketdata.formats.transform import Transform
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
 
 _FINDINGS = ('n_lines', 'n_found', 'n_faulty', 'faults', 'left_out')
+_Builder = Callable[[DiskStage], dict[str, Any]]
+# A block, and what its shard is to hold of the reader's options.
+_Task = tuple[Block, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -54,66 +63,104 @@ class Cache:
             folders = [user_cache_folder()]
         names = [str(file.path.absolute()) if isinstance(file, File) else file.name for file in files]
         self.store, self.codec = DiskStore(folders, names, options.rebuild), TaggedJSON(options.allow_pickle)
-        self._workers, self._keeps_predictions, self._text_key = workers, options.keeps_predictions, ''
-        self.files = [file if isinstance(file, File) else self._copy_of(file) for file in files]
+        self._workers, self._keeps_predictions, self._text_digest = workers, options.keeps_predictions, ''
+        copies = self._copies_of([file for file in files if isinstance(file, Remote)])
+        self.files = [file if isinstance(file, File) else copies[file] for file in files]
 
     def open_chunks(self, transform: ChunkTransform, source: Source) -> Corpus:
-        build = partial(_store_chunks, source, self._workers)
-        layer = self._text_layer(source.format.name, describe_source(source), build)
+        with self._reading() as require_unchanged:
+            description, printer = describe_source(source)
+            key, wanted = self._text_key(source.format.name, description), named_columns(transform, source.format)
+            if printer is not None:
+                key = probed(key, partial(_first_sentences, source, wanted), printer.dicts_reached, self.store)
+            # A layer of all the columns serves any transform.
+            if wanted is not None and not self.store.has(key):
+                key = key._replace(description={**key.description, 'wanted': wanted})
+            build = partial(_store_chunks, source, key.description.get('wanted'), self._workers)
+            layer = self._text_layer(key, build, require_unchanged)
         infos: list[ChunkInfo] = []
-        for shard in layer.shards:
-            infos.append(source.place(_info_of(shard['meta']['info'], source), infos[-1] if infos else None))
+        for meta in (meta for shard in layer.shards for meta in metas_in(shard['meta'])):
+            infos.append(source.place(_info_of(meta['info'], source), infos[-1] if infos else None))
         report(transform, source, infos)
-        readers = MappedShards(layer, partial(_reader_of, transform, infos))
+        readers = MappedChunks(layer, partial(_reader_of, transform, infos))
         return ChunkCorpus(transform, source, infos, readers, self._keeps_predictions)
 
     def open_objects(self, transform: Transform, data: Any, keywords: Mapping[str, Any]) -> Corpus:
-        description, reachable = describe_load(transform, [file.name for file in self.files], keywords, self.store)
-        build = partial(store_objects, transform, data, keywords, self.codec, self._workers)
-        layer = self._text_layer(type(transform).__name__, description, build)
+        description, printer = describe_load(transform, [file.name for file in self.files], keywords, self.store)
+        reachable = [code for code in printer.code_reached if isinstance(code, type)]
+        with self._reading() as require_unchanged:
+            key = unprobed = self._text_key(type(transform).__name__, description)
+            if cache_key_of(transform) is None:
+                answer = partial(first_loaded, transform, data, keywords)
+                key = probed(key, answer, printer.dicts_reached, self.store)
+                # The first release's keys hold no answers, so its layers are judged by their first sentences.
+                if not self.store.has(key) and (layer := self.store.find(unprobed)):
+                    stored = StoredObjects(copy.copy(transform), '', layer, self.codec, reachable, False)
+                    digest = fingerprint(states_of(map(stored.read, range(len(stored)))), lenient=True)
+                    key = unprobed if digest == key.description[ANSWERS] else key
+            build = partial(store_objects, transform, data, keywords, self.codec, self._workers)
+            layer = self._text_layer(key, build, require_unchanged)
         return StoredObjects(transform, self.files[0].name, layer, self.codec, reachable, self._keeps_predictions)
 
     def derived_key(self, kind: str, name: str, description: dict[str, Any]) -> Key:
         """The key of a layer that is made from the text layer."""
-        return Key(kind, name, {'text': self._text_key, **description})
+        return Key(kind, name, {'text': self._text_digest, **description})
 
-    def _text_layer(self, name: str, description: dict[str, Any], build: Callable[[DiskStage], Any]) -> Layer:
-        paths = [file.path for file in self.files]
-        signatures = list(map(file_signature, paths))
-        content = self.store.digests(paths, self._workers.size)
-        key = Key('text', name, {'revision': REVISION, 'content': content, **description})
-        self._text_key = key_digest(key)
-        return self.store.get(key, partial(_from_unchanged, paths, signatures, build))
+    def _reading(self) -> AbstractContextManager[Callable[[], None]]:
+        return unchanged((file.path for file in self.files), CacheError)
 
-    def _copy_of(self, remote: Remote) -> File:
-        label = os.path.basename(remote.name)
-        if remote.version is not None:
-            layer = self.store.get(Key('copy', label, {'version': remote.version}), partial(_download, remote))
-        else:
-            # Nothing but its content can tell whether this file is the one that was cached.
-            with tempfile.TemporaryDirectory(prefix='bucketdata-') as folder:
-                path = remote.copy_to(Path(folder, COPY)).path
-                key = Key('copy', label, {'digest': file_digest(path)})
-                layer = self.store.get(key, partial(DiskStage.add_file, path=path))
-        return File(remote.name, layer.path / COPY, remote.opened_as)
+    def _text_key(self, name: str, description: dict[str, Any]) -> Key:
+        content = self.store.digests([file.path for file in self.files], self._workers.size)
+        return Key('text', name, {'revision': REVISION, 'content': content, **description})
+
+    def _text_layer(self, key: Key, build: _Builder, require_unchanged: Callable[[], None]) -> Layer:
+        self._text_digest = key_digest(key)
+        return self.store.get(key, partial(_checked_before_publishing, build, require_unchanged))
+
+    def _copies_of(self, remotes: list[Remote]) -> dict[Remote, File]:
+        """A layer for each file, except that the small ones share one."""
+        small = dict.fromkeys(each for each in remotes if each.version and (each.size or 0) <= SMALL_FILE)
+        copies = {}
+        for group in filter(None, [list(small), *([each] for each in remotes if each not in small)]):
+            layer = self._copy_layer(group)
+            for remote, shard in zip(group, layer.shards, strict=True):
+                copies[remote] = File(remote.name, layer.path_of(shard), remote.opened_as)
+        return copies
+
+    def _copy_layer(self, remotes: list[Remote]) -> Layer:
+        label = os.path.basename(remotes[0].name)
+        if remotes[0].version is not None:
+            key = Key('copy', label, {'versions': [remote.version for remote in remotes]})
+            return self.store.get(key, partial(_store_copies, [remote.write_to for remote in remotes]))
+        # Nothing but its content can tell whether this file is the one that was cached.
+        with tempfile.TemporaryDirectory(prefix='bucketdata-') as folder:
+            path = remotes[0].copy_to(Path(folder, COPY)).path
+            key = Key('copy', label, {'digest': file_digest(path)})
+            return self.store.get(key, partial(_store_copies, [partial(shutil.copyfile, path)]))
 
 
-def _download(remote: Remote, stage: DiskStage) -> dict[str, Any]:
-    return stage.add_file(remote.copy_to(stage.path / 'parts' / COPY).path)
+def _store_copies(writers: Sequence[Callable[[Path], object]], stage: DiskStage) -> dict[str, Any]:
+    for number, write_to in enumerate(writers):
+        stage.add_copy(f'{COPY}-{number}', write_to)
+    return {}
 
 
-def _from_unchanged(
-    paths: list[Path], signatures: list[list[int]], build: Callable[[DiskStage], dict[str, Any]], stage: DiskStage
-) -> dict[str, Any]:
+def _checked_before_publishing(build: _Builder, check: Callable[[], None], stage: DiskStage) -> dict[str, Any]:
     meta = build(stage)
-    require_unchanged(paths, signatures)
+    check()
     return meta
 
 
-def _store_chunks(source: Source, workers: Workers, stage: DiskStage) -> dict[str, Any]:
+def _first_sentences(source: Source, wanted: Collection[str] | None) -> Any:
+    block = source.sample()
+    return block.origin.format, vars(block.parse(wanted)[0])
+
+
+def _store_chunks(source: Source, wanted: Collection[str] | None, workers: Workers, stage: DiskStage) -> dict[str, Any]:
     label, info = f'Caching {Path(source.names[0]).name}', None
-    with closing(stage.add_all(workers, _parse, _tasks(source), label, source.estimated_blocks())) as metas:
-        for meta in metas:
+    shards = stage.add_all(workers, partial(_parse_all, wanted), _tasks(source), label, source.estimated_shards())
+    with closing(shards):
+        for meta in (meta for shard in shards for meta in metas_in(shard)):
             info = source.place(_info_of(meta['info'], source), info)
     return {}
 
@@ -122,17 +169,22 @@ def _reader_of(transform: ChunkTransform, infos: list[ChunkInfo], number: int, s
     return reader_for(transform, infos[number], from_shard(*shard))
 
 
-def _tasks(source: Source) -> Iterator[tuple[str, tuple[Block, dict[str, Any]]]]:
+def _tasks(source: Source) -> Iterator[tuple[str, list[_Task]]]:
     """A shard is named by the bytes that it covers, so a successor can adopt it only for the same bytes."""
     start = 0
-    for block in source.blocks():
-        yield f'{block.origin.file}-{start}-{start + len(block)}', (block, stored_options(source, block.origin.format))
-        start += len(block)
+    for blocks in in_shards(source.blocks()):
+        stop = start + sum(map(len, blocks))
+        tasks = [(block, stored_options(source, block.origin.format)) for block in blocks]
+        yield f'{blocks[0].origin.file}-{start}-{stop}{f"-of-{len(blocks)}" if blocks[1:] else ""}', tasks
+        start = stop
 
 
-def _parse(task: tuple[Block, dict[str, Any]]) -> Shard:
-    block, options = task
-    chunk, info = block.parse()
+def _parse_all(wanted: Collection[str] | None, tasks: list[_Task]) -> Shard:
+    return pack([_parse(block, options, wanted) for block, options in tasks])
+
+
+def _parse(block: Block, options: dict[str, Any], wanted: Collection[str] | None) -> Shard:
+    chunk, info = block.parse(wanted)
     info.faults = info.faults[:FAULTS_SHOWN]
     facts = {
         'reader': options,

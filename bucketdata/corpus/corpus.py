@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from bucketdata.fields.field import RawField
 from bucketdata.files.reading import file_signature
 from bucketdata.formats.cells import Cells, ChunkReader
 from bucketdata.formats.chunk_transform import ChunkTransform, column_names
-from bucketdata.formats.format import TableFormat
+from bucketdata.formats.format import TableFormat, as_lists
 from bucketdata.formats.sentence import Edits, RowFields, Sentence, raw_length, set_slot
 from bucketdata.formats.source import ChunkInfo, Source, adler_of
 from bucketdata.formats.transform import Transform, slots_of
@@ -79,6 +79,17 @@ class Corpus:
 
     def is_edited(self, name: str) -> bool:
         return self.edits.version(slots_of(self.transform)[name]) > 0
+
+    def require_one_value(self, row: int, by_field: Mapping[str, Any]) -> None:
+        """Refuse different values for the fields of one column, of which only the last would count."""
+        slots, first_in = slots_of(self.transform) if len(by_field) > 1 else {}, dict[int, str]()
+        for name in filter(slots.__contains__, by_field):
+            other = first_in.setdefault(slots[name], name)
+            if other != name and as_lists(by_field[name]) != as_lists(by_field[other]):
+                raise FormatError(
+                    f'{self.locate(row)}: {other!r} and {name!r} share a column, and were assigned different values. '
+                    "Join them into the column's one value, and assign that to both."
+                )
 
     def values(self, name: str, rows: Array) -> list[Any]:
         """A field's raw values, with the edits."""

@@ -6,15 +6,17 @@ import inspect
 import os
 import textwrap
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 from bucketdata.cache.store import DiskStore
 from bucketdata.checks import overrides
-from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.field import Field, RawField, numeric_specials
+from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab, default_id
-from bucketdata.fingerprint import Fingerprinter, fingerprint, library_identity, names_in
+from bucketdata.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity, names_in
 from bucketdata.formats.chunk_transform import ChunkTransform, reader_options_of
 from bucketdata.formats.format import Format
 from bucketdata.formats.source import Source
@@ -32,15 +34,18 @@ _SETTINGS = ('pad', 'unk', 'bos', 'eos', 'lower', 'use_vocab', 'fix_len', 'cache
 _FORWARDED = '**'
 
 
-def describe_source(source: Source) -> dict[str, Any]:
+def describe_source(source: Source) -> tuple[dict[str, Any], Fingerprinter | None]:
+    """The description of a text layer and, if reading runs code that has to be probed, what described that code."""
     format = source.format
     description = {'skip': source.skip, 'demands': source.checks, 'encoding': source.encoding, 'format': format.name}
-    description |= {name: fingerprint(value) if callable(value) else value for name, value in source.options.items()}
+    printer = Fingerprinter(lenient=cache_key_of(format) is not None)
+    description |= {name: printer.digest(value) if callable(value) else value for name, value in source.options.items()}
     if _is_built_in(format):
-        return description | _built_in_options(format)
-    digest = Fingerprinter(lenient=getattr(format, 'cache_key', None) is not None).digest
-    options = {f'option {name}': digest(value) for name, value in sorted(vars(format).items())}
-    return description | {'code': digest(type(format))} | options
+        is_known = all(map(_is_vouched_for, filter(callable, source.options.values())))
+        return description | _built_in_options(format), None if is_known else printer
+    description |= {f'option {name}': printer.digest(value) for name, value in sorted(vars(format).items())}
+    description |= {'code': printer.digest(type(format)), 'cache_key': printer.digest(cache_key_of(format))}
+    return description, printer if cache_key_of(format) is None else None
 
 
 def stored_options(source: Source, settled: Format) -> dict[str, Any]:
@@ -50,11 +55,13 @@ def stored_options(source: Source, settled: Format) -> dict[str, Any]:
     return {name: value for name, value in vars(settled).items() if vars(source.format).get(name, ...) is not value}
 
 
-def describe_field(field: Field) -> dict[str, Any]:
+def describe_field(field: Field, printer: Fingerprinter) -> dict[str, Any]:
     """One readable entry for each thing that can change, so that the log can say which did."""
-    digest = Fingerprinter(lenient=field.cache_key is not None).digest
-    attributes = dict(vars(field))
+    digest, attributes, key = printer.digest, dict(vars(field)), cache_key_of(field)
     description: dict[str, Any] = {name: repr(attributes.pop(name, None)) for name in _SETTINGS}
+    description['cache_key'] = repr(key) if isinstance(key, str | int | None) else digest(key)
+    if numeric_specials(field):
+        description['specials'] = 'as given'  # The first release cached other ids for these settings.
     description['class'] = digest(type(field))
     for name in ('fn', 'tokenize'):
         function = attributes.pop(name, None)
@@ -65,6 +72,26 @@ def describe_field(field: Field) -> dict[str, Any]:
         attributes.pop('embed', None)
     description['other attributes'] = digest(sorted(attributes.items()))
     return description
+
+
+def needs_probe(field: Field) -> bool:
+    """Whether a field runs code that is not ours or Python's, and for which no `cache_key` stands."""
+    vocab = getattr(field, 'vocab', {})
+    is_looked_up = type(vocab) is Vocab or isinstance(vocab, dict) or cache_key_of(vocab) is not None
+    is_known = is_looked_up and _is_vouched_for(field.fn) and _is_vouched_for(field.tokenize)
+    return not is_known or overrides(field, 'preprocess', 'transform')
+
+
+def _is_vouched_for(function: Any) -> bool:
+    if function is None or any(cache_key_of(each) is not None for each in (function, getattr(function, '__self__', 0))):
+        return True
+    if type(function) is per_token:
+        return _is_vouched_for(function.token_function)
+    if type(function) is partial:
+        return all(map(_is_vouched_for, filter(callable, (function.func, *function.args, *function.keywords.values()))))
+    if isinstance(function, FunctionType):
+        return library_identity(function.__globals__.get('__name__', '')) == 'bucketdata'
+    return getattr(getattr(function, '__objclass__', function), '__module__', None) == 'builtins'
 
 
 def vocab_digest(field: RawField) -> str | None:
@@ -111,11 +138,17 @@ def keywords_of(transform: Transform) -> tuple[set[str], bool]:
     return names, False
 
 
+def keywords_read(transform: Transform, keywords: Mapping[str, Any]) -> set[str]:
+    read, reads_any = keywords_of(transform)
+    # Credentials may change while the content stays.
+    return (set(keywords) if reads_any else keywords.keys() & read) - {'storage_options'}
+
+
 def describe_load(
     transform: Transform, names: list[str], keywords: Mapping[str, Any], store: DiskStore
-) -> tuple[dict[str, Any], list[type]]:
-    """The description of a custom text layer, and the classes that its code can reach."""
-    key = getattr(transform, 'cache_key', None)
+) -> tuple[dict[str, Any], Fingerprinter]:
+    """The description of a custom text layer, and what described its code."""
+    key = cache_key_of(transform)
     printer = Fingerprinter(lenient=key is not None)
     description = {
         'code': printer.digest(type(transform)),
@@ -124,9 +157,9 @@ def describe_load(
         'slots': list(transform.fields),
         'suffixes': [''.join(Path(name).suffixes[-2:]).lower() for name in names],
     }
-    read, reads_any = keywords_of(transform)
-    # Credentials may change while the content stays.
-    for name in sorted((keywords.keys() if reads_any else keywords.keys() & read) - {'storage_options'}):
+    if key is not None and vars(transform).get('cache_key') is not key:
+        description['cache_key'] = printer.digest(key)
+    for name in sorted(keywords_read(transform, keywords)):
         value = keywords[name]
         items = value if isinstance(value, list | tuple) else [value]
         files = [Path(item) for item in items if isinstance(item, str | os.PathLike) and os.path.isfile(item)]
@@ -139,7 +172,7 @@ def describe_load(
         if fields := fields_in(slot):
             settings = [{k: v for k, v in vars(f).items() if k not in ignored} if looked_at else f.name for f in fields]
             description[f'slot {name}'] = printer.digest(settings)
-    return description, [code for code in printer.code_reached if isinstance(code, type)]
+    return description, printer
 
 
 def _named_parameters(function: Callable[..., Any]) -> set[str]:

@@ -12,18 +12,19 @@ import numpy as np
 from bucketdata.arrays.ids import COLUMN_KINDS, PER_SENTENCE, Column, NamedArrays
 from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Array, narrow
+from bucketdata.cache.probe import probed
 from bucketdata.cache.stage import Stage
 from bucketdata.cache.store import Key, ReadOnlyError, Store
 from bucketdata.checks import FailedAt, overrides
 from bucketdata.corpus.caching import Cache
 from bucketdata.corpus.corpus import Corpus
-from bucketdata.corpus.keys import describe_field
+from bucketdata.corpus.keys import describe_field, needs_probe
 from bucketdata.corpus.sentence_tasks import EXAMPLES_SHOWN, SentenceJob, summarize
 from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields import by_type
 from bucketdata.fields.by_sentence import ObjectColumn, RawColumn
 from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
-from bucketdata.fingerprint import Unfingerprintable
+from bucketdata.fingerprint import Fingerprinter, Unfingerprintable, cache_key_of
 from bucketdata.formats.transform import all_fields, slots_of
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
@@ -64,6 +65,8 @@ class Numericalizer:
         if not overrides(field, 'transform'):
             require_vocab(field)
         edits = self.corpus.edits
+        for row in edits.by_field if rows is None or not edits.by_field else edits.by_field.keys() & rows.tolist():
+            self.corpus.require_one_value(row, edits.by_field[row])
         if edits.keeps_predictions and edits.has_predictions(rows, self._slot(field)):
             self._say_once(
                 f'{self.corpus.name}: field {field.name!r} is built from predictions that were assigned to batches, '
@@ -109,15 +112,21 @@ class Numericalizer:
         self._slot(field)
         if self.cache is None or self.corpus.is_edited(field.name):
             return None
+        has_key = cache_key_of(field) is not None
+        printer = Fingerprinter(lenient=has_key)
         try:
-            description = {'column': self.corpus.column_key(field.name), **describe_field(field)}
+            description = {'column': self.corpus.column_key(field.name), **describe_field(field, printer)}
+            key = self.cache.derived_key(kind, field.name, description)
+            if has_key or not (needs_probe(field) or self.corpus.overrides('numericalize')):
+                return key
+            answer = partial(self._job(field, None).answers, with_ids=kind == 'ids')
+            return probed(key, answer, printer.dicts_reached, self.cache.store)
         except Unfingerprintable as reason:
             self._say_once(
-                f'Field {field.name!r} cannot be fingerprinted ({reason}), so it is rebuilt every time. '
-                'To cache it, give it a cache_key, and change that whenever its behaviour changes.'
+                f'Field {field.name!r} is not cached, since {reason}. To cache it all the same, give it a cache_key, '
+                'and change that whenever its behaviour changes.'
             )
             return None
-        return self.cache.derived_key(kind, field.name, description)
 
     def _count(self, field: Field, rows: Array | None) -> TokenCounts:
         self.corpus.check(field, rows)
@@ -152,6 +161,9 @@ class Numericalizer:
             remarks.append(
                 f'has no unk, and gives id {field.unk_index} to {total} label(s) that its vocabulary has never seen, '
                 f'such as {", ".join(examples)}. Give it an unk, or build it on this data too.'
+                if field.unk is None
+                else f'gives unk to {total} piece(s) that its vocabulary lacks, such as {", ".join(examples)}. '
+                'If tokens were added to the tokenizer, set field.vocab = tokenizer.vocab.'
             )
         arrays = stage.spool.finish()
         stage.add('ids', arrays if rows is None else _among_empty_rows(arrays, rows, len(self.corpus)))

@@ -1,26 +1,33 @@
 """The corpus of a user's own `load`: sentence objects in memory, or their attributes in a text layer."""
 
+import copy
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard, offsets_of
-from bucketdata.cache.layer import Layer, MappedShards
+from bucketdata.cache.layer import Layer, MappedChunks
+from bucketdata.cache.probe import SAMPLE_SIZE
 from bucketdata.cache.stage import DiskStage
 from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.keys import keywords_read
 from bucketdata.errors import CacheError
-from bucketdata.fingerprint import fingerprint
+from bucketdata.fingerprint import cache_key_of, fingerprint
 from bucketdata.formats.cells import ChunkSentence, DetachedSentence, detached_state
 from bucketdata.formats.chunk import Chunk, from_shard, to_shard
+from bucketdata.formats.chunk_transform import ChunkTransform, prepare_for_probe
 from bucketdata.formats.sentence import Edits, Sentence, raw_length
 from bucketdata.formats.source import CHUNK_BYTES
-from bucketdata.formats.transform import Transform, attributes_of
+from bucketdata.formats.transform import Transform, all_fields, attributes_of
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
+
+_NOT_COMPARED = ('transform', 'fields', 'values', '_origin')
 
 
 class LoadedObjects(Corpus):
@@ -46,7 +53,7 @@ class StoredObjects(Corpus):
         keeps_predictions: bool,
     ) -> None:
         super().__init__(transform, name, Edits(keeps_predictions, attributes_count=True))
-        self._codec, self._chunks, self._adler = codec, MappedShards(layer, _chunk_of), layer.meta['checksum']
+        self._codec, self._chunks, self._adler = codec, MappedChunks(layer, _chunk_of), layer.meta['checksum']
         self.classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
         self._bounds: list[int] = offsets_of([shard['meta']['n_sentences'] for shard in layer.shards]).tolist()
         if layer.meta['pickled']:
@@ -65,6 +72,31 @@ class StoredObjects(Corpus):
         sentence: Sentence = object.__new__(self.classes[kind])
         vars(sentence).update(attributes, transform=self.transform, fields={})
         return sentence
+
+
+def first_loaded(transform: Transform, data: Any, keywords: Mapping[str, Any]) -> list[Any]:
+    """What `load` yields first. It runs on copies, since it may count or collect things as it goes."""
+    twin, attributes = copy.copy(transform), attributes_of(transform)
+    if isinstance(twin, ChunkTransform):
+        prepare_for_probe(twin)
+    shared = {id(value): value for value in (*attributes.values(), *keywords.values()) if cache_key_of(value)}
+    shared |= {id(transform): twin, **{id(field): field for field in all_fields(transform)}}
+    # Some objects cannot be copied, and some lose what they need.
+    with suppress(Exception):
+        read = {name: keywords[name] for name in keywords_read(transform, keywords)}
+        copies, read = copy.deepcopy((attributes, read), shared)
+        vars(twin).update(copies)
+        return states_of(_checked(twin, twin.load(data, **{**keywords, **read})))
+    vars(twin).update({name: copy.copy(v) if isinstance(v, list | dict | set) else v for name, v in attributes.items()})
+    return states_of(_checked(twin, twin.load(data, **keywords)))
+
+
+def states_of(sentences: Iterable[Sentence]) -> list[Any]:
+    """What the first few sentences hold, alike before and after they are stored."""
+    return [
+        [list(sentence.values), {name: value for name, value in vars(sentence).items() if name not in _NOT_COMPARED}]
+        for sentence in islice(sentences, SAMPLE_SIZE)
+    ]
 
 
 def store_objects(

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from bucketdata.corpus.caching import Cache, CacheOptions
 from bucketdata.corpus.corpus import ChunkCorpus, Corpus
 from bucketdata.corpus.objects import LoadedObjects
 from bucketdata.files.paths import find_files, is_open_file, local_copies
+from bucketdata.files.reading import unchanged
 from bucketdata.fingerprint import Unfingerprintable
 from bucketdata.formats.chunk_transform import ChunkTransform, read_chunks, source_of, suffixes_of
 from bucketdata.formats.sentence import Sentence
@@ -46,8 +48,8 @@ def open_corpus(
             return cache.open_chunks(chunked, source_of(chunked, cache.files, keywords)), cache
         except Unfingerprintable as reason:
             logger.warning(
-                'The reader of %s cannot be fingerprinted (%s), so it is read again and not cached. '
-                'To cache it, set a cache_key attribute on the transform, the format or the tokenizer.',
+                '%s is not cached, and is read into memory. Its reader is why: %s. '
+                'To cache it all the same, set a cache_key attribute on the transform, the format or the tokenizer.',
                 files[0].name,
                 reason,
             )
@@ -58,8 +60,13 @@ def open_corpus(
             readers = read_chunks(chunked, source, workers.size)
             return ChunkCorpus(chunked, source, [reader.info for reader in readers], readers, True), None
     name = os.fspath(data) if isinstance(data, str | os.PathLike) else IN_MEMORY
-    sentences = (_adopted(s, transform) for s in data) if are_objects else transform.load(data, **keywords)
-    return LoadedObjects(transform, name, sentences), None
+    if are_objects:
+        return LoadedObjects(transform, name, (_adopted(sentence, transform) for sentence in data)), None
+    names = [
+        each for each in (data if isinstance(data, list | tuple) else [data]) if isinstance(each, str | os.PathLike)
+    ]
+    with unchanged(map(Path, filter(os.path.isfile, names))):
+        return LoadedObjects(transform, name, transform.load(data, **keywords)), None
 
 
 def _peek(data: Any) -> tuple[Any, bool]:

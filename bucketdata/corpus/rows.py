@@ -16,6 +16,7 @@ from bucketdata.arrays.ids import Column, Gather, IdColumn
 from bucketdata.arrays.ragged import Array, by_segment, narrow, promote
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.numericalizer import Numericalizer, rows_digest
+from bucketdata.corpus.watched import watched_values
 from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.by_type import sorted_counts
 from bucketdata.fields.field import Field, RawField, TokenCounts
@@ -109,6 +110,8 @@ class Rows:
         if isinstance(fields := sentence.fields, RowFields):
             fields.columns = self.members[member].columns if ids is None else ids[member]
             fields.position, fields.is_in_batch = position, ids is None
+            if not fields.is_in_batch and not fields.edits.keeps_predictions and type(sentence.values) is list:
+                vars(sentence)['values'] = watched_values(sentence.values, fields)
         return sentence
 
     def raw_values(self, name: str) -> list[Any]:

@@ -4,23 +4,29 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard, narrow, promote
+from bucketdata.cache.probe import SAMPLE_SIZE, attempt
 from bucketdata.cache.stage import Stage
-from bucketdata.checks import map_located
+from bucketdata.checks import map_located, overrides
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.fields.by_sentence import numericalize, to_shard
 from bucketdata.fields.by_type import sorted_counts
-from bucketdata.fields.field import Field, TokenCounts, tally_unseen, tokens_of
+from bucketdata.fields.field import Field, TokenCounts, holding_specials, tally_unseen, tokens_of
+from bucketdata.fields.sparse import has_sparse_form, sparse_counts, sparse_ids, sparse_shard
+from bucketdata.fields.vocab import Vocab
 from bucketdata.formats.sentence import scratch_copy
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
 
 EXAMPLES_SHOWN = 5
 _SENTENCES_PER_COUNT = 1000
+# A sample from further on would map many shards at a warm open.
+_SAMPLED_FROM = 2048
 
 
 class _Task(NamedTuple):
@@ -37,6 +43,7 @@ class SentenceJob:
     def __init__(self, field: Field, corpus: Corpus, codec: TaggedJSON | None, sends_values: bool) -> None:
         self._field, self._corpus, self._codec = field, corpus, codec
         self._by_hook = corpus.overrides('numericalize')
+        self._is_sparse = has_sparse_form(field) and not self._by_hook
         self._sends_values = sends_values and not self._by_hook
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,23 +74,38 @@ class SentenceJob:
                     stage.spool.append({'values': narrow(np.array([field.pad_index]))})
                 stage.spool.append(arrays)
         dtype = promote([np.dtype(name) for meta in metas for name in meta.get('dtypes', ())])
-        joined = {'kind': metas[0]['kind'], 'dtype': dtype.name, 'pad': field.pad_index}
+        joined = {'kind': metas[0]['kind'], 'dtype': holding_specials(field, dtype).name, 'pad': field.pad_index}
         if 'objects' in metas[0]:
             joined['objects'] = dict(zip(rows.tolist(), (each for m in metas for each in m['objects']), strict=True))
         return {**joined, 'unseen': [meta['unseen'] for meta in metas]}
 
+    def answers(self, with_ids: bool) -> list[Any]:
+        """What the field makes of a fixed sample of the corpus."""
+        rows = np.unique(np.linspace(0, min(len(self._corpus), _SAMPLED_FROM) - 1, SAMPLE_SIZE, dtype=np.int64))
+        rows, field = rows[: len(self._corpus)], self._field
+        # Tokens too, since `unk` would hide a change in them.
+        answers = [attempt(lambda v: list(tokens_of(field, v)), v) for v in self._corpus.values(field.name, rows)]
+        if with_ids and self._by_hook:
+            return answers + [attempt(self._through_sentence, row) for row in rows.tolist()]
+        if with_ids and (overrides(field, 'transform') or not isinstance(getattr(field, 'vocab', {}), Vocab | dict)):
+            return answers + [attempt(numericalize, field, value) for value in self._corpus.values(field.name, rows)]
+        return answers
+
     def count_task(self, task: _Task) -> Counter[Any]:
         counts: Counter[Any] = Counter()
-        map_located(lambda value: counts.update(tokens_of(self._field, value)), self._values(task), task.start)
+        count = partial(sparse_counts if self._is_sparse else tokens_of, self._field)
+        map_located(lambda value: counts.update(count(value)), self._values(task), task.start)
         return counts
 
     def numericalize_task(self, task: _Task) -> Shard:
         with tally_unseen() as unseen:
-            if self._by_hook:
+            if self._is_sparse:
+                values = map_located(partial(sparse_ids, self._field), self._values(task), task.start)
+            elif self._by_hook:
                 values = map_located(self._through_sentence, task.rows.tolist(), task.start)
             else:
                 values = map_located(lambda value: numericalize(self._field, value), self._values(task), task.start)
-        arrays, meta = to_shard(self._field, values, self._codec)
+        arrays, meta = sparse_shard(values) if self._is_sparse else to_shard(self._field, values, self._codec)
         return arrays, {**meta, 'unseen': summarize(unseen)}
 
     def _tasks(self, rows: Array, size: int) -> Iterator[tuple[str, _Task]]:

@@ -3,8 +3,10 @@
 import codecs
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from bucketdata.errors import FormatError
 from bucketdata.files.outputs import Output
 from bucketdata.files.reading import content_suffix, file_signature, open_bytes
 from bucketdata.formats.cells import ChunkReader
+from bucketdata.formats.chunk_transform import column_names
 from bucketdata.formats.format import EditedChunk, Format, TableFormat, gap_after, known_formats
 from bucketdata.formats.source import ChunkInfo, Origin
 
@@ -39,7 +42,33 @@ class _ChunkAt(NamedTuple):
         return self.corpus.readers[self.number], {row: patch for row, patch in found if patch is not None}
 
 
-def write_rows(rows: Rows, output: Output, patches: Patches) -> None:
+def write_rows(rows: Rows, output: Output, patches: Patches, slots: Collection[int]) -> None:
+    """`slots` are those that the patches may assign to."""
+    chunks, origin = _chunks_of(rows), checked_origin(rows, output)
+    if chunks and (known := origin.format.column_names()) is not None:
+        names = column_names(chunks[0].corpus.transform, origin.format)
+        if added := [slot for slot in slots if slot < len(names) and names[slot] not in known]:
+            patches = partial(_with_placeholders, rows, patches, added)
+    with output.create_compressed() as file:
+        if isinstance(origin.format, TableFormat):
+            _write_table(file, content_suffix(output.name), origin.format, rows, _EditedChunks(chunks, patches))
+        else:
+            texts = _spliced(chunks, patches) if chunks and rows.index is None else _entries(rows, chunks, patches)
+            _write_text(file, texts, Origin(origin.format, 0) if output.takes_text else origin)
+
+
+def _with_placeholders(rows: Rows, patches: Patches, added: list[int], number: int) -> bytes | None:
+    """Where predictions add a column, a sentence without any needs it too, or the file could not be read."""
+    member, row = rows.place(number)
+    corpus, patch = rows.members[member].corpus, patches(number)
+    if patch is not None or not isinstance(corpus, ChunkCorpus):
+        return patch
+    reader, local = corpus.place(row)
+    return reader.render(local, {slot: reader.cell(local, slot) for slot in added}, reader.text(local)).encode()
+
+
+def checked_origin(rows: Rows, output: Output) -> Origin:
+    """The format and the encoding to write in. Raises if the rows cannot go to that output as one file."""
     chunks, suffix = _chunks_of(rows), content_suffix(output.name)
     infos = [place.info for place in chunks if place.info.n_found] or [each.info for each in chunks[:1]]
     origin = infos[0].origin if infos else Origin(Format(), 0)
@@ -54,12 +83,7 @@ def write_rows(rows: Rows, output: Output, patches: Patches) -> None:
         raise ValueError(f'A corpus is written in its own format, which is not {suffix}. Choose another suffix.')
     if is_table and output.takes_text:
         raise ValueError(f"A table is not text. Open {output.name} with mode 'wb'.")
-    with output.create_compressed() as file:
-        if isinstance(origin.format, TableFormat):
-            _write_table(file, suffix, origin.format, rows, _EditedChunks(chunks, patches))
-        else:
-            texts = _spliced(chunks, patches) if chunks and rows.index is None else _entries(rows, chunks, patches)
-            _write_text(file, texts, Origin(origin.format, 0) if output.takes_text else origin)
+    return origin
 
 
 def _chunks_of(rows: Rows) -> list[_ChunkAt]:
@@ -127,9 +151,13 @@ def _header_size(reader: ChunkReader) -> int:
 
 def _write_text(file: IO[bytes], texts: Iterable[bytes], origin: Origin) -> None:
     encoder = codecs.getincrementalencoder(origin.encoding)()
-    file.write(encoder.encode('\ufeff') if origin.has_mark else b'')
+    texts = filter(None, texts)
+    first = next(texts, b'')
+    # A mark keeps a reader from taking the text's own first bytes for one, or for UTF-16.
+    is_ambiguous = origin.encoding == 'utf-8' and (first.startswith(codecs.BOM_UTF8) or b'\0' in first[:4])
+    file.write(encoder.encode('\ufeff') if origin.has_mark or is_ambiguous else b'')
     try:
-        for text in texts:
+        for text in chain([first], texts):
             file.write(text if origin.encoding == 'utf-8' else encoder.encode(text.decode()))
     except UnicodeEncodeError as error:
         raise FormatError(

@@ -77,7 +77,7 @@ def to_shard(field: Field, values: list[Any], codec: TaggedJSON | None) -> Shard
     else:
         shard['values'] = _flat(array.ravel() for array in filled)
     if kind == 'blocks':
-        shard['sizes'] = narrow(np.array([_size(field, array) for array in arrays], np.int64))
+        shard['sizes'] = narrow(np.array([size_of(field, array) for array in arrays], np.int64))
     return shard, {'kind': kind, 'rank': rank, 'dtypes': sorted({array.dtype.name for array in filled})}
 
 
@@ -89,9 +89,11 @@ def _flat(arrays: Iterable[Array]) -> Array:
     return narrow(np.concatenate([array for array in arrays if array.size] or [np.zeros(0, np.uint8)]))
 
 
-def _size(field: Field, array: Array) -> int:
-    if not isinstance(field, SubwordField) or array.ndim != 2 or not array.size:
-        return len(array)
+def size_of(field: RawField, ids: Any) -> int:
+    """What one sentence's ids count as under `size_by`."""
+    if not isinstance(field, SubwordField) or getattr(ids, 'ndim', 0) != 2 or 0 in ids.shape:
+        return len(ids)
+    array = np.asarray(ids)
     return int(((array != field.pad_index) * np.arange(1, array.shape[1] + 1)).max(axis=1).clip(1).sum())
 
 

@@ -12,7 +12,7 @@ from bucketdata.arrays.ragged import Array, narrow, offsets_of, promote, spread,
 from bucketdata.checks import map_located, overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
-from bucketdata.fields.field import Field, RawField, TokenCounts, ids_of
+from bucketdata.fields.field import Field, RawField, TokenCounts, holding_specials, ids_of
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import TransformerTokenizer
 from bucketdata.fields.tokenwise import TOKEN_FUNCTIONS, per_token
@@ -33,7 +33,11 @@ def reads_tokens(field: RawField, *hooks: str) -> bool:
 def column_kinds(field: Field, *hooks: str) -> tuple[str, ...]:
     """The kinds of text column on which this path gives what the field's own `hooks` would."""
     if isinstance(field, ChartField) and field.use_vocab and not overrides(field, *hooks):
-        return () if any((field.fn, field.tokenize, field.lower, field.bos, field.eos)) else ('spans',)
+        return (
+            ()
+            if any((field.fn, field.tokenize, field.lower, field.bos is not None, field.eos is not None))
+            else ('spans',)
+        )
     return ('text', 'json') if reads_tokens(field, *hooks) else ()
 
 
@@ -65,7 +69,10 @@ def numericalize(field: Field, column: MergedColumn) -> tuple[dict[str, Any], It
     dtype = promote([dtype for ids, dtype, _ in groups if len(ids)])
     if dtype == np.bool_ and (field.bos is not None or field.eos is not None or isinstance(field, SubwordField)):
         dtype = np.dtype(np.int64)
-    ids, meta = _joined([ids for ids, _, _ in groups]), {'dtype': dtype.name, 'pad': field.pad_index}
+    ids, meta = (
+        _joined([ids for ids, _, _ in groups]),
+        {'dtype': holding_specials(field, dtype).name, 'pad': field.pad_index},
+    )
     if isinstance(field, SubwordField):
         return {'kind': 'pieces', **meta}, _pieces(field, column, ids, _joined([lengths for *_, lengths in groups]))
     if isinstance(field, ChartField):

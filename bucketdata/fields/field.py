@@ -6,11 +6,13 @@ The methods here define the result. `by_type` reaches the same result faster, un
 from __future__ import annotations
 
 import operator
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import compress, repeat
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,12 +26,14 @@ from bucketdata.fingerprint import PartlyKeyed
 Self = TypeVar('Self', bound='RawField')
 # Distinct tokens, and how often each occurs.
 TokenCounts = tuple[list[Any], Array]
+_SPECIALS = ('pad', 'unk', 'bos', 'eos')
+Special = str | float | None
 _unseen: ContextVar[Counter[Any] | None] = ContextVar('unseen', default=None)
 
 
 @contextmanager
 def tally_unseen() -> Iterator[Counter[Any]]:
-    """Count the tokens that fields without `unk` look up in vain, however deep in a user's hook they do so."""
+    """Count the tokens that should have had an id and have none, however deep in a user's hook they do so."""
     tally: Counter[Any] = Counter()
     token = _unseen.set(tally)
     try:
@@ -46,6 +50,10 @@ class Countable:
         raise NotImplementedError
 
 
+class GivesKnownPieces:
+    """A tokenizer that has an id for each piece that it gives."""
+
+
 class RawField:
     """A field whose values pass through `fn` and are batched as a list."""
 
@@ -55,7 +63,10 @@ class RawField:
 
     def __repr__(self) -> str:
         settings = {name: getattr(self, name, None) for name in ('pad', 'unk', 'bos', 'eos', 'lower', 'fix_len')}
-        shown = [repr(self.name), *(f'{name}={value!r}' for name, value in settings.items() if value)]
+        shown = [
+            repr(self.name),
+            *(f'{name}={value!r}' for name, value in settings.items() if value or (value == 0 and name in _SPECIALS)),
+        ]
         if self.fn is not None:
             shown.append(f'fn={getattr(self.fn, "__name__", self.fn)}')
         if not getattr(self, 'use_vocab', True):
@@ -85,8 +96,9 @@ class RawField:
 class Field(RawField, PartlyKeyed):
     """One id for each token: `fn`, `tokenize`, `lower`, the vocabulary, then `bos` and `eos`.
 
-    `fn` and `tokenize` each take a whole sentence. `vocab` and `embed` exist once built or assigned. `cache_key`
-    stands in for whatever the cache cannot fingerprint: change it whenever that changes.
+    `fn` and `tokenize` each take a whole sentence. `vocab` and `embed` exist once built or assigned. With
+    `use_vocab=False`, a special that is a number is used as given. `cache_key`
+    stands in for whatever the cache cannot fingerprint, and for trying the field on a sample. Change it with them.
 
     >>> tags = Field('tags', bos='<bos>')
     >>> tags.vocab = Vocab({'NOUN': 1, 'VERB': 1}, specials=tags.specials)
@@ -100,10 +112,10 @@ class Field(RawField, PartlyKeyed):
     def __init__(
         self,
         name: str,
-        pad: str | None = None,
-        unk: str | None = None,
-        bos: str | None = None,
-        eos: str | None = None,
+        pad: Special = None,
+        unk: Special = None,
+        bos: Special = None,
+        eos: Special = None,
         lower: bool = False,
         use_vocab: bool = True,
         tokenize: Callable[[Any], Any] | None = None,
@@ -114,8 +126,15 @@ class Field(RawField, PartlyKeyed):
         super().__init__(name, fn)
         self.pad, self.unk, self.bos, self.eos = pad, unk, bos, eos
         self.lower, self.use_vocab, self.tokenize = lower, use_vocab, tokenize
-        self.cache_key = cache_key
+        if cache_key is not None or not hasattr(type(self), 'cache_key'):
+            self.cache_key = cache_key
         self.specials = list(dict.fromkeys(token for token in (pad, unk, bos, eos) if token is not None))
+        if use_vocab and (negative := [token for token in self.specials if isinstance(token, Real) and token < 0]):
+            warnings.warn(
+                f'Field {name!r} has a vocabulary, so {negative[0]} is a token, and its id is '
+                f'{self.specials.index(negative[0])}. To use it as given, pass use_vocab=False.',
+                stacklevel=2,
+            )
 
     @property
     def pad_index(self) -> int:
@@ -179,22 +198,28 @@ class Field(RawField, PartlyKeyed):
 
     def compose(self, batch: Iterable[Any]) -> Any:
         """Pad every axis on the right with `pad_index`. The `Batch` moves the result to its device."""
-        tensors = [torch.as_tensor(value) for value in batch]
+        tensors = [
+            value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device='cpu') for value in batch
+        ]
         if not tensors:
-            return torch.zeros((0, 0), dtype=torch.long)
+            return torch.zeros((0, 0), dtype=torch.long, device='cpu')
         # An empty tensor has neither the axes nor the type of the others.
         filled = [tensor for tensor in tensors if tensor.numel()] or tensors[:1]
         shapes = [tensor.shape for tensor in tensors if tensor.dim() == filled[0].dim()]
         dtype = next((tensor.dtype for tensor in filled if tensor.is_floating_point()), filled[0].dtype)
+        if numeric_specials(self) and not dtype.is_floating_point:
+            dtype = torch.int64 if holding_specials(self, np.dtype(np.int64)).kind == 'i' else torch.float32
         padded = filled[0].new_full((len(tensors), *map(max, zip(*shapes, strict=True))), self.pad_index, dtype=dtype)
         for row, tensor in enumerate(tensors):
             if tensor.numel():
                 padded[row][tuple(slice(side) for side in tensor.shape)] = tensor
         return padded
 
-    def _special_index(self, token: str | None) -> int:
+    def _special_index(self, token: Any) -> int:
         if token is None:
             return 0
+        if not self.use_vocab and isinstance(token, Real):
+            return np.asarray(token).item()  # type: ignore[no-any-return]
         if not hasattr(self, 'vocab'):
             return self.specials.index(token)
         if token in self.vocab:
@@ -224,8 +249,9 @@ class Field(RawField, PartlyKeyed):
         if embed.unk is not None and self.unk is not None:
             rows = {token: row for token, row in rows.items() if row != embed.unk_index} | {self.unk: embed.unk_index}
         vocab.update(rows)
-        matrix = torch.zeros(len(vocab), embed.dim)
-        matrix[[vocab.stoi[token] for token in rows]] = torch.as_tensor(embed.vectors)[list(rows.values())].float()
+        matrix = torch.zeros(len(vocab), embed.dim, device='cpu')
+        vectors = torch.as_tensor(embed.vectors, device='cpu')
+        matrix[[vocab.stoi[token] for token in rows]] = vectors[list(rows.values())].float()
         return matrix
 
 
@@ -280,7 +306,8 @@ def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
     else:
         found = map(ids.__getitem__, tokens)
     tally = _unseen.get()
-    if tally is not None and field.unk is None:
+    has_models_ids = isinstance(field.tokenize, GivesKnownPieces) and type(field.vocab) is not Vocab
+    if tally is not None and (field.unk is None or has_models_ids):
         for position, token in enumerate(tokens):
             if token not in ids:
                 tally[token] += 1 if counts is None else int(counts[position])
@@ -296,11 +323,24 @@ def numbers_of(values: Any) -> Array:
     return numbers.astype(np.float32) if numbers.dtype.kind == 'f' and isinstance(values, list) else numbers
 
 
+def numeric_specials(field: Field) -> list[Any]:
+    """The specials that are used as given."""
+    specials = () if field.use_vocab else (field.pad, field.unk, field.bos, field.eos)
+    return [token for token in specials if isinstance(token, Real)]
+
+
+def holding_specials(field: Field, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`dtype`, or a wider type if the numeric specials need one."""
+    if dtype.kind == 'f' or not (numbers := numeric_specials(field)):
+        return dtype
+    return np.dtype(np.int64 if all(float(number).is_integer() for number in numbers) else np.float32)
+
+
 def between_ends(field: Field, ids: Array) -> Array:
     """Add `bos` and `eos` along the first axis."""
     if field.bos is None and field.eos is None:
         return ids
-    shape, dtype = (1, *ids.shape[1:]), np.int64 if ids.dtype == bool else ids.dtype
+    shape, dtype = (1, *ids.shape[1:]), holding_specials(field, np.dtype(np.int64) if ids.dtype == bool else ids.dtype)
     before = [np.full(shape, field.bos_index, dtype)] if field.bos is not None else []
     after = [np.full(shape, field.eos_index, dtype)] if field.eos is not None else []
-    return np.concatenate([*before, ids, *after])
+    return np.concatenate([*before, ids, *after], dtype=dtype)

@@ -8,6 +8,8 @@ import torch
 from bucketdata.checks import whole_number
 from bucketdata.fields.field import Field, ids_of, numbers_of
 
+_MOST_PIECES = 1 << 27
+
 
 class SubwordField(Field):
     """Several ids for each token: its characters, or the pieces that `tokenize` makes of it.
@@ -30,6 +32,8 @@ class SubwordField(Field):
             if self.eos is not None:
                 rows.append([self.eos_index])
             width, pad = max(map(len, rows), default=0), self.pad_index
+            if width * len(rows) > _MOST_PIECES:
+                raise ValueError(f'its words are padded to {width:,} pieces, which takes gigabytes. Pass fix_len=')
             padded = numbers_of([row + [pad] * (width - len(row)) for row in rows])
             yield torch.from_numpy(padded.reshape(len(rows), width))
 

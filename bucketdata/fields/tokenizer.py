@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from itertools import chain
+from types import MappingProxyType
 from typing import Any
 
 from bucketdata.checks import import_extra
+from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
 from bucketdata.fingerprint import fingerprint
@@ -14,7 +16,7 @@ from bucketdata.fingerprint import fingerprint
 _WORDS_PER_CALL = 1000
 
 
-class TransformerTokenizer:
+class TransformerTokenizer(GivesKnownPieces):
     """Splits a word as a pretrained model's tokenizer splits it in pre-split text. Needs the `transformers` extra.
 
     `name` is a model's name or folder, and `kwargs` go to `AutoTokenizer.from_pretrained`.
@@ -42,22 +44,32 @@ class TransformerTokenizer:
     def __call__(self, word: str) -> list[str]:
         return self.split_words([word])[0]
 
-    @cached_property
+    @property
     def vocab(self) -> dict[str, int]:
-        """The model's ids, to assign to a field's `vocab`."""
-        ids = self.tokenizer.get_vocab()
-        return id_mapping(dict(sorted(ids.items(), key=lambda item: item[1])), ids[self.unk])
+        """The model's ids, to assign to a field's `vocab`. It is one dict, which gains any tokens that are added."""
+        known: dict[str, int] | None = vars(self).get('vocab')
+        if known is None:
+            ids = self.tokenizer.get_vocab()
+            known = vars(self)['vocab'] = id_mapping(dict(sorted(ids.items(), key=lambda item: item[1])), ids[self.unk])
+        known.update({token: index for token, index in self.tokenizer.get_added_vocab().items() if token not in known})
+        return known
+
+    @vocab.setter
+    def vocab(self, ids: dict[str, int]) -> None:
+        vars(self)['vocab'] = ids
 
     @property
     def cache_key(self) -> str:
         """A digest of the tokenizer's rules, since a name may come to mean other files."""
+        self._catch_up()
         backend = getattr(self.tokenizer, 'backend_tokenizer', None)
         if backend is None:
             rules = [type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs]
         else:
             rules = [json.loads(backend.to_str()) | {'padding': None, 'truncation': None}]
         own = {name: value for name, value in vars(self).items() if name not in ('name', 'tokenizer', 'vocab')}
-        described = [*rules, fingerprint(own, lenient=True), getattr(self.tokenizer, 'split_special_tokens', False)]
+        settings = fingerprint(MappingProxyType(own), lenient=True)  # In order, as format 1 keys have them.
+        described = [*rules, settings, getattr(self.tokenizer, 'split_special_tokens', False)]
         return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
     def field(self, name: str, *, fix_len: int = 0) -> SubwordField:
@@ -68,6 +80,17 @@ class TransformerTokenizer:
 
     def split_words(self, words: Sequence[str]) -> list[list[str]]:
         """Each word's pieces. A word that the tokenizer erases, such as a zero-width space, becomes `unk`."""
+        pieces = self._split(words)
+        if not all(map(vars(self).get('vocab', ()).__contains__, chain.from_iterable(pieces))):
+            self._catch_up()
+        return pieces
+
+    def _catch_up(self) -> None:
+        """Give the fields that hold our vocabulary the tokens that were added since."""
+        if 'vocab' in vars(self):
+            _ = self.vocab
+
+    def _split(self, words: Sequence[str]) -> list[list[str]]:
         if not getattr(self.tokenizer, 'is_fast', False):
             return [self.tokenizer.tokenize(word) or [self.unk] for word in words]
         pieces: list[list[str]] = [[] for _ in words]

@@ -26,7 +26,7 @@ class Vocab:
     """
 
     def __init__(
-        self, counter: Mapping[Any, int], min_freq: int = 1, specials: Iterable[str] = (), unk_index: int = 0
+        self, counter: Mapping[Any, int], min_freq: int = 1, specials: Iterable[Any] = (), unk_index: int = 0
     ) -> None:
         self.specials = list(dict.fromkeys(specials))
         self.itos: list[Any] = list(self.specials)

@@ -1,14 +1,12 @@
 """Files that appear whole or not at all."""
 
 import codecs
-import copy
 import os
-import posixpath
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -39,6 +37,7 @@ class Output:
 
     def __init__(self, target: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         self.url = Url(target, storage_options) if is_url(target) else None
+        self.storage_options = storage_options
         self.file: Any = target if is_open_file(target) else None
         if self.url is not None:
             self.name, self.path = self.url.name, self.url.path
@@ -96,51 +95,3 @@ def _takes_text(file: Any, name: str) -> bool:
     except (OSError, ValueError) as error:
         raise ValueError(f"{name} cannot be written to ({error}). Open it with mode 'wb'.") from error
     return False
-
-
-class Parts:
-    """A file for each rank that writes an output, in a hidden folder beside it. Their join may be kept in `scratch`."""
-
-    def __init__(self, output: Output, run: str, world_size: int) -> None:
-        if output.file is not None and world_size > 1:
-            raise ValueError(f'{world_size} ranks cannot write to one open file. Pass a path or a URL.')
-        if output.file is not None or (output.url is not None and world_size == 1):
-            output = Output(Path(tempfile.gettempdir(), 'bucketdata'))
-        parent, name = posixpath.split(output.path)
-        self._output, self._url, self._world_size = output, output.url or Url('file:///', None), world_size
-        self._folder, self.scratch = f'{parent}/.{name}.{run}.parts', None if output.url else parent
-
-    def create(self, rank: int) -> AbstractContextManager[IO[bytes]]:
-        """A rank's part, which appears once it is complete."""
-        part = copy.copy(self._output)
-        part.path = f'{self._folder}/{rank}'
-        if part.url is None:
-            os.makedirs(self._folder, exist_ok=True)
-        with suppress(FileNotFoundError), self._url.explaining('written'):
-            self._url.fs.rm_file(part.path)
-        return part.create()
-
-    def claim(self) -> bool:
-        """Whether all parts are complete, and this process is to merge them."""
-        self._url.fs.invalidate_cache()
-        if not all(self._url.fs.exists(f'{self._folder}/{rank}') for rank in range(self._world_size)):
-            return False
-        # An object store has no rename, so there two ranks that finish at once both write the same file.
-        if self._output.url is None:
-            try:
-                self._folder = str(Path(self._folder).rename(f'{self._folder}.{uuid.uuid4().hex[:8]}'))
-            except FileNotFoundError:
-                return False
-        return True
-
-    def append_to(self, file: IO[bytes], rank: int) -> bool:
-        """Copy a rank's part to the end of `file`. False if there is no such part."""
-        with suppress(FileNotFoundError), self._url.explaining('read'):
-            with self._url.fs.open(f'{self._folder}/{rank}') as part:
-                shutil.copyfileobj(part, file)
-            return True
-        return False
-
-    def remove(self) -> None:
-        with suppress(OSError), self._url.explaining('removed'):
-            self._url.fs.rm(self._folder, recursive=True)

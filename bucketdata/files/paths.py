@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPResponse
@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from bucketdata.files.reading import COMPRESSIONS, File, content_suffix
+from bucketdata.files.reading import COMPRESSIONS, File, content_suffix, unchanged
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _URL = re.compile(r'(\w+::)*[A-Za-z][\w+.-]+://')
 _SECRETS = re.compile(r'(?<=://)[^/@]*:[^/@]*@|\?[^/]*=.*')
 # What file systems call the fact that changes with a file's content, the most telling first.
 _VERSIONS = ('ETag', 'etag', 'blob_id', 'CRC', 'mtime', 'LastModified', 'last_modified', 'Last-Modified', 'created')
-_LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _READ_SIZE = 1 << 20
 _NOT_DATA = re.compile(r'(readme|licen[cs]e|copying|notice|changelog|contributing)\b', re.IGNORECASE)
 _PATH_LIKE = re.compile(r'[\w*\]][./][\w*]')
@@ -65,6 +65,7 @@ class Remote:
     version: str | None
     write_to: Callable[[Path], None]
     opened_as: type | None = None
+    size: int | None = None
 
     @staticmethod
     def of_open_file(file: Any) -> Remote:
@@ -140,7 +141,7 @@ class Url:
         except PermissionError as error:
             raise PermissionError(f'{name} cannot be {verb}: {error}. Check the credentials.') from error
         except Exception as error:
-            if getattr(error, 'errno', None) in _LOCAL_FAULTS:
+            if getattr(error, 'errno', None) in DISK_FULL:
                 raise
             raise ConnectionError(
                 f'{name} could not be {verb} ({type(error).__name__}: {error}). '
@@ -151,7 +152,7 @@ class Url:
         facts = [str(info[key]) for key in _VERSIONS if info.get(key)]
         place = self.url if name == self.name else [name, self.url.partition('::')[2]]
         version = hashlib.sha256(repr([place, info.get('size'), facts[0]]).encode()).hexdigest() if facts else None
-        return Remote(name, version, partial(self._download, name, path, info.get('size')))
+        return Remote(name, version, partial(self._download, name, path, info.get('size')), size=info.get('size'))
 
     def _download(self, name: str, path: str, size: int | None, target: Path) -> None:
         with self.explaining('read', name):
@@ -186,11 +187,13 @@ def find_files(
 
 @contextmanager
 def local_copies(files: Sequence[File | Remote]) -> Iterator[list[File]]:
-    """The files on this machine. Copies of remote ones last as long as the block."""
-    if not any(isinstance(file, Remote) for file in files):
-        yield [file for file in files if isinstance(file, File)]
-        return
-    with tempfile.TemporaryDirectory(prefix='bucketdata-') as folder:
+    """The files on this machine. Copies of remote ones last as long as the block, and none may change in it."""
+    local = [file for file in files if isinstance(file, File)]
+    with unchanged(file.path for file in local), ExitStack() as stack:
+        if len(local) == len(files):
+            yield local
+            return
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix='bucketdata-'))
         yield [file if isinstance(file, File) else file.copy_to(Path(folder, str(n))) for n, file in enumerate(files)]
 
 

@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,8 +36,34 @@ def content_suffix(name: str) -> str:
 
 def file_signature(path: Path) -> list[int]:
     """What any write to the file changes. A user can set the mtime back, but not the ctime."""
-    status = path.stat()
+    # NFS asks the server for a file's attributes when it is opened, and may answer `stat` from memory.
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@contextmanager
+def unchanged(paths: Iterable[Path], error: type[Exception] = FormatError) -> Iterator[Callable[[], None]]:
+    """Raise `error` if a file is written to during the block, also in place of the fault that this may have caused.
+
+    Yields the check, for a block that must make it before its end.
+    """
+    before = {path: file_signature(path) for path in paths if path.is_file()}
+
+    def check() -> None:
+        for path, signature in before.items():
+            if not path.is_file() or file_signature(path) != signature:
+                raise error(f'{path} changed while it was being read. Try again once it is complete.')
+
+    try:
+        yield check
+    except Exception:
+        check()
+        raise
+    check()
 
 
 @contextmanager
@@ -66,7 +92,7 @@ class TextStream:
         self.mark_size = len('\ufeff'.encode(self.encoding)) if has_mark else 0
         self._pending = start[self.mark_size :]
         self._decoder = None if self.encoding == 'utf-8' else codecs.getincrementaldecoder(self.encoding)()
-        if self._decoder is None and b'\0' in self._pending:
+        if self._decoder is None and not has_mark and b'\0' in self._pending:
             raise FormatError(f"{name}:1: found NUL bytes. If this is UTF-16 text, pass encoding='utf-16-le'.")
 
     @property

@@ -1,24 +1,41 @@
-"""Arrow and Parquet tables with list columns. A chunk's `text` is its rows in Arrow's stream format."""
+"""Arrow and Parquet tables with list columns.
 
+A chunk's `text` is its rows in Arrow's stream format, in small batches. A row's `starts` and `stops` are its batch's.
+"""
+
+import errno
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import starmap
 from typing import IO, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bucketdata.arrays.interned import TextColumn, is_arrow_list
-from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.ragged import Array, offsets_of, sum_rows
 from bucketdata.errors import FormatError
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.chunk_transform import KeyedTransform, instances_of
-from bucketdata.formats.format import MAX_SENTENCE_TOKENS, TOO_LONG, EditedChunk, TableFormat
+from bucketdata.formats.format import (
+    MAX_SENTENCE_BYTES,
+    MAX_SENTENCE_TOKENS,
+    TOO_LONG,
+    EditedChunk,
+    TableFormat,
+    as_lists,
+    shorten,
+)
 from bucketdata.formats.source import IN_MEMORY, Source
 
 _ROWS_PER_CHUNK = 16_384
+_BYTES_PER_CHUNK = 1 << 25
+_BYTES_PER_BATCH = 1 << 15
 _PARQUET_SUFFIXES = ('.parquet', '.pq')
+# For each chunk in use, its schema and dictionaries, and the row with which each of its batches starts, by its offset.
+_LAYOUTS: WeakKeyDictionary[Chunk, tuple[bytes, dict[int, int]]] = WeakKeyDictionary()
 
 
 class ArrowFormat(TableFormat):
@@ -32,8 +49,8 @@ class ArrowFormat(TableFormat):
             magic = file.read(6)
             file.seek(0)
             if magic.startswith(b'PAR1'):
-                table = pq.ParquetFile(file)
-                yield from _blocks(table.iter_batches(_ROWS_PER_CHUNK), table.schema_arrow)
+                table = pq.ParquetFile(file, page_checksum_verification=True)
+                yield from _blocks(_parquet_batches(table), table.schema_arrow)
             elif magic == b'ARROW1':
                 table = pa.ipc.open_file(file)
                 yield from _blocks(map(table.get_batch, range(table.num_record_batches)), table.schema)
@@ -41,30 +58,36 @@ class ArrowFormat(TableFormat):
                 table = pa.ipc.open_stream(file)
                 yield from _blocks(table, table.schema)
         except Exception as error:  # Arrow and each decompressor have errors of their own.
-            if getattr(error, 'errno', None) or isinstance(error, MemoryError):
+            # A damaged size makes Arrow seek before the file's start, or ask for more memory than there is.
+            if getattr(error, 'errno', None) not in (None, errno.EINVAL):
                 raise
             raise ValueError(f'not a whole Parquet or Arrow file ({error}). Download or copy it again.') from error
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        table, columns = _table_of(text), {}
-        lengths = np.zeros(len(table), np.int64)
-        for array in filter(is_arrow_list, table.columns):
-            lengths = np.maximum(lengths, pc.list_value_length(array).fill_null(0).to_numpy())
-        for name in (name for name in table.column_names if wanted is None or name in wanted):
+        whole, columns = _table_of(text), {}
+        table = whole.select([name for name in whole.column_names if wanted is None or name in wanted])
+        lengths, sizes = np.zeros((2, len(whole)), np.int64)
+        for array in table.columns:
+            sizes += np.concatenate([sizes[:0], *map(_row_bytes, array.chunks)])
+            if is_arrow_list(array):
+                lengths = np.maximum(lengths, pc.list_value_length(array).fill_null(0).to_numpy())
+        is_sound = (lengths <= MAX_SENTENCE_TOKENS) & (sizes <= MAX_SENTENCE_BYTES)
+        numbers, faults = np.flatnonzero(is_sound), [(row, TOO_LONG) for row in np.flatnonzero(~is_sound).tolist()]
+        for name, array in zip(table.column_names, (table.filter(is_sound) if faults else table).columns, strict=True):
             # Values that JSON cannot hold, such as bytes and dates, are read from the table itself.
-            with suppress(TypeError):
-                columns[name] = TextColumn.of_cells(table[name].combine_chunks())
-        nowhere = np.zeros(len(table), np.int64)
-        too_long = np.flatnonzero(lengths > MAX_SENTENCE_TOKENS).tolist()
-        faults = [(row, TOO_LONG) for row in too_long]
-        chunk = Chunk(text, nowhere, nowhere, np.arange(len(table)), lengths, columns, len(table), len(faults), faults)
-        return chunk.without(too_long)
+            with suppress(TypeError, OverflowError):
+                columns[name] = TextColumn.of_cells(array.combine_chunks())
+        starts, stops = _batch_ranges(text)[:, numbers]
+        return Chunk(text, starts, stops, numbers, lengths[numbers], columns, len(whole), len(faults), faults)
 
     def record(self, chunk: Chunk, row: int) -> Any:
-        return _table_of(chunk.text[:]).slice(int(chunk.numbers[row]), 1).to_pylist()[0]
+        return _in_python(_row_of(chunk, row))
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
-        return chunk.columns[column].cell(row) if column in chunk.columns else self.record(chunk, row).get(column)
+        if column in chunk.columns:
+            return chunk.columns[column].cell(row)
+        found = _row_of(chunk, row)
+        return _in_python(found.select([column]))[column] if column in found.schema.names else None
 
     def write(self, file: IO[bytes], suffix: str, chunks: Iterable[EditedChunk], order: Array | None) -> None:
         """Parquet if the suffix says so, and otherwise Arrow's file format."""
@@ -78,15 +101,64 @@ class ArrowFormat(TableFormat):
             if order is not None:
                 sound = [table.take(chunk.numbers) for table, (chunk, _) in zip(tables, chunks, strict=True)]
                 tables = [pa.concat_tables(sound).take(order)]
+            if suffix not in _PARQUET_SUFFIXES and 'dictionary<' in str(schema):
+                # Arrow's file format has one dictionary for a whole column.
+                tables = [pa.concat_tables(tables).unify_dictionaries()]
             with (pq.ParquetWriter if suffix in _PARQUET_SUFFIXES else pa.ipc.new_file)(file, schema) as writer:
                 for table in tables:
-                    writer.write_table(table)
-        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+                    writer.write_table(table.combine_chunks())
+        except (ValueError, OverflowError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise FormatError(f"The values do not fit the table's columns: {error}. Assign that type.") from error
 
 
 def _table_of(text: bytes) -> Any:
     return pa.ipc.open_stream(text).read_all()
+
+
+def _row_bytes(array: Any) -> Array:
+    """The bytes of text in each row."""
+    if pa.types.is_dictionary(array.type):
+        indices: Array = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return np.append(_row_bytes(array.dictionary), 0).take(indices)
+    if is_arrow_list(array):
+        return sum_rows(_row_bytes(array.flatten()), offsets_of(pc.list_value_length(array).fill_null(0).to_numpy()))
+    if pa.types.is_struct(array.type):
+        return sum(map(_row_bytes, array.flatten()), np.zeros(len(array), np.int64))
+    with suppress(pa.ArrowNotImplementedError):
+        sizes: Array = pc.binary_length(array).fill_null(0).to_numpy()
+        return sizes
+    return np.zeros(len(array), np.int64)
+
+
+def _batch_ranges(text: bytes) -> Array:
+    """[2, rows]: where each row's batch starts and stops."""
+    file, ranges, start = pa.BufferReader(text), [], 0
+    for message in pa.ipc.MessageReader.open_stream(file):
+        ranges += [(start, file.tell())] if message.type == 'record batch' else []
+        start = file.tell()
+    return np.repeat(np.array(ranges, np.int64).reshape(-1, 2), list(map(len, pa.ipc.open_stream(text))), axis=0).T
+
+
+def _row_of(chunk: Chunk, row: int) -> Any:
+    """A table of one row, for which only that row's batch is read."""
+    start, stop, number = int(chunk.starts[row]), int(chunk.stops[row]), int(chunk.numbers[row])
+    if not stop:  # The first release stored no ranges.
+        return _table_of(chunk.text[:]).slice(number, 1)
+    if chunk not in _LAYOUTS:
+        text = chunk.text[:]
+        offsets, first_rows = np.unique(_batch_ranges(text)[0], return_index=True)
+        _LAYOUTS[chunk] = text[: offsets[0]], dict(zip(offsets.tolist(), first_rows.tolist(), strict=True))
+    head, first_row_at = _LAYOUTS[chunk]
+    return _table_of(head + chunk.text[start:stop]).slice(number - first_row_at[start], 1)
+
+
+def _in_python(row: Any) -> Any:
+    try:
+        return row.to_pylist()[0]
+    except (OverflowError, pa.ArrowInvalid) as error:
+        raise FormatError(
+            f'A value in {row.column_names} is beyond what Python holds ({error}). Is the file damaged?'
+        ) from error
 
 
 def _conformed(table: Any, schema: Any) -> Any:
@@ -102,31 +174,64 @@ def _edited(chunk: Chunk, edits: Mapping[int, Mapping[str, Any]]) -> Any:
         for row, edit in edits.items():
             number = int(chunk.numbers[row])
             values[number] = edit.get(name, values[number])
+        is_typed = known and table[name].null_count < len(table)
         array = pa.array(values)
-        if not known:
-            table = table.append_column(name, array)
-        else:
-            typed = table[name].null_count < len(table)
-            array = array.cast(table[name].type) if typed else array
-            table = table.set_column(table.column_names.index(name), name, array)
+        if is_typed:
+            kind = table[name].type
+            array = array.cast(kind) if 'dictionary<' not in str(kind) else pa.array(values, kind)
+        for value, stored in zip(values, array.to_pylist(), strict=True):
+            if value != stored and not _is_rounded(stored, value):
+                raise ValueError(f'{shorten(repr(value))} in {name!r} would read back as {shorten(repr(stored))}')
+        table = (
+            table.set_column(table.column_names.index(name), name, array) if known else table.append_column(name, array)
+        )
     return table
+
+
+def _is_rounded(stored: Any, value: Any) -> bool:
+    """Whether the two differ only as a column of narrower floats makes them."""
+    if isinstance(stored, list) and isinstance(value, list):
+        return all(a == b or _is_rounded(a, b) for a, b in zip(stored, value, strict=True))
+    if isinstance(stored, dict) and isinstance(value, dict):
+        return all(a == b or _is_rounded(a, b) for a, b in ((stored.get(k), value.get(k)) for k in stored | value))
+    return type(stored) is type(value) is float and bool(np.isclose(stored, value, rtol=1e-3, equal_nan=True))
+
+
+def _parquet_batches(file: Any) -> Iterator[Any]:
+    """Fewer rows at a time where they are large."""
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        n_rows = _rows_within(_BYTES_PER_CHUNK, group.total_byte_size, group.num_rows)
+        yield from file.iter_batches(n_rows, row_groups=[number])
+
+
+def _rows_within(limit: int, n_bytes: int, n_rows: int) -> int:
+    return min(max(limit * n_rows // max(n_bytes, 1), 1), _ROWS_PER_CHUNK)
 
 
 def _blocks(batches: Iterable[Any], schema: Any) -> Iterator[bytes]:
     def block(group: list[Any]) -> Any:
-        sink = pa.BufferOutputStream()
+        sink, table = (
+            pa.BufferOutputStream(),
+            pa.Table.from_batches(group, schema).unify_dictionaries().combine_chunks(),
+        )
         with pa.ipc.new_stream(sink, schema) as writer:
-            writer.write_table(pa.Table.from_batches(group, schema))
+            writer.write_table(table, _rows_within(_BYTES_PER_BATCH, table.nbytes, len(table)))
         return sink.getvalue().to_pybytes()
 
-    group, n_rows = [], 0
+    if len(set(schema.names)) < len(schema.names):
+        raise ValueError(f'its columns {schema.names} repeat a name')
+    group, n_rows, n_bytes = [], 0, 0
     for batch in batches:
-        for start in range(0, len(batch), _ROWS_PER_CHUNK):
-            group.append(batch.slice(start, _ROWS_PER_CHUNK))
-            n_rows += len(group[-1])
-            if n_rows >= _ROWS_PER_CHUNK:
+        # Arrow reads a file without checking it, and a damaged offset would crash Python later.
+        batch.validate(full=True)
+        step = _rows_within(_BYTES_PER_CHUNK, batch.nbytes, len(batch))
+        for start in range(0, len(batch), step):
+            group.append(batch.slice(start, step))
+            n_rows, n_bytes = n_rows + len(group[-1]), n_bytes + group[-1].nbytes
+            if n_rows >= _ROWS_PER_CHUNK or n_bytes >= _BYTES_PER_CHUNK:
                 yield block(group)
-                group, n_rows = [], 0
+                group, n_rows, n_bytes = [], 0, 0
     yield block(group)
 
 
@@ -143,8 +248,12 @@ class Arrow(KeyedTransform):
 
     def _spell_all(self, data: Any) -> Iterator[bytes]:
         if hasattr(data, 'with_format') and hasattr(data, '__len__') and not isinstance(data, Mapping):
-            # Not `data.data`, which would ignore a Hugging Face dataset's filter or shuffle.
-            data = data.with_format('arrow')[:]
+            if getattr(data, 'format', {}).get('type') == 'custom':
+                # Another format would discard what `with_transform` set.
+                data = pa.table({name: as_lists(cells) for name, cells in data[:].items()})
+            else:
+                # Not `data.data`, which would ignore a Hugging Face dataset's filter or shuffle.
+                data = data.with_format('arrow')[:]
         try:
             if isinstance(data, pa.Table | pa.RecordBatch) or hasattr(data, '__arrow_c_stream__'):
                 table = pa.table(data)

@@ -12,7 +12,17 @@ from typing import Any
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.errors import FormatError
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.format import Check, TableFormat, as_lists, known_formats, shorten, with_options
+from bucketdata.formats.format import (
+    MAX_SENTENCE_BYTES,
+    MAX_SENTENCE_TOKENS,
+    TOO_LONG,
+    Check,
+    TableFormat,
+    as_lists,
+    known_formats,
+    shorten,
+    with_options,
+)
 from bucketdata.formats.sentence import RowFields, Sentence
 from bucketdata.formats.source import ChunkInfo, line_of
 from bucketdata.formats.transform import Transform
@@ -41,7 +51,7 @@ class ChunkReader:
         name = self.names[slot]
         if name not in self.chunk.columns and self.parsed is not None and name not in self.parsed:
             # In memory, a column without a field is parsed only now that somebody asks for it.
-            whole = self.format.parse_chunk(self.chunk.text[:], None)
+            whole = self.format.parse_chunk(self.chunk.text[:], self.names)
             left_out = set(whole.numbers.tolist()).difference(self.chunk.numbers.tolist())
             self.chunk.columns = whole.without(whole.numbers.searchsorted(list(left_out)).tolist()).columns
             self.parsed = None
@@ -72,15 +82,22 @@ class ChunkReader:
         """`text` with new values in some slots, or a `FormatError` that names the row."""
         try:
             cells = {self.names[slot]: self._checked(row, slot, as_lists(value)) for slot, value in edits.items()}
-            return self.format.render(text, cells)
+            rendered = self.format.render(text, cells)
+            if len(rendered.encode()) > MAX_SENTENCE_BYTES:
+                raise ValueError(TOO_LONG)
+            return rendered
         except (ValueError, TypeError) as error:
             raise FormatError(f'{self.locate(row)}: the assigned value cannot be written: {error}') from error
 
     def _checked(self, row: int, slot: int, value: Any) -> Any:
         """Refuse a value that the format could write, but that the fields could not read back."""
+        if isinstance(value, list) and len(value) > MAX_SENTENCE_TOKENS:
+            raise ValueError(TOO_LONG)
         for kind, name, *other in self.checks[slot]:
-            if kind == 'list' and not isinstance(value, list):
-                raise ValueError(f'{name!r} needs a list, found {shorten(repr(value))}.')
+            if kind == 'present' and value is None:
+                raise ValueError(f'{name!r} needs a value, found None.')
+            if kind == 'list' and (not isinstance(value, list) or None in value):
+                raise ValueError(f'{name!r} needs a list without None, found {shorten(repr(value))}.')
             if kind == 'aligned' and len(value) != (length := len(self.format.cell(self.chunk, row, other[0]))):
                 raise ValueError(
                     f'{name!r} got {len(value)} values for {length} tokens. Leave out bos, eos and padding.'

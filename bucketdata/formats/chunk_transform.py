@@ -19,7 +19,7 @@ from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.format import Check, Format, TableFormat, as_lists, gap_after, spell_faithfully
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
-from bucketdata.formats.transform import Slot, Transform, fields_in, slots_of
+from bucketdata.formats.transform import Slot, Transform, all_fields, fields_in, slots_of
 from bucketdata.parallel import on_threads, progress_bar
 
 logger = logging.getLogger(__name__)
@@ -32,16 +32,22 @@ class ChunkTransform(Transform):
     # The column of each slot that has one, by name or by position.
     _keys: Sequence[Any]
     _hidden_in_eval: Collection[str] = ()
+    _is_probed: bool = False
 
     def load(self, data: Any, **kwargs: Any) -> Iterator[Sentence]:
         """The sentences of `data`. A `Dataset` reads the same columns without making these objects."""
-        with local_copies(find_files(data, self._format.suffixes, kwargs.get('storage_options')) or []) as files:
-            readers = read_chunks(self, self._source(files or data, **kwargs))
+        readers: Iterable[ChunkReader] = self._readers(data, kwargs)
+        readers = readers if self._is_probed else list(readers)
         return (reader.sentence(row) for reader in readers for row in range(len(reader.chunk)))
 
     def checks_for(self, field: RawField) -> list[Check]:
         """What a field needs of its column. `Format.check` finds the sentences that lack it."""
         return []
+
+    def _readers(self, data: Any, options: dict[str, Any]) -> Iterator[ChunkReader]:
+        with local_copies(find_files(data, self._format.suffixes, options.get('storage_options')) or []) as files:
+            source = self._source(files or data, **options)
+            yield from _parsed(self, source, 1) if self._is_probed else read_chunks(self, source)
 
     def _source(self, data: Any, *, encoding: str = 'utf-8', on_error: str = 'raise', **unrelated: Any) -> Source:
         """`data` is files or sentences. The keywords that this names are the reader options."""
@@ -135,6 +141,11 @@ class FormatTransform(KeyedTransform):
         return text + gap_after(self._format, text.encode()).decode()
 
 
+def prepare_for_probe(transform: ChunkTransform) -> None:
+    """Make its `load` parse only as far as its sentences are taken, and report nothing."""
+    transform._is_probed = True
+
+
 def suffixes_of(transform: ChunkTransform) -> tuple[str, ...]:
     return transform._format.suffixes
 
@@ -156,6 +167,12 @@ def column_names(transform: ChunkTransform, format: Format) -> list[str]:
     return [str(from_end.get(key, key)) for key in keys]
 
 
+def named_columns(transform: ChunkTransform, format: Format) -> list[str] | None:
+    """The columns to parse of a format whose sentences may hold any, or `None` for all."""
+    is_open_ended = isinstance(transform, KeyedTransform) and format.column_names() is None
+    return sorted(transform._keys) if is_open_ended and all_fields(transform) else None
+
+
 def reader_for(
     transform: ChunkTransform, info: ChunkInfo, chunk: Chunk, parsed: Collection[str] | None = None
 ) -> ChunkReader:
@@ -166,23 +183,29 @@ def reader_for(
 
 def read_chunks(transform: ChunkTransform, source: Source, threads: int = 1) -> list[ChunkReader]:
     """Parse a source in memory, with only the columns that have a field."""
-
-    def read(block: Block) -> ChunkReader:
-        names = column_names(transform, block.origin.format)
-        wanted = {name for slot, name in enumerate(names) if fields_in(transform[slot])}
-        chunk, info = block.parse(wanted)
-        return reader_for(transform, info, chunk, wanted)
-
     readers: list[ChunkReader] = []
-    # Threads, since results need no copying. They help only where NumPy and Arrow do the work.
-    results = on_threads(read, source.blocks(), threads if source.format.vectorised else 1)
-    with progress_bar(f'Reading {Path(source.names[0]).name}') as show, closing(results):
-        for reader in results:
-            source.place(reader.info, readers[-1].info if readers else None)
+    with progress_bar(f'Reading {Path(source.names[0]).name}') as show:
+        for reader in _parsed(transform, source, threads):
             readers.append(reader)
             show(len(readers), None)
     report(transform, source, [reader.info for reader in readers])
     return readers
+
+
+def _parsed(transform: ChunkTransform, source: Source, threads: int) -> Iterator[ChunkReader]:
+    def read(block: Block) -> ChunkReader:
+        names = column_names(transform, block.origin.format)
+        bound = {name for slot, name in enumerate(names) if fields_in(transform[slot])}
+        wanted = named_columns(transform, block.origin.format) or bound
+        chunk, info = block.parse(wanted)
+        return reader_for(transform, info, chunk, wanted)
+
+    info = None
+    # Threads, since results need no copying. They help only where NumPy and Arrow do the work.
+    with closing(on_threads(read, source.blocks(), threads if source.format.vectorised else 1)) as readers:
+        for reader in readers:
+            info = source.place(reader.info, info)
+            yield reader
 
 
 def report(transform: Transform, source: Source, infos: Sequence[ChunkInfo]) -> None:

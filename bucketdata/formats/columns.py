@@ -19,6 +19,7 @@ from bucketdata.formats.grid import (
     Paragraphs,
     SpacedGrid,
     cell_text,
+    checked_line,
     column_texts,
     wrong_width,
 )
@@ -48,7 +49,7 @@ class ColumnsFormat(Format):
         lines = [line for line in lines if line and not _DOCUMENT_START.match(line)]
         lines = [line for line in lines if not line.startswith(b'#')] or lines
         sep = self.sep or ('\t' if 2 * sum(b'\t' in line for line in lines) >= max(len(lines), 1) else ' ')
-        widths = Counter(line.count(b'\t') + 1 if sep == '\t' else len(line.split()) for line in lines)
+        widths = Counter(line.count(b'\t') + 1 if sep == '\t' else _n_spaced_cells(line) for line in lines)
         return replace(self, sep=sep, width=widths.most_common(1)[0][0] if widths else 1)
 
     def column_names(self) -> Sequence[str]:
@@ -82,7 +83,7 @@ class ColumnsFormat(Format):
                 edited = line[:start] + cell + line[stop:] if position < len(cells) else line + sep + cell
                 if _DOCUMENT_START.match(edited.encode()) or self._is_comment(edited.encode()):
                     raise ValueError(f'{edited!r} would not read back as a token.')
-                lines[number] = edited + lines[number][len(line) :]
+                lines[number] = checked_line(edited) + lines[number][len(line) :]
         return '\n'.join(lines)
 
     def _is_comment(self, line: bytes) -> bool:
@@ -90,13 +91,18 @@ class ColumnsFormat(Format):
             return bool(self.comments) and line.startswith(b'#')
         if self.sep == '\t' and self.width > 1:
             return line.startswith(b'# ') and (b'\t' not in line or _KEY_AND_VALUE.match(line) is not None)
-        n_cells = len(line.split()) if self.sep == ' ' else line.count(b' ') + 1
+        n_cells = _n_spaced_cells(line) if self.sep == ' ' else line.count(b' ') + 1
         return line.startswith(b'# ') and (n_cells > self.width or _KEY_AND_VALUE.match(line) is not None)
 
     def _misfit(self, grid: Grid, line: int) -> str:
         separator = 'tab' if self.sep == '\t' else 'space'
         message = wrong_width(grid.line(line), int(grid.n_cells[line]), self.width, separator)
         return f'{message} If it is a comment, pass comments=True.' if grid.line(line).startswith(b'#') else message
+
+
+def _n_spaced_cells(line: bytes) -> int:
+    """Not `split`, which would also split at a form feed."""
+    return len(re.findall(rb'[^ \t]+', line))
 
 
 def _cell_spans(line: str, sep: str) -> Iterator[tuple[int, int]]:

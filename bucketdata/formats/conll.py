@@ -18,7 +18,16 @@ from bucketdata.formats import dependencies
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.chunk_transform import ChunkTransform, are_files, token_rows
 from bucketdata.formats.format import MAX_LINE_BYTES, Check, Failure, Format, shorten
-from bucketdata.formats.grid import BLANK_LINE, TRAILING, Grid, Paragraphs, cell_text, column_texts, wrong_width
+from bucketdata.formats.grid import (
+    BLANK_LINE,
+    TRAILING,
+    Grid,
+    Paragraphs,
+    cell_text,
+    checked_line,
+    column_texts,
+    wrong_width,
+)
 from bucketdata.formats.source import Source
 from bucketdata.formats.transform import Slot, slots_of
 
@@ -87,8 +96,9 @@ class CoNLLFormat(Format):
         column = chunk.columns[name]
         heads = _by_token(_head_number if kind == 'heads' else _highest_head, column)
         expected = "'_' or a head" if kind == 'heads' else "'_' or head:relation pairs with heads"
-        for token in np.flatnonzero((heads == _INVALID) | (heads > np.repeat(chunk.lengths, chunk.lengths))).tolist():
-            row = int(np.searchsorted(column.offsets, token, 'right')) - 1
+        tokens = np.flatnonzero((heads == _INVALID) | (heads > np.repeat(chunk.lengths, chunk.lengths)))
+        rows, firsts = np.unique(np.searchsorted(column.offsets, tokens, 'right') - 1, return_index=True)
+        for row, token in zip(rows.tolist(), tokens[firsts].tolist(), strict=True):
             word = token - int(column.offsets[row])
             yield (
                 row,
@@ -124,7 +134,10 @@ class CoNLLFormat(Format):
             for cells, cell in zip(rows, texts, strict=True):
                 cells[self.columns.index(name)] = cell
         for number, cells in zip(words, rows, strict=True):
-            lines[number] = '\t'.join(cells) + lines[number][len(lines[number].rstrip(TRAILING)) :]
+            line = checked_line('\t'.join(cells))
+            if self._is_comment(line.encode()):
+                raise ValueError(f'{shorten(line)} would read back as a comment.')
+            lines[number] = line + lines[number][len(lines[number].rstrip(TRAILING)) :]
         return '\n'.join(lines)
 
     def _is_comment(self, line: bytes) -> bool:

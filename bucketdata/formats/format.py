@@ -30,6 +30,7 @@ Check = Sequence[str]
 Failure = tuple[int, int, str]
 # A chunk, and the new cells of some of its rows by column.
 EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
+_MOST_EMPTY_CELLS = 1 << 22
 _BLANK_LINES = re.compile(rb'(\s*\n)?')
 
 
@@ -103,13 +104,19 @@ class Format:
                 if ends_in_returns:
                     raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
                 if sentence and (record := _parsed(self, sentence)) is not None:
-                    places.append((first, first + len(sentence), len(records) + len(faults), _length(record)))
-                    records.append(record)
+                    kept = record if wanted is None else {name: record[name] for name in wanted if name in record}
+                    places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))
+                    records.append(kept)
             except (ValueError, LookupError) as error:
                 message = str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'
                 faults.append((line + text.count(b'\n', start, first), message))
             line += text.count(b'\n', start, stop)
-        names = [name for name in dict.fromkeys(chain.from_iterable(records)) if wanted is None or name in wanted]
+        names = list(dict.fromkeys(chain.from_iterable(records)))
+        if len(names) * len(records) > max(len(text), _MOST_EMPTY_CELLS):
+            raise ValueError(
+                f'The sentences have {len(names):,} different keys, too many to keep a column of each. '
+                'Name those that you need, in a transform with fields.'
+            )
         try:
             columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
         except TypeError as error:
@@ -162,6 +169,8 @@ class TableFormat(Format):
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
         """A sentence is shown as a JSON object."""
+        if json.loads(json.dumps(dict(edits))) != edits and 'NaN' not in json.dumps(dict(edits)):
+            raise ValueError(f'{shorten(repr(edits))} would not read back. Are all its keys strings?')
         return json.dumps({**json.loads(text), **edits}, ensure_ascii=False)
 
     def write(self, file: IO[bytes], suffix: str, chunks: Iterable[EditedChunk], order: Array | None) -> None:
@@ -204,7 +213,9 @@ def with_options(kind: type[Format], options: Mapping[str, Any]) -> Format:
 
 
 def as_lists(value: Any) -> Any:
-    """Tensors and arrays as lists and numbers, also inside a list. A tree stays a tree."""
+    """Tensors and arrays as lists and numbers, also inside a list or a dict. A tree stays a tree."""
+    if type(value) is dict:
+        return {key: as_lists(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not hasattr(value, 'label'):
         return [item if type(item) is str else as_lists(item) for item in value]
     return value.tolist() if hasattr(value, 'tolist') else value

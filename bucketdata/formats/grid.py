@@ -190,6 +190,15 @@ def cell_text(value: Any, column: str, forbidden: str = '\t\n\r') -> str:
     return text
 
 
+def checked_line(line: str) -> str:
+    """An edited line, or `ValueError` if the reader would trim or refuse it."""
+    if line != line.rstrip(TRAILING):
+        raise ValueError(f'{shorten(line)} ends in a space, which would not read back.')
+    if len(line.encode()) > MAX_LINE_BYTES:
+        raise ValueError(f'{shorten(line)} exceeds {MAX_LINE_BYTES >> 20} MiB, and would not read back.')
+    return line
+
+
 def column_texts(values: Any, length: int, column: str, forbidden: str = '\t\n\r') -> list[str]:
     """An assigned value as a column of cells."""
     if isinstance(values, str) or not isinstance(values, Iterable):

@@ -39,6 +39,9 @@ class JSONLinesFormat(Format):
             position = decoder.raw_decode(text, start)[1]
             spans[key] = start, position
         values = {key: json.dumps(value, ensure_ascii=False, allow_nan=False) for key, value in edits.items()}
+        for key, value in edits.items():
+            if _depth(value) >= _MAX_NESTING or json.loads(values[key]) != value:
+                raise ValueError(f'{key!r} would not read back from {shorten(values[key])}. Are all its keys strings?')
         added = ''.join(f', {json.dumps(key, ensure_ascii=False)}: {values[key]}' for key in values if key not in spans)
         text = text[:position] + (added if spans else added[2:]) + text[position:]
         for (start, stop), key in sorted(((spans[key], key) for key in values if key in spans), reverse=True):

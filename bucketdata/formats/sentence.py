@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any
 
 import numpy as np
+import torch
 
 from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
 from bucketdata.checks import reraise_from_property
+from bucketdata.errors import FormatError
 from bucketdata.fields.by_sentence import numericalize
-from bucketdata.fields.field import RawField
-from bucketdata.formats.transform import Transform, length_field, slots_of
+from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.vocab import Vocab
+from bucketdata.formats.transform import Transform, fields_in, length_field, slots_of
 
 OWN_ATTRIBUTES = frozenset({'transform', 'index', 'values', 'fields'})
 
@@ -23,12 +26,14 @@ class Edits:
     """`by_row[row]` maps a slot, or the name of another attribute, to what was assigned to it.
 
     A cached corpus does not keep predictions, which are what is assigned through a batch: they would fill the memory.
-    In a user's own sentences, any attribute may decide what a field reads, so there `attributes_count` as edits.
+    In a user's own sentences, any slot or attribute may decide what a field reads, so there all `attributes_count`.
     """
 
     def __init__(self, keeps_predictions: bool, attributes_count: bool) -> None:
         self.keeps_predictions, self._attributes_count = keeps_predictions, attributes_count
         self.by_row: dict[int, dict[int | str, Any]] = {}
+        # The same values under the field that each was assigned to, since several may share a slot.
+        self.by_field: dict[int, dict[str, Any]] = {}
         # Counts of the assignments that were kept, and of those that were not predictions.
         self.n_kept = self.n_direct = 0
         # `None` stands for the other attributes.
@@ -37,7 +42,7 @@ class Edits:
 
     def version(self, slot: int) -> int:
         """0 while a slot's values are those of the source, and higher with every assignment."""
-        return self._n_by_slot[slot] + self._n_by_slot[None]
+        return self.n_kept if self._attributes_count else self._n_by_slot[slot]
 
     def has_predictions(self, rows: Array | None, slot: int | None = None) -> bool:
         """Whether the latest value of any of these rows, in that slot or in any, is a prediction."""
@@ -47,6 +52,12 @@ class Edits:
                 if len(predicted) and (rows is None or np.isin(predicted, rows).any()):
                     return True
         return False
+
+    def slots_assigned(self, rows: Array) -> set[int]:
+        """The slots that were assigned to in any of these rows, kept or not."""
+        kept = {key for row in self.by_row.keys() & rows.tolist() for key in self.by_row[row]} if self.by_row else ()
+        predicted = (slot for slot in self._is_predicted if self.has_predictions(rows, slot))
+        return {slot for slot in (*kept, *predicted) if isinstance(slot, int)}
 
     def record(self, row: int, key: int | str, value: Any, is_prediction: bool) -> None:
         slot = key if isinstance(key, int) else None
@@ -77,6 +88,7 @@ class RowFields(MutableMapping[str, Any]):
         self.columns: Mapping[str, Column] = {}
         self.position, self.is_in_batch = row, False
         self.assigned: dict[str, Any] = {}
+        self.raw_by_field = dict(edits.by_field.get(row, ()))
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -101,6 +113,11 @@ class RowFields(MutableMapping[str, Any]):
 
     def record(self, key: int | str, value: Any) -> None:
         self.edits.record(self.row, key, value, self.is_in_batch)
+
+    def record_field(self, name: str, value: Any) -> None:
+        self.raw_by_field[name] = value
+        if self.edits.keeps_predictions or not self.is_in_batch:
+            self.edits.by_field.setdefault(self.row, {})[name] = value
 
 
 class Sentence:
@@ -150,8 +167,11 @@ class Sentence:
         slot = self.maps.get(name) if name not in OWN_ATTRIBUTES and 'values' in own else None
         key: int | str = name
         if slot is not None and slot < len(self.values):
+            _refuse_ids(self, slot, name, value)
             set_slot(self, slot, value)
             key = slot
+            if isinstance(own.get('fields'), RowFields):
+                own['fields'].record_field(name, value)
         else:
             object.__setattr__(self, name, value)
         if name != 'fields' and isinstance(own.get('fields'), RowFields):
@@ -176,6 +196,31 @@ class Sentence:
 
     def _raw_length(self) -> int:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
+
+
+def _refuse_ids(sentence: Sentence, slot: int, name: str, value: Any) -> None:
+    """A model's ids would be written as if they were labels."""
+    if not _holds_integers(value):
+        return
+    field = next(field for field in fields_in(sentence.transform[slot]) if field.name == name)
+    if not isinstance(field, Field) or not field.use_vocab or _holds_integers(sentence.values[slot]):
+        return
+    tokens = (token for token in getattr(field, 'vocab', ()) if token not in field.specials)
+    if isinstance(next(tokens, None), str) and (field.fn is None or sentence.values[slot] is not None):
+        call = 'field.vocab[ids]' if isinstance(field.vocab, Vocab) else 'tokenizer.convert_ids_to_tokens(ids)'
+        raise FormatError(
+            f'Field {name!r} holds strings, and was assigned numbers. If they are ids, decode those of each sentence '
+            f'with {call}, without bos, eos and padding. If they are the labels themselves, assign them as strings.'
+        )
+
+
+def _holds_integers(value: Any) -> bool:
+    """Judged by the first entry that is not `None`."""
+    if isinstance(value, list | tuple):
+        return _holds_integers(next((item for item in value if item is not None), None))
+    if isinstance(value, torch.Tensor):
+        return not value.is_floating_point() and value.dtype != torch.bool
+    return value.dtype.kind in 'iu' if isinstance(value, np.ndarray | np.generic) else type(value) is int
 
 
 def set_slot(sentence: Sentence, slot: int, value: Any) -> None:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +16,9 @@ CHUNK_BYTES = 1 << 23
 FAULTS_SHOWN = 5
 IN_MEMORY = '<sentences>'
 _HEAD_BYTES = 1 << 16
+_SENTENCES_SAMPLED = 32
+# A block of any size takes about as long to parse as this many bytes of a large one.
+_LEAST_WEIGHT = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,11 @@ class Block:
         chunk = format.parse_chunk(text, wanted)
         failed = {row: (line, message) for check in self.checks for row, line, message in format.check(chunk, check)}
         faults = list(chunk.faults)
+        first, position = 0, 0
         for row, (line, message) in sorted(failed.items())[:MAX_FAULTS_PER_CHUNK]:
-            faults.append((line_of(format, chunk, row) + line, message))
+            # Not `line_of`, which would count from the chunk's start for every fault.
+            first, position = first + text.count(b'\n', position, chunk.starts[row]), chunk.starts[row]
+            faults.append((int(chunk.numbers[row]) if isinstance(format, TableFormat) else first + line, message))
         faults.sort(key=lambda fault: fault[0])
         n_lines = chunk.n_found if isinstance(format, TableFormat) else chunk.n_lines or text.count(b'\n')
         counts = len(chunk) - len(failed), n_lines, chunk.n_found, chunk.n_faulty + len(failed)
@@ -118,15 +125,28 @@ class Source:
                 with open_text(self.files[number], self.encoding) as stream:
                     yield from self._cut_text(stream, number)
 
-    def estimated_blocks(self) -> int | None:
+    def sample(self) -> Block:
+        """The first few sentences, at little cost."""
+        number = min(self.spelled, default=0)
+        if isinstance(self.format, TableFormat):
+            return next(self.blocks())
+        if self.spelled:
+            head = b''.join(islice(self.spelled[number](), _SENTENCES_SAMPLED))
+            return Block(Origin(self._settled(head, self.names[number]), number), (), head)
+        with open_text(self.files[0], self.encoding) as stream:
+            head = stream.read(_HEAD_BYTES)
+        ends = [match.end() for match in islice(self.format.boundary.finditer(head), _SENTENCES_SAMPLED)]
+        text = head[: ends[-1]] if ends and (len(ends) == _SENTENCES_SAMPLED or len(head) >= _HEAD_BYTES) else head
+        return Block(Origin(self._settled(head, self.names[0]), 0), (), text)
+
+    def estimated_shards(self) -> int | None:
         """Close enough for a progress bar and for choosing a pool; `None` where the size says too little."""
         if self.spelled or isinstance(self.format, TableFormat):
             return None
-        for file in self.files:
-            with open_text(file, self.encoding) as stream:
-                if not stream.is_verbatim:
-                    return None
-        return sum(file.path.stat().st_size // CHUNK_BYTES + 1 for file in self.files)
+        with open_text(self.files[0], self.encoding) as stream:
+            if not stream.is_verbatim:
+                return None
+        return sum(max(file.path.stat().st_size, _LEAST_WEIGHT) for file in self.files) // CHUNK_BYTES + 1
 
     def place(self, info: ChunkInfo, previous: ChunkInfo | None) -> ChunkInfo:
         """Tell a chunk where it lies, given the one before it. Raises its first fault, unless faults are skipped."""
@@ -157,6 +177,19 @@ class Source:
             return self.format.for_file(head)
         except ValueError as error:
             raise FormatError(f'{name}:1: {error}') from error
+
+
+def in_shards(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    """The blocks in runs, so that small ones share a shard."""
+    run, weight = [], 0
+    for block in blocks:
+        run.append(block)
+        weight += max(len(block), _LEAST_WEIGHT)
+        if weight >= CHUNK_BYTES:
+            yield run
+            run, weight = [], 0
+    if run:
+        yield run
 
 
 def line_of(format: Format, chunk: Chunk, row: int) -> int:

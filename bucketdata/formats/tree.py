@@ -142,13 +142,22 @@ class BracketsFormat(Format):
             raise ValueError('a chart has no place in brackets. Make a tree of it with Tree.build, and assign that.')
         if 'TREE' in edits:
             text = self._replacement(text, edits['TREE'])
-        for column, group in (('POS', 1), ('WORD', 2)):
-            if column in edits:
-                tags = self._word_matches(text)
-                texts = column_texts(edits[column], len(tags), column, WHITESPACE)
-                for tag, cell in zip(reversed(tags), reversed(texts), strict=True):
-                    text = text[: tag.start(group)] + escape(cell) + text[tag.end(group) :]
-        return text
+        if 'POS' not in edits and 'WORD' not in edits:
+            return text
+        items, position = self._word_matches(text), 0
+        pieces: list[str] = []
+        tags, words = (
+            map(escape, column_texts(edits[column], len(items), column, WHITESPACE))
+            if column in edits
+            else [item[group] for item in items]
+            for column, group in (('POS', 1), ('WORD', 2))
+        )
+        for item, tag, word in zip(items, tags, words, strict=True):
+            if not self._is_word(tag, word):
+                raise ValueError(f'({tag} {word}) would not read back as a word.')
+            pieces += text[position : item.start(1)], tag, text[item.end(1) : item.start(2)], word
+            position = item.end(2)
+        return ''.join([*pieces, text[position:]])
 
     def _replacement(self, old: str, tree: Any) -> str:
         if not isinstance(tree, str) and not (isinstance(tree, list) and hasattr(tree, 'label')):

@@ -13,10 +13,12 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.checks import never_stopping, overrides, reraise_from_property
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.subword import SubwordField
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.transform import Transform, all_fields
 from bucketdata.loading.build import Selection
-from bucketdata.loading.device import default_device, map_tensors, move, widen
+from bucketdata.loading.device import HoldsTensors, OnObject, OnTensor, default_device, map_tensors, move, pinned, widen
+from bucketdata.loading.pieces import OnHost, flatten_pieces
 
 Widen = Callable[[Array, np.dtype[Any]], torch.Tensor]
 _INT64 = np.dtype(np.int64)
@@ -24,7 +26,7 @@ _INT64 = np.dtype(np.int64)
 _SENTENCE_INTERFACE = frozenset({'transform', 'values', 'maps', 'size', 'numericalize'})
 
 
-class Batch:
+class Batch(HoldsTensors):
     """Unpacks into its composed fields, while `len` counts its sentences.
 
     `batch[i]` and `batch.fields[name]` are padded tensors. Reading `batch.<name>` gives each sentence's unpadded ids,
@@ -39,10 +41,14 @@ class Batch:
     _composed: dict[str, RawField]
     # Once composed, the lengths on the batch's device.
     _lens: torch.Tensor | None
+    # What `flatten` needs of the fields that are on a device.
+    _on_host: dict[str, OnHost]
 
     def __init__(self, sentences: Iterable[Sentence]) -> None:
         selection = sentences if isinstance(sentences, Selection) else Selection.of(list(sentences))
-        vars(self).update(_selection=selection, _lens=None, _composed={}, fields={}, step_tokens=selection.step.tokens)
+        vars(self).update(
+            _selection=selection, _lens=None, _composed={}, _on_host={}, fields={}, step_tokens=selection.step.tokens
+        )
 
     def __repr__(self) -> str:
         shapes = (
@@ -86,10 +92,11 @@ class Batch:
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker sends the fields' names only, since fields hold whole vocabularies.
-        return {**vars(self), '_composed': list(self._composed)} if self._selection.stays_behind() else vars(self)
+        composed = list(self._composed) if self._selection.stays_behind() else self._composed
+        return {**vars(self), '_composed': composed, '_on_host': None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _on_host={})
         if isinstance(state['_composed'], list):
             self._composed = {field.name: field for field in _named_fields(self._selection, state['_composed'])}
 
@@ -138,17 +145,9 @@ class Batch:
         if not isinstance(field, Field) or field.pad is None or getattr(pieces, 'ndim', 0) != 3:
             raise ValueError(f'{name!r} is not a composed SubwordField with a pad token. The fields are {self.names}.')
         assert pieces is not None
-        places = torch.arange(pieces.shape[2], device=pieces.device)
-        counts = (pieces.ne(field.pad_index) * (places + 1)).amax(2)
-        if pieces.shape[1] == sum(padding_of(self._selection)):
-            # A word may be spelled like the pad token.
-            counts = counts.maximum(self.mask.long())
-        totals = counts.sum(1)
-        multiple = self._selection.build.multiple
-        attended = torch.arange(-(-int(totals.max()) // multiple) * multiple, device=pieces.device) < totals[:, None]
-        ids = pieces.new_full(attended.shape, field.pad_index)
-        ids.masked_scatter_(attended, pieces[places < counts[..., None]])
-        return ids, attended.long(), (counts.cumsum(1) - counts) * (counts > 0)
+        is_aligned, host = pieces.shape[1] == sum(padding_of(self._selection)), self._on_host.get(name)
+        words = (self.mask, self._selection.lens) if is_aligned else None
+        return flatten_pieces(pieces, host, field.pad_index, words, self._selection.build.multiple)
 
     def shrink(self, batch_size: int | None = None, *, generator: torch.Generator | None = None) -> Batch:
         """An uncomposed batch of that many of these sentences, half by default, drawn by `generator` or torch's own."""
@@ -164,16 +163,19 @@ class Batch:
 
     def pin_memory(self) -> Batch:
         """A batch of the same sentences in pinned memory. Without CUDA, nothing is pinned."""
-        can_pin = torch.cuda.is_available()
+        return self._mapped(pinned if torch.cuda.is_available() else lambda tensor: tensor, lambda other: other)
 
-        def pinned(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.pin_memory() if can_pin and tensor.is_cpu else tensor
-
-        return self._with(*map_tensors((self.fields, self._lens), pinned, lambda other: other))
+    def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Batch:
+        return self._with(*map_tensors((self.fields, self._lens), on_tensor, on_object))
 
     def _with(self, fields: dict[str, Any], lens: torch.Tensor | None) -> Batch:
+        on_host = {name: host for name, host in self._on_host.items() if fields.get(name) is host.tensor}
+        for name, before in self.fields.items():
+            is_subword = isinstance(self._composed.get(name), SubwordField) and type(before) is torch.Tensor
+            if is_subword and before.is_cpu and not fields[name].is_cpu:
+                on_host[name] = OnHost(fields[name], before)
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), fields=fields, _lens=lens)
+        vars(twin).update(vars(self), fields=fields, _lens=lens, _on_host=on_host)
         return twin
 
 
@@ -212,6 +214,8 @@ def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = wide
         for f in fields
     }
     vars(batch).update(fields=composed, _composed={f.name: f for f in fields}, _lens=widen(selection.lens, _INT64))
+    subwords = (field.name for field in fields if isinstance(field, SubwordField) and field.name in padded)
+    batch._on_host = {name: OnHost(composed[name], padded[name][0]) for name in subwords if not composed[name].is_cpu}
     return batch
 
 
@@ -234,7 +238,8 @@ def _lengthened(value: Any, extra: int, on_both_axes: bool) -> Any:
     if not isinstance(value, torch.Tensor):
         return [*value, *[value[-1]] * extra]
     for axis in (0, 1) if on_both_axes else (0,):
-        value = value.index_select(axis, torch.arange(value.shape[axis] + extra).clamp(max=value.shape[axis] - 1))
+        places = torch.arange(value.shape[axis] + extra, device=value.device)
+        value = value.index_select(axis, places.clamp(max=value.shape[axis] - 1))
     return value
 
 

@@ -28,6 +28,7 @@ from bucketdata.sampling.planner import Planner, Step
 logger = logging.getLogger(__name__)
 
 _ROWS_PER_COUNT = 1 << 16
+_HUGE = 1 << 30
 # A worker sends a batch's indices and not its sentences. A stock torch loader gives us no say in what happens to
 # that batch next, so it must find its build again as it is unpickled.
 _BY_TOKEN: weakref.WeakValueDictionary[str, Build] = weakref.WeakValueDictionary()
@@ -141,6 +142,31 @@ def build_rows(
         logger.warning('%s: max_len=%d left out %d of %d sentences.', name, max_len, left_out, len(rows))
     lens, sizes = narrow(lens[is_kept]), narrow(sizes[is_kept])
     return Build(rows, is_kept, lens, lens if np.array_equal(lens, sizes) else sizes, multiple, chunk_size)
+
+
+def warn_of_huge_batches(build: Build, batch_size: int) -> None:
+    """The budget counts words, so it does not see one long word, or a long sentence's chart."""
+    longest = int(build.lens.max(initial=0))
+    most_words = min(max(batch_size, longest), len(build) * longest)
+    for member, _, rows in build.rows.by_member():
+        for name, column in member.columns.items():
+            shapes = column.arrays['shapes'] if isinstance(column, IdColumn) else np.zeros((0, 1))
+            if (
+                shapes.shape[1] < 2
+                or not len(rows)
+                or 8 * most_words * float(shapes.max()) ** (shapes.shape[1] - 1) < _HUGE
+            ):
+                continue
+            widths = shapes[rows, 1:].prod(axis=1, dtype=np.float64)
+            if (size := 8 * most_words * widths.max()) >= _HUGE:
+                logger.warning(
+                    '%s: field %r has %d entries for each word here, so a batch may take %.1f GB. Cap the pieces of a '
+                    'word with fix_len, or leave long sentences out with max_len or filter().',
+                    member.corpus.locate(int(rows[widths.argmax()])),
+                    name,
+                    widths.max(),
+                    size / 1e9,
+                )
 
 
 class Selection(Sequence[Sentence]):

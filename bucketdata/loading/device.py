@@ -1,7 +1,8 @@
 """Brings whatever a loader yields to a device. On CUDA, copies run on a side stream while the model computes."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
@@ -10,15 +11,26 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ragged import Array
+from bucketdata.checks import overrides
 
+OnTensor = Callable[[torch.Tensor], Any]
+OnObject = Callable[[Any], Any]
 _LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
 
 
+class HoldsTensors:
+    """One of our own containers, whose tensors can be moved without running any of the user's code."""
+
+    def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Any:
+        raise NotImplementedError
+
+
 class Transfer:
-    """`send` runs on the prefetch thread, and `receive` on the consumer's."""
+    """Made for one pass, on the consumer's thread. `send` runs on the prefetch thread, and `receive` on that one."""
 
     def __init__(self, device: torch.device, pin: bool, non_blocking: bool = True) -> None:
-        self.device, self._pin, self._non_blocking = device, pin and torch.cuda.is_available(), non_blocking
+        self.device, self._non_blocking = device, non_blocking
+        self._pin = pin and device.type in ('cpu', 'cuda') and torch.cuda.is_available()
 
     def widen(self, array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
         """A narrow array as a tensor of its true type."""
@@ -31,42 +43,74 @@ class Transfer:
             item = move(item, self.device, self._non_blocking, self._pin)
         return item, None
 
-    def receive(self, item: Any, event: Any) -> Any:
+    def receive(self, item: Any, ticket: Any) -> Any:
         return item
 
 
 class CudaTransfer(Transfer):
+    """Only our own copies from the host run on the side stream. The user's code runs on the consumer's."""
+
     def __init__(self, device: torch.device, pin: bool, non_blocking: bool = True) -> None:
         super().__init__(device, pin, non_blocking)
-        self._stream = torch.cuda.Stream(device)
+        self._side, self._consumer = _side_stream(device), torch.cuda.current_stream(device)
+        # What the side stream has made for the item at hand.
+        self._copied: list[torch.Tensor] = []
 
     def widen(self, array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
         # A fresh pinned block for each copy: torch's host allocator does not reuse one until its copy is done.
-        host = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=self._pin)
+        host = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device='cpu', pin_memory=self._pin)
         np.copyto(host.numpy(), array)
-        return host.to(self.device, non_blocking=self._non_blocking).to(getattr(torch, dtype.name))
+        return self._copy(host, getattr(torch, dtype.name), self._non_blocking)
 
     def send(self, make: Callable[[], Any]) -> tuple[Any, Any]:
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            item = move(make(), self.device, self._non_blocking, self._pin)
+        self._copied = []
+        with torch.cuda.device(self.device), torch.cuda.stream(self._consumer):
+            item = map_tensors(make(), self._move_tensor, self._move_object)
             event = torch.cuda.Event()
-            event.record(self._stream)
-        return item, event
+            event.record(self._side)
+        return item, (event, self._copied)
 
-    def receive(self, item: Any, event: Any) -> Any:
-        stream = torch.cuda.current_stream(self.device)
+    def receive(self, item: Any, ticket: Any) -> Any:
+        (event, copied), stream = ticket, torch.cuda.current_stream(self.device)
         stream.wait_event(event)
+        if stream != self._consumer:
+            stream.wait_stream(self._consumer)
         # The allocator knows only the side stream, and would reuse this memory while the model still reads it.
-        for tensor in tensors_in(item):
-            if tensor.device == self.device:
-                tensor.record_stream(stream)
+        for tensor in copied:
+            tensor.record_stream(stream)
         return item
+
+    def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        # `record_stream` takes only dense tensors, and a subclass may run code of its own.
+        if not tensor.is_cpu or not _is_dense(tensor) or type(tensor) is not torch.Tensor:
+            return tensor.to(self.device)
+        # Memory that the user pinned may be written to again as soon as the next item is made.
+        is_own = not tensor.is_pinned()
+        return self._copy(tensor.pin_memory() if self._pin else tensor, tensor.dtype, self._non_blocking and is_own)
+
+    def _move_object(self, value: Any) -> Any:
+        return _moved_object(value, self.device, self._non_blocking, self._pin)
+
+    def _copy(self, host: torch.Tensor, dtype: torch.dtype, non_blocking: bool) -> torch.Tensor:
+        with torch.cuda.stream(self._side):
+            self._copied.append(host.to(self.device, non_blocking=non_blocking).to(dtype))
+        return self._copied[-1]
 
 
 @cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all passes to a device, so that they share the memory that is cached for it."""
+    return torch.cuda.Stream(device)
+
+
 def transfer_to(device: torch.device, pin: bool, non_blocking: bool = True) -> Transfer:
-    """Made once, so that all passes to a device share one side stream and the memory that is cached for it."""
     return (CudaTransfer if device.type == 'cuda' else Transfer)(device, pin, non_blocking)
+
+
+def check_device(device: torch.device | str | int) -> None:
+    """Without asking the driver, after which a forked process could not use CUDA."""
+    if torch.device(device).type == 'cuda' and not torch.backends.cuda.is_built():
+        raise _no_cuda(device)
 
 
 def default_device(device: torch.device | str | int | None = None) -> torch.device:
@@ -75,8 +119,17 @@ def default_device(device: torch.device | str | int | None = None) -> torch.devi
     if chosen.type != 'cuda':
         return chosen
     if not torch.cuda.is_available():
-        raise ValueError(f"device={device!r} was asked for, but CUDA is not available. Leave it out, or pass 'cpu'.")
+        raise _no_cuda(device)
     return chosen if chosen.index is not None else torch.device('cuda', torch.cuda.current_device())
+
+
+def _no_cuda(device: object) -> ValueError:
+    return ValueError(f"device={device!r} was asked for, but CUDA is not available. Leave it out, or pass 'cpu'.")
+
+
+def on_cpu() -> AbstractContextManager[Any]:
+    """Set aside a default device, which torch's own loader fails on and forked workers would inherit."""
+    return nullcontext() if torch.get_default_device().type == 'cpu' else torch.device('cpu')
 
 
 def widen(array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
@@ -84,13 +137,17 @@ def widen(array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
     return torch.from_numpy(array.astype(dtype, order='C'))
 
 
-def map_tensors(item: Any, on_tensor: Callable[[torch.Tensor], Any], on_object: Callable[[Any], Any]) -> Any:
+def map_tensors(item: Any, on_tensor: OnTensor, on_object: OnObject) -> Any:
     """A like container with new tensors. `on_object` gets whatever has a `to` method of its own."""
     if type(item) in _LEAVES:
         return item
     if isinstance(item, torch.Tensor):
         return on_tensor(item)
-    if hasattr(type(item), 'to'):
+    if isinstance(item, HoldsTensors) and not overrides(item, 'to'):
+        return item._mapped(on_tensor, on_object)
+    # A `BatchEncoding` is a plain mapping to us. Its own `to` would change the user's object, and pin nothing.
+    is_encoding = isinstance(item, Mapping) and type(item).__module__.startswith('transformers.')
+    if hasattr(type(item), 'to') and not is_encoding:
         return on_object(item)
 
     def convert(value: Any) -> Any:
@@ -114,42 +171,32 @@ def map_tensors(item: Any, on_tensor: Callable[[torch.Tensor], Any], on_object: 
 
 def move(item: Any, device: torch.device | str | int, non_blocking: bool = False, pin: bool = False) -> Any:
     """With `pin`, tensors on the CPU go through pinned memory, or stay there if the device is the CPU."""
+    # Only CUDA keeps the source of such a copy alive. MPS would read freed memory.
+    non_blocking = non_blocking and torch.device(device).type == 'cuda'
 
     def on_tensor(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.pin_memory() if pin and tensor.is_cpu else tensor
-        return tensor.to(device, non_blocking=non_blocking and tensor.is_cpu)
+        return (pinned(tensor) if pin else tensor).to(device, non_blocking=non_blocking and tensor.is_cpu)
 
-    def on_object(value: Any) -> Any:
-        value = value.pin_memory() if pin and hasattr(value, 'pin_memory') else value
-        try:
-            moved = value.to(device, non_blocking=non_blocking)
-        except TypeError:
-            moved = value.to(device)
-        return value if moved is None else moved
-
-    return map_tensors(item, on_tensor, on_object)
+    return map_tensors(item, on_tensor, lambda value: _moved_object(value, device, non_blocking, pin))
 
 
-def tensors_in(item: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
-    """Every tensor that `move` may have put on a device."""
-    seen = set() if seen is None else seen
-    if isinstance(item, torch.Tensor):
-        yield item
-    elif type(item) not in _LEAVES and id(item) not in seen:
-        seen.add(id(item))
-        children: Iterable[Any]
-        if isinstance(item, Mapping):
-            children = item.values()
-        elif type(item) in (list, tuple) or _is_named_tuple(item):
-            children = () if _LEAVES.issuperset(map(type, item)) else item
-        elif hasattr(type(item), 'to') or is_dataclass(item):
-            slots = [name for kind in type(item).__mro__ for name in getattr(kind, '__slots__', ())]
-            children = [*getattr(item, '__dict__', {}).values(), *(getattr(item, name, None) for name in slots)]
-            children += item if isinstance(item, list | tuple) else ()
-        else:
-            children = ()
-        for child in children:
-            yield from tensors_in(child, seen)
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and _is_dense(tensor) else tensor
+
+
+def _moved_object(value: Any, device: torch.device | str | int, non_blocking: bool, pin: bool) -> Any:
+    # A copy, since `to` may work in place, and a later pass would then find the user's data on the device.
+    value = value if isinstance(value, HoldsTensors) else copy.copy(value)
+    value = value.pin_memory() if pin and hasattr(value, 'pin_memory') else value
+    try:
+        moved = value.to(device, non_blocking=non_blocking)
+    except TypeError:
+        moved = value.to(device)
+    return value if moved is None else moved
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def _is_named_tuple(item: Any) -> bool:

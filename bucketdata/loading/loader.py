@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import os
 import weakref
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -18,8 +19,8 @@ from bucketdata.fields.field import RawField
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.batch import Batch, collate_fn, compose_fields, composed_fields
 from bucketdata.loading.build import Build
-from bucketdata.loading.device import Transfer, default_device, transfer_to
-from bucketdata.loading.prefetch import prefetched, release
+from bucketdata.loading.device import Transfer, default_device, on_cpu, transfer_to
+from bucketdata.loading.prefetch import prefetched, release, require_same_process
 from bucketdata.sampling.planner import Planner, Step
 from bucketdata.sampling.sampler import Pass, Sampler, costliest_step, read_state
 
@@ -92,14 +93,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         # Without a generator of its own, every pass would draw a seed from the global one.
         kwargs['generator'] = kwargs.get('generator') or torch.Generator().manual_seed(torch.initial_seed())
         kwargs['collate_fn'] = kwargs.get('collate_fn') or collate_fn
-        kwargs['pin_memory'] = kwargs.get('pin_memory', True) and torch.cuda.is_available()
+        kwargs['pin_memory'] = kwargs.get('pin_memory', True)
         super().__init__(**kwargs)
         self.transform, self.device, self.prefetch = transform, device, whole_number('prefetch', prefetch, 0)
         self._workers: torch.utils.data.DataLoader[Any] | None = None
+        self._owner: int | None = None
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), '_workers': None, '_passes': None}
+        return {**vars(self), '_workers': None, '_owner': None, '_passes': None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _passes=weakref.WeakSet())
@@ -135,7 +137,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """End the passes in progress, and stop persistent workers. The loader can still be used."""
         for batches in list(self._passes):
             batches.close()
-        if self._workers is not None and self._workers._iterator is not None:
+        if self._workers is not None and self._workers._iterator is not None and self._owner == os.getpid():
             self._workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
         self._workers = None
 
@@ -151,6 +153,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             fields = sampler.prepared(fields)
         if isinstance(self.dataset, Build):
             self.dataset.prepare(fields)
+        # Not before, since asking initialises the driver, and then a forked process cannot use CUDA.
+        self.pin_memory = self.pin_memory and torch.cuda.is_available()
         return fields, transfer_to(default_device(self.device), self.pin_memory)
 
     def _one_pass(self) -> Generator[Batch, None, None]:
@@ -162,24 +166,29 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             source: Iterator[Any]
             prepare = partial(ensure_composed, fields, transfer)
             if sampler is None or isinstance(self.dataset, torch.utils.data.IterableDataset):
-                source = super().__iter__()
+                with on_cpu():
+                    source = super().__iter__()
             else:
                 source = (_named(step, fields) for step in (run.steps() if run else sampler))
                 if self.num_workers:
                     source = self._through_workers(source)
                 else:
                     prepare = partial(self._fetch, fields, transfer)
-            stack.callback(release, source)
+            stack.callback(release, source, owner := os.getpid())
             for batch in stack.enter_context(closing(prefetched(source, prepare, self.prefetch, transfer))):
                 tokens = run.advance() if run else None
                 if run and isinstance(batch, Batch):
                     batch.step_tokens = tokens
                 yield batch
+                if self.num_workers:
+                    require_same_process(owner)
 
     def _through_workers(self, steps: Iterator[Step]) -> Iterator[Any]:
         # Persistent workers serve one pass at a time, so a pass inside another gets workers of its own.
         busy = any(inspect.getgeneratorstate(each) == inspect.GEN_SUSPENDED for each in self._passes)
-        persistent = self.persistent_workers and not busy
+        # A forked process inherits this loader, but not its workers.
+        persistent = self.persistent_workers and not busy and self._owner in (None, os.getpid())
+        self._owner = os.getpid() if persistent else self._owner
         workers = self._workers if persistent else None
         if workers is None:
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS.split()}
@@ -188,7 +197,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             )
         self._workers = workers if persistent else self._workers
         workers.batch_sampler.steps = steps  # type: ignore[union-attr]
-        return iter(workers)
+        with on_cpu():
+            return iter(workers)
 
     def _fetch(self, fields: list[RawField], transfer: Transfer, step: Step) -> Any:
         dataset: Any = self.dataset

@@ -13,8 +13,8 @@ from bucketdata.checks import whole_number
 from bucketdata.corpus.keys import vocab_digest
 from bucketdata.fields.field import Countable
 from bucketdata.formats.transform import Transform
-from bucketdata.loading.build import Build
-from bucketdata.loading.device import default_device
+from bucketdata.loading.build import Build, warn_of_huge_batches
+from bucketdata.loading.device import check_device
 from bucketdata.loading.loader import BuildSampler, DataLoader
 from bucketdata.ranks import group_size, require_agreement, resolve_rank
 from bucketdata.sampling.budget import Budget
@@ -50,7 +50,7 @@ class BuildOptions:
     persistent_workers: bool = False
 
     def __post_init__(self) -> None:
-        Budget(*(getattr(self, name) for name in _BUDGET))
+        _ = self.budget
         for name, minimum in (('n_buckets', 1), ('n_workers', 0), ('chunk_size', 1), ('prefetch', 0), ('seed', 0)):
             vars(self)[name] = whole_number(name, getattr(self, name), minimum)
         if self.prefetch_factor is not None:
@@ -61,9 +61,13 @@ class BuildOptions:
                 "Set n_workers, or use prefetch= for the depth of the thread's queue."
             )
         if self.device is not None:
-            default_device(self.device)
+            check_device(self.device)
         resolve_rank(self.distributed, self.rank, self.world_size)
         vars(self)['size_by'] = getattr(self.size_by, 'name', self.size_by)
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(*(getattr(self, name) for name in _BUDGET))
 
     def resolved(self) -> BuildOptions:
         """With the rank and the world size of this moment."""
@@ -71,6 +75,7 @@ class BuildOptions:
         return replace(self, rank=rank, world_size=world_size)
 
     def make_sampler(self, build: Build, chosen: Array | None = None, n_steps: int | None = None) -> BuildSampler:
+        warn_of_huge_batches(build, self.batch_size)
         planner = build.planner(self.n_buckets, chosen, n_steps)
         return BuildSampler(build, planner, **{name: getattr(self, name) for name in _PLANNING})
 

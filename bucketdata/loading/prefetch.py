@@ -1,5 +1,6 @@
 """The prefetch thread."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -8,6 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from bucketdata.errors import StateError
 from bucketdata.loading.device import Transfer
 
 _END = object()
@@ -76,19 +78,31 @@ def prefetched(
     with suppress(_Exhausted):
         while not depth:
             yield transfer.receive(*produce())
-        producer = _Producer(produce, depth)
+        producer, owner = _Producer(produce, depth), os.getpid()
         # A finalizer also runs at exit, while a daemon thread can still be joined.
         stop = weakref.finalize(producer, producer.stop)
         try:
             while True:
                 yield transfer.receive(*producer.take())
+                require_same_process(owner)
         finally:
             stop()
 
 
-def release(source: Iterator[Any]) -> None:
+def require_same_process(owner: int) -> None:
+    if os.getpid() != owner:
+        raise StateError(
+            f'This pass began in process {owner}, and a forked process has neither its thread nor its workers. '
+            'Begin a new pass here, after load_state_dict(loader.state_dict()) to go on where that one stands.'
+        )
+
+
+def release(source: Iterator[Any], owner: int | None = None) -> None:
     """Stop a torch loader's workers now. A traceback could otherwise keep them for as long as it is held."""
-    if hasattr(source, '_shutdown_workers') and not getattr(source, '_persistent_workers', False):
+    if owner not in (None, os.getpid()):
+        if hasattr(source, '_shutdown'):
+            source._shutdown = True  # Or dropping it here would stop the workers of the process that owns them.
+    elif hasattr(source, '_shutdown_workers') and not getattr(source, '_persistent_workers', False):
         source._shutdown_workers()
     elif isinstance(source, Generator) and not getattr(source, 'gi_running', False):
         source.close()

@@ -1,8 +1,11 @@
 """The two public ways to put the prefetch thread in front of another loader."""
 
+import os
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -49,7 +52,7 @@ class PrefetchDataLoader:
     """Runs any loader `prefetch_factor` items ahead on a thread, and brings its items to `device` on a side stream.
 
     Items may be tensors, mappings, sequences, dataclasses or objects with a `to` method. `device` defaults to the
-    current CUDA device, or else the CPU.
+    current CUDA device, or else the CPU. A loader that Accelerate has prepared is not read ahead.
     """
 
     def __init__(
@@ -83,12 +86,20 @@ def _one_pass(
     loader: Iterable[Any], prepare: Callable[[Any], Any], depth: int, transfer: Transfer
 ) -> Generator[Any, None, None]:
     # Workers start in iter(), which must happen on the consumer's thread and before ours exists.
-    source = iter(loader)
+    source, owner = iter(loader), os.getpid()
     # Our own loader has its thread already, and would count what a second one took as handed over.
     depth = 0 if isinstance(loader, DataLoader) else depth
+    first: list[Any] = []
     try:
-        with closing(prefetched(source, prepare, depth, transfer)) as items:
+        if depth and 'accelerate' in sys.modules:
+            # A prepared loader tells Accelerate of its end when it is read, so reading ahead would move the last
+            # optimizer step. It may be hidden in any wrapper, but shows itself with its first item.
+            state = sys.modules['accelerate'].state.GradientState()
+            outer = state.active_dataloader
+            first = list(islice(source, 1))
+            depth = depth if state.active_dataloader is outer else 0
+        with closing(prefetched(chain(first, source), prepare, depth, transfer)) as items:
             yield from items
     finally:
         if source is not loader:
-            release(source)
+            release(source, owner)

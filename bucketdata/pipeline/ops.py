@@ -129,7 +129,7 @@ class WordDropout(BatchOp):
         ids = tensors[field.name]
         words = ids if ids.dim() == 2 else ids[..., 0]
         chance = self.p if self.alpha is None else self._chance(batch, ids, self.alpha)
-        dropped = torch.rand(words.shape, generator=generator) < chance
+        dropped = torch.rand(words.shape, generator=generator, device='cpu') < chance
         for special, index in (
             (field.pad, field.pad_index),
             (field.bos, field.bos_index),
@@ -138,8 +138,8 @@ class WordDropout(BatchOp):
             if special is not None:
                 dropped &= words != index
         if isinstance(batch, Batch) and field.pad is None:
-            lens = torch.tensor([len(row) for row in getattr(batch, field.name)])
-            dropped &= torch.arange(words.shape[1]) < lens[:, None]
+            lens = torch.tensor([len(row) for row in getattr(batch, field.name)], device='cpu')
+            dropped &= torch.arange(words.shape[1], device='cpu') < lens[:, None]
         if ids.dim() == 2:
             tensors[field.name] = ids.masked_fill(dropped, field.unk_index)
         else:
@@ -168,7 +168,7 @@ class Sometimes(Op):
         return f'Sometimes({self.op!r}, p={self.p})'
 
     def __call__(self, item: Any, generator: torch.Generator) -> Any:
-        return self.op(item, generator) if torch.rand((), generator=generator) < self.p else None
+        return self.op(item, generator) if torch.rand((), generator=generator, device='cpu') < self.p else None
 
 
 def unwrapped(op: Op) -> Op:

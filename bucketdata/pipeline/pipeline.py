@@ -125,7 +125,7 @@ class Pipeline:
         dataset, ops = Dataset(transform, [instance]), self._recipe.ops(mode, ds_id, epoch)
         build = make_build(dataset, options)
         sampler = options.make_sampler(build, _kept(build, ops)).for_epoch(epoch, None)
-        return next(iter(options.make_loader(transform, build, sampler, _collate(ops))), None)
+        return next(iter(options.make_loader(transform, build, sampler, _collate(ops, options))), None)
 
     def get_results(
         self, mode: str = 'train', epoch: int = 1, ds_id: str | None = None, num_steps: int = 1
@@ -190,7 +190,7 @@ class Pipeline:
         sampler = self._sampler(data, build, options, ops, steps).for_epoch(epoch, only)
         if timings is not None:
             options = replace(options, prefetch=0, **_NO_WORKERS)
-        return options.make_loader(data.transform, build, sampler, _collate(ops, timings))
+        return options.make_loader(data.transform, build, sampler, _collate(ops, options, timings))
 
     def _build(self, data: Buildable, options: BuildOptions) -> Build:
         """Made again only if what it was made from has changed."""
@@ -230,6 +230,6 @@ def _kept(build: Build, ops: list[Numbered]) -> Array:
     return kept
 
 
-def _collate(ops: list[Numbered], timings: Counter[str] | None = None) -> OpRunner | None:
+def _collate(ops: list[Numbered], options: BuildOptions, timings: Counter[str] | None = None) -> OpRunner | None:
     ops = [(number, op) for number, op in ops if not isinstance(op, Filter)]
-    return OpRunner(ops, timings) if ops or timings is not None else None
+    return OpRunner(ops, timings, options.budget, options.size_by) if ops or timings is not None else None

@@ -1,5 +1,6 @@
 """Applies a pipeline's sentence and batch ops to each batch."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from bucketdata.checks import never_stopping
-from bucketdata.fields.by_sentence import numericalize
+from bucketdata.fields.by_sentence import numericalize, size_of
 from bucketdata.fields.field import Field, RawField
 from bucketdata.formats.cells import Cells
 from bucketdata.formats.sentence import Sentence, scratch_copy
@@ -19,6 +20,9 @@ from bucketdata.loading.batch import Batch, collate_fn, compose_values, composed
 from bucketdata.loading.build import Selection
 from bucketdata.loading.prefetch import release
 from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
+from bucketdata.sampling.budget import Budget
+
+logger = logging.getLogger(__name__)
 
 # An op and its place in the pipeline's list, which is part of its seed.
 Numbered = tuple[int, Any]
@@ -30,6 +34,11 @@ class OpRunner:
 
     ops: Sequence[Numbered]
     timings: Counter[str] | None = None
+    budget: Budget | None = None
+    size_by: str | None = None
+
+    def __post_init__(self) -> None:
+        self._said: set[str] = set()
 
     @never_stopping
     def __call__(self, selection: Selection) -> Any:
@@ -43,9 +52,54 @@ class OpRunner:
                     for sentence in copies:
                         op(sentence, generator)
             with self._timed('numericalise edits'):
-                for field in composed_fields(batch) or ():
-                    _recompose(batch, field, copies)
-        return self.run_batch_ops(batch, selection.step.key)
+                edits = {field: _edited_ids(batch, field, copies) for field in composed_fields(batch) or ()}
+                too_large = self._too_large(batch, copies, edits)
+                for field, by_row in edits.items():
+                    _recompose(batch, field, {row: ids for row, ids in by_row.items() if row not in too_large})
+        return self._checked_batch_ops(batch, selection.step.key)
+
+    def _too_large(self, batch: Batch, copies: list[Sentence], edits: dict[RawField, dict[int, Any]]) -> set[int]:
+        """The rows whose edits would take the batch over its budget, which was planned without them."""
+        if self.budget is None or not self.budget.strict:
+            return set()
+        sizes = {}
+        for row in {row for by_row in edits.values() for row in by_row}:
+            ids = {field.name: by_row[row] for field, by_row in edits.items() if row in by_row}
+            if self.size_by is None and type(copies[row]).size is not Sentence.size:
+                copies[row].fields.update({**batch.sentences[row].fields, **ids})
+                sizes[row] = copies[row].size
+            elif self.size_by in ids:
+                sizes[row] = size_of(next(f for f in edits if f.name == self.size_by), ids[self.size_by])
+        selection = selection_of(batch)
+        planned = selection.build.sizes[selection.positions].max(initial=0)
+        costs = len(batch) * self.budget.row_cost(self.budget.padded(np.array(list(sizes.values()), np.int64)))
+        rows = {
+            row
+            for row, cost in zip(sizes, costs, strict=True)
+            if cost > self.budget.batch_size and sizes[row] > planned
+        }
+        if rows:
+            self._say_once(
+                f'A sentence op would take a batch over batch_size={self.budget.batch_size}, so such sentences are '
+                'served unedited. To have the budget count an edit, assign it to the dataset before the pipeline '
+                'serves that. To exceed the budget, pass strict=False.'
+            )
+        return rows
+
+    def _checked_batch_ops(self, batch: Batch, key: tuple[int, ...]) -> Any:
+        before = _most_cells(batch)
+        result = self.run_batch_ops(batch, key)
+        if self.budget is not None and self.budget.strict and _most_cells(result) > max(before, self.budget.batch_size):
+            self._say_once(
+                f'A batch op took a batch over batch_size={self.budget.batch_size}. '
+                'If memory runs out, lower batch_size by what the op adds.'
+            )
+        return result
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
 
     def run_batch_ops(self, batch: Any, key: tuple[int, ...]) -> Any:
         for number, op in self.ops:
@@ -67,22 +121,31 @@ def _generator(*key: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
 
 
-def _recompose(batch: Batch, field: RawField, copies: list[Sentence]) -> None:
-    edited = {}
-    for row, (sentence, twin) in enumerate(zip(batch.sentences, copies, strict=True)):
-        if _may_differ(twin, sentence, field.name):
-            edited[row] = numericalize(field, getattr(twin, field.name))
+def _edited_ids(batch: Batch, field: RawField, copies: list[Sentence]) -> dict[int, Any]:
+    pairs = enumerate(zip(copies, batch.sentences, strict=True))
+    changed = (row for row, (twin, sentence) in pairs if _may_differ(twin, sentence, field.name))
+    return {row: numericalize(field, getattr(copies[row], field.name)) for row in changed}
+
+
+def _recompose(batch: Batch, field: RawField, edited: dict[int, Any]) -> None:
     if not edited:
         return
     values = selection_of(batch).rows([field]).values(field.name)
     for row, value in edited.items():
         if isinstance(field, Field) and len(value) != len(values[row]):
             raise ValueError(
-                f'A sentence op changed the length of {field.name!r} in sentence {copies[row].index} from '
+                f'A sentence op changed the length of {field.name!r} in sentence {batch.sentences[row].index} from '
                 f'{len(values[row])} to {len(value)}. The epoch is planned by length, so ops must keep it.'
             )
         values[row] = value
     batch.fields[field.name] = compose_values(field, values, padding_of(selection_of(batch))[1])
+
+
+def _most_cells(batch: Any) -> int:
+    """The largest rows × length among a batch's composed fields."""
+    names = [field.name for field in composed_fields(batch) or ()] if isinstance(batch, Batch) else []
+    tensors = (batch.fields.get(name) for name in names)
+    return max((tensor.shape[:2].numel() for tensor in tensors if isinstance(tensor, torch.Tensor)), default=0)
 
 
 def _may_differ(twin: Sentence, original: Sentence, name: str) -> bool:

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, offsets_of, spread
+from bucketdata.arrays.ragged import Array, offsets_of, ranked, spread
 from bucketdata.checks import whole_number
 
 # A saved batch is worth this share of the budget in padding.
@@ -55,7 +55,7 @@ class Budget:
 
 def cut_under_cap(sizes: Array, bounds: Sequence[int], budget: Budget) -> Array:
     """Fill each batch as far as the budget allows. A bucket's leftovers join the next where that costs little."""
-    all_sizes = np.arange(int(sizes.max(initial=0)) + 1)
+    all_sizes, sizes = ranked(sizes)
     room, cost = budget.rows_that_fit(all_sizes), budget.row_cost(budget.padded(all_sizes))
     row_numbers = np.arange(1, min(int(room[0]), len(sizes)) + 1)
     cuts = [0]

@@ -21,14 +21,24 @@ class Leg(NamedTuple):
 
 @dataclass(frozen=True)
 class Cursor:
-    """Each leg after the first follows a plan of the sentences that the earlier legs left."""
+    """Each leg after the first follows a plan of the sentences that the earlier legs left.
+
+    `is_over` marks the end of an epoch in whose last step some ranks have no batch. Their passes end while the others
+    take that step, so the state names the next epoch on all of them.
+    """
 
     epoch: int
     legs: tuple[Leg, ...] = ()
+    is_over: bool = False
 
     def to_state(self, data: Mapping[str, Any]) -> dict[str, Any]:
         legs = [{'settings': settings.to_state(), 'steps': steps} for settings, steps in self.legs if steps]
-        return {'format': STATE_FORMAT, 'data': dict(data), 'epoch': self.epoch, 'legs': legs}
+        position = (
+            {'epoch': self.epoch + 1, 'legs': [], 'ended': legs}
+            if self.is_over
+            else {'epoch': self.epoch, 'legs': legs}
+        )
+        return {'format': STATE_FORMAT, 'data': dict(data), **position}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], data: Mapping[str, Any]) -> Cursor:
@@ -43,7 +53,9 @@ class Cursor:
                     f'The loader state is from other data.\n  state:  {state["data"]}\n  loader: {dict(data)}\n'
                     'Resume with the same corpus, max_len, n_buckets and size_by, or start an epoch with set_epoch().'
                 )
-            legs = [Leg(PlanSettings.from_state(leg['settings']), int(leg['steps'])) for leg in state['legs']]
-            return cls(int(state['epoch']), tuple(legs))
+            is_over = 'ended' in state
+            saved = state['ended' if is_over else 'legs']
+            legs = tuple(Leg(PlanSettings.from_state(leg['settings']), int(leg['steps'])) for leg in saved)
+            return cls(int(state['epoch']) - is_over, legs, is_over)
         except (KeyError, TypeError) as error:
             raise StateError(f'This is not what loader.state_dict() returns: {error!r}.') from error

@@ -5,10 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, narrow
+from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
 from bucketdata.checks import whole_number
 
-_CELLS_PER_BLOCK = 1 << 16
+_CELLS_AT_ONCE = 1 << 16
+_ROUNDING = 1e-14
 
 
 def kmeans(sizes: Sequence[float] | Array, k: int) -> tuple[list[float], list[list[int]]]:
@@ -51,25 +52,43 @@ def _best_bounds(values: Array, counts: Array, k: int) -> list[int]:
 
     # The squared error is a constant less the sum over runs of (sum of sizes)² / count, so maximise that sum.
     best = np.concatenate(([-np.inf], sums[1:] ** 2 / weights[1:]))
-    choices = []
+    choices, earliest = [], np.zeros(n + 1, np.int64)
     for _ in range(k - 1):
-        previous, best, choice = best, np.full(n + 1, -np.inf), np.zeros(n + 1, np.int64)
-        # The best start of the last run never moves left as its stop moves right, so a large block can be halved.
-        blocks = [(1, n + 1, 0, n)]
-        while blocks:
-            low, high, first, last = blocks.pop()
-            halve = (high - low) * (last - first + 1) > _CELLS_PER_BLOCK and high - low > 2
-            stops = np.array([(low + high) // 2]) if halve else np.arange(low, high)
-            starts = np.arange(first, last + 1)
-            weight = weights[stops, None] - weights[starts]
-            gain = previous[starts] + (sums[stops, None] - sums[starts]) ** 2 / np.maximum(weight, 1)
-            gain[weight <= 0] = -np.inf
-            best[stops], choice[stops] = gain.max(axis=1), first + gain.argmax(axis=1)
-            if halve:
-                middle, start = int(stops[0]), int(choice[stops[0]])
-                blocks += [(low, middle, first, start), (middle + 1, high, start, last)]
-        choices.append(choice)
+        if n * (n + 1) <= _CELLS_AT_ONCE:
+            weight = weights[:, None] - weights
+            gain = np.where(weight > 0, best + (sums[:, None] - sums) ** 2 / np.maximum(weight, 1), -np.inf)
+            best, choice = gain.max(axis=1), gain.argmax(axis=1)
+        else:
+            best, choice, earliest = _one_more_run(best, earliest, weights, sums)
+        choices.append(narrow(choice))
     bounds = [n]
     for choice in reversed(choices):
         bounds.append(int(choice[bounds[-1]]))
     return [0, *reversed(bounds)]
+
+
+def _one_more_run(previous: Array, earliest: Array, weights: Array, sums: Array) -> tuple[Array, Array, Array]:
+    """For each stop, the best gain with one more run, where that run starts, and the earliest start as good.
+
+    The start never moves left as the stop moves right, or as runs are added. So stops are solved at ever finer
+    spacings, each between its neighbours' starts.
+    """
+    n = len(previous) - 1
+    best, choice, spacing = np.full(n + 1, -np.inf), np.zeros(n + 2, np.int64), 1 << n.bit_length()
+    choice[-1], earliest = n, earliest.copy()
+    while spacing := spacing // 2:
+        stops = np.arange(spacing, n + 1, 2 * spacing)
+        last = np.minimum(choice.take(stops + spacing, mode='clip'), stops - 1)
+        counts = (last - np.maximum(choice[stops - spacing], earliest[stops])).clip(0) + 1
+        starts, offsets = spread(last + 1 - counts, counts), offsets_of(counts)[:-1]
+        gain = np.repeat(sums[stops], counts) - sums.take(starts)
+        gain *= gain
+        gain /= np.repeat(weights[stops], counts) - weights.take(starts)
+        gain += previous.take(starts)
+        best[stops] = np.maximum.reduceat(gain, offsets)
+        # Rounding decides between equally good starts, and stored states rely on which way.
+        top = np.repeat(best[stops], counts)
+        for found, least in ((choice, top), (earliest, top * (1 - _ROUNDING))):
+            good = np.flatnonzero(gain >= least)
+            found[stops] = starts[good[good.searchsorted(offsets)]]
+    return best, choice[:-1], earliest

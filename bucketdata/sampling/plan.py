@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
+from bucketdata.arrays.ragged import Array, narrow, offsets_of, ranked, spread
 from bucketdata.checks import whole_number
 from bucketdata.sampling.budget import Budget, cut_by_average, cut_further, cut_under_cap
 
@@ -83,6 +83,11 @@ class Plan:
         arrays = (np.pad(a[filled], (0, -int(filled.sum()) % world)) for a in (self.starts, self.stops, self.repeats))
         return Plan(self.indices, *(array.reshape(-1, world) for array in arrays))
 
+    def without_gaps(self) -> Plan:
+        """Each rank's batches in the same order, with its empty steps last, so that all ranks count steps alike."""
+        order = np.argsort(self.stops == self.starts, axis=0, kind='stable')
+        return Plan(self.indices, *(np.take_along_axis(a, order, 0) for a in (self.starts, self.stops, self.repeats)))
+
     def members(self) -> Array:
         """The sentences of all steps, without filler."""
         own = ~self.repeats
@@ -136,7 +141,8 @@ class Layout:
             cuts = cut_further(cuts, self._costs(slots, cuts)[0], n_steps * world, world)
         self._deal(cuts, *self._costs(slots, cuts), n_steps)
         if settings.shuffle:
-            self._group_slots(sizes, slots, cuts)
+            # The slots hold the same sizes in another order, so both get the same ranks.
+            self._group_slots(ranked(sizes)[1], ranked(slots)[1], cuts)
 
     def draw(self, *key: int) -> Plan:
         """The plan of one epoch."""

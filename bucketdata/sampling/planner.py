@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, narrow, offsets_of
+from bucketdata.arrays.ragged import Array, narrow, offsets_of, ranked
 from bucketdata.errors import StateError
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor, Leg
@@ -82,7 +82,7 @@ class Planner:
             return laps[0]
         while sum(map(len, laps)) < settings.steps:
             laps.append(self.lap(settings, epoch, len(laps)))
-        return Plan.join(laps).select(slice(settings.steps))
+        return Plan.join(laps).select(slice(settings.steps)).without_gaps()
 
     def steps(self, settings: PlanSettings, epoch: int) -> Plan | Layout:
         """Enough of a plan to count its batches."""
@@ -115,17 +115,19 @@ class Planner:
         return step
 
     def warn_of_oversize(self, budget: Budget) -> None:
-        costs = budget.row_cost(budget.padded(np.arange(int(self._sizes.max(initial=0)) + 1)))
-        if budget.strict and costs[-1] > budget.batch_size:
-            sizes = self._sizes[self._indices]
-            if count := np.count_nonzero((costs > budget.batch_size)[sizes]):
-                logger.warning(
-                    '%d sentence(s) exceed batch_size=%d (the longest costs %g) and get a batch each. '
-                    'Raise batch_size, or leave them out with max_len.',
-                    count,
-                    budget.batch_size,
-                    costs[sizes.max()],
-                )
+        longest = self._sizes.max(initial=0, keepdims=True)
+        if not budget.strict or budget.row_cost(budget.padded(longest)) <= budget.batch_size:
+            return
+        values, sizes = ranked(self._sizes[self._indices])
+        costs = budget.row_cost(budget.padded(values))
+        if count := np.count_nonzero((costs > budget.batch_size)[sizes]):
+            logger.warning(
+                '%d sentence(s) exceed batch_size=%d (the longest costs %g) and get a batch each. '
+                'Raise batch_size, or leave them out with max_len.',
+                count,
+                budget.batch_size,
+                costs[-1],
+            )
 
     def lay_out(self, indices: Array, settings: PlanSettings, min_steps: int = 0) -> Layout:
         """A layout for any of the sentences, each any number of times."""

@@ -12,7 +12,8 @@ import torch
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.checks import whole_number
-from bucketdata.ranks import resolve_rank
+from bucketdata.errors import StateError
+from bucketdata.ranks import group_size, resolve_rank
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor, Leg
 from bucketdata.sampling.plan import PlanSettings
@@ -46,6 +47,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     [[0, 1, 2], [3]]
     """
 
+    _found_no_ranks = False
+
     # No attribute may be called `batch_size` or `generator`: Lightning and Accelerate take the first for a count
     # of sentences, and replace the second.
 
@@ -72,6 +75,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         budget = Budget(batch_size, strict, max_sentences, quadratic_length, pad_to_multiple_of)
         self._settings = PlanSettings(budget, shuffle, seed, self.world_size, even, self._planner.n_steps)
         self._ranks = [self.rank]
+        self._found_no_ranks = distributed and self.world_size == 1 and not group_size()
         self._progress = _Progress(Cursor(1))
         self._planner.warn_of_oversize(budget)
 
@@ -136,6 +140,11 @@ class Pass:
     """The rest of a sampler's next epoch, as a context manager. `steps` may run ahead: only `advance` counts."""
 
     def __init__(self, sampler: Sampler) -> None:
+        if sampler._found_no_ranks and group_size() > 1:
+            raise StateError(
+                f'This was built with distributed=True before the group of {group_size()} ranks began, so every rank '
+                'would take all the data. Build it after init_process_group, or pass rank and world_size.'
+            )
         self._sampler, lens = sampler, sampler._planner.lens
         plan, cursor = sampler._planner.resume(sampler._progress.next_start(), sampler._settings)
         self._plan, self._cursor, self._first, self._taken = plan, cursor, sum(leg.steps for leg in cursor.legs), 0
@@ -143,6 +152,11 @@ class Pass:
         # The step and the rank of each batch that this pass serves.
         numbers, columns = np.nonzero((plan.stops > plan.starts)[:, sampler._ranks])
         self._numbers, self._ranks = numbers.tolist(), np.array(sampler._ranks)[columns].tolist()
+        *earlier, (settings, steps) = cursor.legs
+        is_ragged = len(plan) and (plan.stops == plan.starts).any()
+        self._end = (
+            Cursor(cursor.epoch, (*earlier, Leg(settings, steps + len(plan))), is_over=True) if is_ragged else None
+        )
 
     def __enter__(self) -> Pass:
         self._sampler._progress = _Progress(Cursor(self._cursor.epoch + 1), reached=self._cursor, is_running=True)
@@ -151,7 +165,7 @@ class Pass:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         progress = self._sampler._progress
         if progress.reached is self._cursor:
-            self._sampler._progress = progress._replace(reached=self._cursor if error else None, is_running=False)
+            self._sampler._progress = progress._replace(reached=self._cursor if error else self._end, is_running=False)
 
     def steps(self) -> Iterator[Step]:
         plan, seed = self._plan, self._sampler._settings.seed
@@ -170,6 +184,8 @@ class Pass:
         if self._numbers[self._taken : self._taken + 1] != [number]:
             *earlier, (settings, steps) = self._cursor.legs
             self._cursor = Cursor(self._cursor.epoch, (*earlier, Leg(settings, steps + 1)))
+            if self._end is not None and number == len(self._plan) - 1:
+                self._cursor = self._end
         self._sampler._progress = self._sampler._progress._replace(reached=self._cursor, is_running=True)
         tokens: int | None = self._tokens[number]
         return tokens

@@ -198,3 +198,5 @@ def test_only_long_work_starts_a_pool(sample, monkeypatch):
     assert pids() == {os.getpid()}
     monkeypatch.setattr('bucketdata.parallel._WORTH_A_POOL_SECONDS', 0)
     assert pids() > {os.getpid()} == pids(held=threading.Lock())
+    monkeypatch.setattr(torch.cuda, 'is_initialized', lambda: True)
+    assert pids() == {os.getpid()}

@@ -79,12 +79,13 @@ def test_verify_and_prune_touch_only_our_own(cli, sample, tmp_path):
     write(shard, shard.read_bytes()[::-1])
     assert 'does not match its digest' in cli('cache', 'verify', folder, status=1)
 
-    assert [entry['waste'] for entry in cli('cache', 'prune', folder, '--json')] == ['it was rebuilt']
+    assert '1 outdated layer(s) stay' in cli('cache', 'prune', folder, '--yes')
+    assert [entry['waste'] for entry in cli('cache', 'prune', folder, '--outdated', '--json')] == ['it was rebuilt']
     assert len(cli('cache', 'list', folder, '--json')) == 2
-    cli('cache', 'prune', folder, '--yes')
+    cli('cache', 'prune', folder, '--outdated', '--yes')
     assert len(cli('cache', 'list', folder, '--json')) == 1
     write(sample, conll('changed'))
-    assert 'its source changed' in cli('cache', 'prune', folder, '--yes')
+    assert 'its source changed' in cli('cache', 'prune', folder, '--outdated', '--yes')
     cli('cache', 'prune', folder, '--all', '--yes')
     assert sorted(folder.rglob('*')) == sorted(foreign)
 

@@ -101,7 +101,9 @@ def test_the_cache_is_built_by_the_pool_and_follows_options_and_code(tmp_path, c
     path = write(tmp_path / 'x.pos', 'a/b@c\n' * 20)
     assert [words(WordTag()), words(WordTag()), words(WordTag('@'))] == [(('a',), 1), (('a',), 1), (('a/b',), 2)]
     assert words(Shouting()) == (('A',), 3)
-    assert os.getpid() not in Dataset(FormatTransform(WordTag('@'), {'pid': RawField('p')}), path, cache=True).p
+    assert (
+        os.getpid() not in Dataset(FormatTransform(WordTag('@'), {'pid': RawField('p')}), path, cache=True, n_jobs=2).p
+    )
 
 
 def test_sentences_given_in_python_are_spelled():

@@ -1,17 +1,18 @@
 import contextlib
 import gc
 import threading
+import time
 from collections import namedtuple
 from dataclasses import dataclass
 
 import pytest
 import torch
 
-from bucketdata import Batch, BatchOp, Pipeline, PrefetchDataLoader
+from bucketdata import Batch, BatchOp, Pipeline, PrefetchDataLoader, SentenceOp, Sometimes, StateError, WordDropout
 from bucketdata.loading.batch import compose_fields, selection_of
-from bucketdata.loading.device import CudaTransfer, tensors_in
+from bucketdata.loading.device import CudaTransfer, _side_stream, map_tensors
 from bucketdata.loading.prefetch import prefetched
-from tests.helpers import epoch, reference
+from tests.helpers import Child, epoch, reference
 
 Pair = namedtuple('Pair', 'left right')
 
@@ -27,6 +28,12 @@ class Movable:
 
     def to(self, device):
         return Movable(self.value.to(device))
+
+
+def tensors_in(item):
+    found = []
+    map_tensors(item, lambda tensor: found.append(tensor) or tensor, lambda other: found.append(other.value))
+    return found
 
 
 def nested(number):
@@ -54,8 +61,10 @@ def test_a_foreign_loaders_error_comes_after_its_items():
         next(source)
 
 
-def test_stream_calls_come_in_the_right_order_on_the_right_threads(monkeypatch):
-    calls, current = [], threading.local()
+@pytest.fixture
+def calls(monkeypatch):
+    """Stands in for CUDA's streams, and records whether each call was on the main thread, and on which stream."""
+    calls, current, to = [], threading.local(), torch.Tensor.to
 
     def note(*call):
         calls.append((threading.current_thread() is threading.main_thread(), *call))
@@ -63,48 +72,110 @@ def test_stream_calls_come_in_the_right_order_on_the_right_threads(monkeypatch):
     class Stream:
         def __init__(self, device=None, name='side'):
             self.name = name
-            note('new stream', name)
 
         def wait_event(self, event):
             note('wait', self.name, event.number)
 
+        def wait_stream(self, stream):
+            note('wait', self.name, stream.name)
+
     class Event:
         def record(self, stream):
-            self.number = current.number
+            self.number = getattr(current, 'number', None)
             note('record', stream.name, self.number)
 
     @contextlib.contextmanager
     def on_stream(stream):
-        current.stream = stream.name
+        before, current.stream = current_stream(), stream
         yield
-        current.stream = None
+        current.stream = before
 
-    class Spy(torch.Tensor):
-        def to(self, device, non_blocking):
-            current.number = self.item()
-            note('copy', current.stream, self.item(), non_blocking)
-            return self
+    def current_stream(device=None):
+        return getattr(current, 'stream', default)
 
-        def record_stream(self, stream):
-            note('keep', stream.name, self.item())
+    def spy(tensor, target, non_blocking=False):
+        if isinstance(target, torch.device):
+            current.number = tensor.sum().item()
+            note('copy', current_stream().name, current.number, non_blocking)
+        return to(tensor, target)
 
-    compute = Stream(name='compute')
-    stand_ins = {'Stream': Stream, 'Event': Event, 'stream': on_stream, 'current_stream': lambda device: compute}
+    default = Stream(name='default')
+    stand_ins = {'Stream': Stream, 'Event': Event, 'stream': on_stream, 'current_stream': current_stream}
     for name, stand_in in {**stand_ins, 'device': lambda device: contextlib.nullcontext()}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    items = (torch.tensor(number).as_subclass(Spy) for number in range(4))
-    for item in prefetched(items, lambda x: x, 2, CudaTransfer(torch.device('cpu'), pin=False)):
-        note('use', 'compute', item.item())
+    monkeypatch.setattr(torch.Tensor, 'to', spy)
+    monkeypatch.setattr(
+        torch.Tensor, 'record_stream', lambda tensor, stream: note('keep', stream.name, tensor.sum().item())
+    )
+    with on_stream(Stream(name='compute')):
+        yield calls
+    _side_stream.cache_clear()
 
-    assert calls[:2] == [(True, 'new stream', 'compute'), (True, 'new stream', 'side')]
+
+def through_cuda(items, depth=2):
+    return prefetched(iter(items), lambda item: item, depth, CudaTransfer(torch.device('cpu'), pin=False))
+
+
+def test_stream_calls_come_in_the_right_order_on_the_right_threads(calls):
+    for item in through_cuda(map(torch.tensor, range(4))):
+        calls.append((True, 'use', 'compute', item.item()))
     for n in range(4):
-        assert [call for call in calls[2:] if call[3] == n] == [
+        assert [call for call in calls if call[3] == n] == [
             (False, 'copy', 'side', n, True),
             (False, 'record', 'side', n),
             (True, 'wait', 'compute', n),
             (True, 'keep', 'compute', n),
             (True, 'use', 'compute', n),
         ]
+
+
+@pytest.mark.parametrize('depth', [0, 2])
+def test_a_users_code_and_sparse_tensors_stay_on_the_consumers_stream(calls, depth):
+    def items():
+        calls.append((None, 'copy', torch.cuda.current_stream().name, 'made', False))
+        yield [Movable(torch.tensor(1)), torch.eye(2).to_sparse(), torch.tensor(3)]
+
+    batches = through_cuda(items(), depth)
+    with torch.cuda.stream(torch.cuda.Stream(name='other')):
+        list(batches)
+    assert [call[2:4] for call in calls if call[1] == 'copy'] == [
+        ('compute', 'made'),
+        ('compute', 1),
+        ('compute', 2),
+        ('side', 3),
+    ]
+    assert [call[1:] for call in calls[-3:]] == [
+        ('wait', 'other', 3),
+        ('wait', 'other', 'compute'),
+        ('keep', 'other', 3),
+    ]
+
+
+def test_memory_that_the_user_pinned_is_copied_before_the_next_item_is_made(calls, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, 'is_pinned', lambda tensor: tensor.item() == 1)
+    list(through_cuda(map(torch.tensor, range(2))))
+    assert [call[2:] for call in calls if call[1] == 'copy'] == [('side', 0, True), ('side', 1, False)]
+
+
+def test_copies_to_other_devices_block(calls):
+    next(iter(reference().build(300, device='meta').loader))
+    assert {call[4] for call in calls} == {False}
+
+
+def test_the_users_own_items_stay_where_they_are(calls, monkeypatch):
+    from transformers import BatchEncoding
+
+    class InPlace(Movable):
+        def to(self, device):
+            self.value = self.value.to(device)
+
+    items = [BatchEncoding({'ids': torch.tensor(1)}), InPlace(torch.tensor(2))]
+    moved = list(PrefetchDataLoader(items, device='meta'))
+    assert (items[0]['ids'].is_cpu, items[1].value.is_cpu, moved[0]['ids'].is_meta, moved[1].value.is_meta) == (
+        True,
+    ) * 4
+    calls.clear()
+    assert type(next(through_cuda(items))) is BatchEncoding and calls[0][1:] == ('copy', 'side', 1, True)
 
 
 def read_late(loader):
@@ -135,13 +206,33 @@ def test_batches_arrive_intact_while_the_compute_stream_is_busy(options):
 
 
 @pytest.mark.gpu
-def test_the_consumer_waits_for_a_slow_side_stream():
-    def items():
-        for number in range(30):
-            torch.cuda._sleep(20_000_000)
-            yield nested(number)
+@pytest.mark.parametrize('waits', [True, False])
+def test_the_consumer_waits_for_a_slow_side_stream(waits, monkeypatch):
+    """Every copy here is non-blocking, so only the event orders it. Without that, the values must be wrong."""
 
-    assert read_late(PrefetchDataLoader(items())) == [[[number] * 3] * 6 for number in range(30)]
+    def items():
+        for number in range(1, 31):
+            with torch.cuda.stream(_side_stream(torch.device('cuda', torch.cuda.current_device()))):
+                torch.cuda._sleep(50_000_000)
+            yield torch.full((3,), number)
+
+    if not waits:
+        monkeypatch.setattr(torch.cuda.Stream, 'wait_event', lambda stream, event: None)
+    seen = [item.clone() for item in PrefetchDataLoader(items())]
+    torch.cuda.synchronize()
+    assert ([item.tolist() for item in seen] == [[number] * 3 for number in range(1, 31)]) == waits
+
+
+@pytest.mark.gpu
+def test_flatten_and_sparse_tensors_on_the_device():
+    batch = next(iter(reference().build(300, 4).loader))
+    torch.cuda.set_sync_debug_mode('error')
+    try:
+        flat = batch.flatten('chars')
+    finally:
+        torch.cuda.set_sync_debug_mode('default')
+    assert all(a.cpu().equal(b) for a, b in zip(flat, batch.to('cpu').flatten('chars'), strict=True))
+    assert next(iter(PrefetchDataLoader([torch.eye(2).to_sparse()]))).to_dense().tolist() == [[1, 0], [0, 1]]
 
 
 @pytest.mark.gpu
@@ -161,12 +252,83 @@ def test_devices_and_memory():
     assert epoch(dataset.loader) == on_device
 
 
-def test_widening_after_the_copy_gives_what_widening_before_it_does(monkeypatch):
-    monkeypatch.setattr(torch.cuda, 'Stream', lambda device: None)
+def test_widening_after_the_copy_gives_what_widening_before_it_does(calls):
     dataset = reference().build(300, 4)
     widen = CudaTransfer(torch.device('cpu'), pin=False).widen
     for batch in dataset.loader:
-        twin = compose_fields(Batch(selection_of(batch)), dataset.transform.flattened_fields, widen)
+        with torch.device('meta'):
+            twin = compose_fields(Batch(selection_of(batch)), dataset.transform.flattened_fields, widen)
         assert all(
             a.dtype == b.dtype and a.equal(b) for a, b in zip((*batch, batch.lens), (*twin, twin.lens), strict=True)
         )
+
+
+def longer(sentence):
+    sentence.chars = [f'{word}s' for word in sentence.chars]
+
+
+@pytest.mark.parametrize('options', [{}, {'n_workers': 1}, {'ops': [SentenceOp(longer)], 'pad_to_multiple_of': 8}])
+def test_flatten_reads_nothing_from_the_device(options):
+    """A tensor on `meta` raises where one on CUDA would make the host wait."""
+    data = reference()
+    on_cpu, on_meta = (
+        Pipeline(data, batch_size=300, device=d, **options).get_results(num_steps=4) for d in ('cpu', 'meta')
+    )
+    for host, device in zip(on_cpu, on_meta, strict=True):
+        assert [each.shape for each in host.flatten('chars')] == [
+            each.shape for each in device.to('meta').flatten('chars')
+        ]
+    device.fields['chars'][:, 1:] = 0
+    with pytest.raises(RuntimeError, match='meta'):
+        device.flatten('chars')
+
+
+@pytest.mark.parametrize('options', [{'prefetch': 0}, {'n_workers': 1}])
+def test_a_default_device_changes_nothing(sample, mode, options):
+    def run():
+        data = reference(sample, **mode)
+        ops = [Sometimes(SentenceOp(longer)), WordDropout(data.transform.FORM[0], 0.5)]
+        with Pipeline(data, batch_size=300, pad_to_multiple_of=4, ops=ops, **options)('train') as loader:
+            return epoch(loader)
+
+    with torch.device('meta'):
+        found = run()
+    assert found == run()
+
+
+def test_building_does_not_ask_for_cuda(sample, mode, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, 'is_built', lambda: True)
+    monkeypatch.setattr(torch.cuda, 'is_available', None)
+    assert all(len(reference(sample, **mode).build(300, device=device).loader) for device in (None, 'cuda'))
+
+
+@pytest.mark.parametrize('wrap', [lambda loader: loader, lambda loader: (item for item in loader)])
+def test_accelerates_optimizer_steps_stay_where_they_are(wrap):
+    def steps(prefetch):
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(gradient_accumulation_steps=4, cpu=True)
+        model, found = accelerator.prepare(torch.nn.Linear(1, 1)), []
+        for item in prefetch(wrap(accelerator.prepare(torch.utils.data.DataLoader(range(10))))):
+            time.sleep(0.01)
+            with accelerator.accumulate(model):
+                found += item.tolist() * accelerator.sync_gradients
+        return found
+
+    assert steps(PrefetchDataLoader) == steps(iter) == [3, 7, 9]
+
+
+@pytest.mark.parametrize('options', [{}, {'n_workers': 1, 'prefetch': 0}, {'n_workers': 1, 'persistent_workers': True}])
+def test_a_child_forked_in_mid_pass_gets_an_error_and_can_begin_its_own(options):
+    def in_child():
+        with pytest.raises(StateError, match='forked'):
+            next(batches)
+        loader.load_state_dict(loader.state_dict())
+        rest = epoch(loader)
+        loader.close()
+        return rest
+
+    loader = reference().build(300, 4, **options).loader
+    next(batches := iter(loader))
+    assert Child(in_child).result() == epoch(batches)
+    loader.close()

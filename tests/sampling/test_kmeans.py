@@ -28,11 +28,13 @@ def test_no_other_partition_is_better(seed):
     assert sorted(itertools.chain(*clusters)) == list(range(len(sizes)))
 
 
-def test_halving_large_problems_changes_nothing(monkeypatch):
-    sizes = np.random.default_rng(0).lognormal(5, 1, 3000).astype(int)
-    halved = kmeans(sizes, 12)
-    monkeypatch.setattr('bucketdata.sampling.kmeans._CELLS_PER_BLOCK', 10**9)
-    assert kmeans(sizes, 12) == halved
+@pytest.mark.parametrize('seed', range(12))
+def test_the_search_for_large_problems_changes_nothing_even_among_ties(monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    sizes = random.lognormal(5, 1, 900).astype(int) if seed % 2 else random.integers(0, 1000, 500)
+    searched = [kmeans(sizes, k) for k in (12, 250)]
+    monkeypatch.setattr('bucketdata.sampling.kmeans._CELLS_AT_ONCE', 10**9)
+    assert [kmeans(sizes, k) for k in (12, 250)] == searched
 
 
 def test_edges():

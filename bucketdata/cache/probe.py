@@ -1,0 +1,51 @@
+"""What a user's code does to a small sample. Reading code cannot tell that, so it joins the fingerprint in a key."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+from bucketdata.cache.store import DiskStore, Key
+from bucketdata.fingerprint import MEMOS, Unfingerprintable, fingerprint
+
+logger = logging.getLogger(__name__)
+
+ANSWERS = 'answers on a sample'
+SAMPLE_SIZE = 32
+_SLOW_SECONDS = 1.0
+
+
+def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A failure is an answer like any other. If it matters, the real run raises it and names its place."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return f'raises {type(error).__name__}'
+
+
+def probed(key: Key, answer: Callable[[], Any], dicts: Sequence[dict[Any, Any]], store: DiskStore) -> Key:
+    """`key` with a digest of `answer()`. `dicts` are those that the code can reach.
+
+    Raises `Unfingerprintable` if the answer depends on more than the sample.
+    """
+    sizes, started = list(map(len, dicts)), time.perf_counter()
+    digest = fingerprint(attempt(answer), lenient=True)
+    seconds = time.perf_counter() - started
+    grown = [(mapping, size) for mapping, size in zip(dicts, sizes, strict=True) if len(mapping) > size]
+    if any(_are_consecutive(list(islice(mapping.values(), size, None))) for mapping, size in grown):
+        raise Unfingerprintable('it numbers tokens in a dict as it meets them, which a hit would leave undone')
+    key = key._replace(description={**key.description, ANSWERS: digest})
+    if store.has(key):
+        if seconds > _SLOW_SECONDS:
+            logger.warning('Trying %r on a sample took %.1f s. To skip that, give it a cache_key.', key.name, seconds)
+    elif fingerprint(attempt(answer), lenient=True) != digest:
+        raise Unfingerprintable('it gave two different answers for one sample')
+    for mapping, size in grown:
+        MEMOS.setdefault(id(mapping), (mapping, size))
+    return key
+
+
+def _are_consecutive(values: list[Any]) -> bool:
+    are_numbers = len(values) > 1 and all(type(value) is int for value in values)
+    return are_numbers and values == list(range(values[0], values[0] + len(values)))

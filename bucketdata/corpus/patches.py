@@ -1,0 +1,55 @@
+"""Turns assigned sentences into their new text, and keeps count of what the user should be told."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.rows import Rows
+from bucketdata.fields.field import Field
+from bucketdata.formats.sentence import RowFields, Sentence
+from bucketdata.formats.transform import all_fields, slots_of
+
+logger = logging.getLogger(__name__)
+
+
+class Patcher:
+    def __init__(self, rows: Rows) -> None:
+        self._rows, transform = rows, rows.members[0].corpus.transform
+        self._slots = slots_of(transform)
+        self._specials = {f.name: f.specials for f in all_fields(transform) if isinstance(f, Field) and f.use_vocab}
+        # By field, where a special token was first written as a label, and in how many sentences.
+        self._misused: dict[str, tuple[str, int]] = {}
+
+    def patch(self, corpus: Corpus, sentence: Sentence) -> bytes | None:
+        """A sentence's output, or `None` if it is as in the source."""
+        if isinstance(home := sentence.fields, RowFields):
+            corpus.require_one_value(home.row, home.raw_by_field)
+            for name, value in home.raw_by_field.items():
+                if (special := _first_among(value, self._specials.get(name, ()))) is not None:
+                    first, count = self._misused.get(name) or (f'{special!r} at {corpus.locate(home.row)}', 0)
+                    self._misused[name] = first, count + 1
+        return corpus.patch(sentence)
+
+    def kept_patch(self, number: int) -> bytes | None:
+        """The patch of one of the rows, from the edits that its corpus keeps."""
+        member, row = self._rows.place(number)
+        corpus = self._rows.members[member].corpus
+        return self.patch(corpus, corpus.sentence(row)) if corpus.may_differ(row) else None
+
+    def report(self) -> None:
+        for name, (first, count) in self._misused.items():
+            logger.warning(
+                'Field %r was assigned a special token as a label in %d sentence(s), starting with %s. '
+                'Mask the special ids before choosing labels, and leave out bos, eos and padding.',
+                name,
+                count,
+                first,
+            )
+
+
+def _first_among(value: Any, tokens: Collection[Any]) -> str | None:
+    if isinstance(value, str):
+        return value if value in tokens else None
+    items = value if tokens and isinstance(value, list | tuple) else ()
+    return next((found for item in items if (found := _first_among(item, tokens)) is not None), None)

@@ -1,0 +1,115 @@
+"""The hidden folder in which ranks leave their parts of an output. See docs/stored-formats.md."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from bucketdata.files.outputs import Output
+from bucketdata.files.paths import Url, is_url, local_name
+
+_MARK = re.compile(r'(\d+)-(\d+)\.(begun|done)')
+
+
+class Parts:
+    """Each rank's part is named by its rank. Beside it, empty files mark the attempts that it has begun and done.
+
+    A rank that finds its own mark in the latest attempt has been launched again, and begins the next attempt. So the
+    parts of a killed launch do not count, also where nothing else tells two launches apart.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> None:
+        self._is_remote = is_url(folder)
+        self._url = Url(str(folder), storage_options) if self._is_remote else Url('file:///', None)
+        self._folder = self._url.path if self._is_remote else os.path.abspath(local_name(folder))
+        self._storage_options = storage_options
+
+    @staticmethod
+    def beside(output: Output, run: str, world_size: int) -> Parts:
+        if output.file is not None and world_size > 1:
+            raise ValueError(f'{world_size} ranks cannot write to one open file. Pass a path or a URL.')
+        if output.file is not None or (output.url is not None and world_size == 1):
+            return Parts(Path(tempfile.gettempdir(), f'.bucketdata.{run}.parts'))
+        parent, name = posixpath.split(output.path if output.url is None else output.url.url)
+        return Parts(f'{parent}/.{name}.{run}.parts', output.storage_options)
+
+    @property
+    def name(self) -> str:
+        return self._url.name if self._is_remote else self._folder
+
+    @property
+    def scratch(self) -> str | None:
+        """A local folder with room for all the parts."""
+        return None if self._is_remote else self._folder
+
+    def begin(self, rank: int) -> AbstractContextManager[IO[bytes]]:
+        """A rank's part, which appears once it is complete."""
+        marks = self._marks()
+        attempt = _latest(marks)
+        self._mark(attempt + any(mark[:2] == (attempt, rank) for mark in marks), rank, 'begun')
+        with suppress(FileNotFoundError), self._url.explaining('written'):
+            self._url.fs.rm_file(f'{self._folder}/{rank}')
+        return self._output(str(rank)).create()
+
+    def finish(self, rank: int) -> tuple[set[int], set[int]]:
+        """Mark a rank's part as done. Returns the ranks that are done in this attempt, and those that have a part."""
+        self._mark(_latest(self._marks()), rank, 'done')
+        latest = _latest(marks := self._marks())
+        done = {other for attempt, other, state in marks if (attempt, state) == (latest, 'done')}
+        return done, {int(name) for name in self._names() if name.isdecimal()}
+
+    def claim(self) -> bool:
+        """Whether this process is to merge the parts."""
+        # An object store has no rename, so there two ranks that finish at once both write the same file.
+        if not self._is_remote:
+            try:
+                self._folder = str(Path(self._folder).rename(f'{self._folder}.{uuid.uuid4().hex[:8]}'))
+            except FileNotFoundError:
+                return False
+        return True
+
+    def exists(self) -> bool:
+        return bool(self._names())
+
+    def append_to(self, file: IO[bytes], rank: int) -> None:
+        """Copy a rank's part to the end of `file`."""
+        try:
+            with self._url.explaining('read', self.name), self._url.fs.open(f'{self._folder}/{rank}') as part:
+                shutil.copyfileobj(part, file)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f'{self.name} lacks the part of rank {rank}. If that rank wrote to another disk, copy its part here.'
+            ) from error
+
+    def remove(self) -> None:
+        with suppress(OSError), self._url.explaining('removed'):
+            self._url.fs.rm(self._folder, recursive=True)
+
+    def _output(self, name: str) -> Output:
+        return Output(f'{self._url.url if self._is_remote else self._folder}/{name}', self._storage_options)
+
+    def _names(self) -> list[str]:
+        self._url.fs.invalidate_cache()
+        with suppress(FileNotFoundError), self._url.explaining('read', self.name):
+            paths = self._url.fs.ls(self._folder, detail=False) if self._is_remote else os.listdir(self._folder)
+            return list(map(posixpath.basename, paths))
+        return []
+
+    def _marks(self) -> list[tuple[int, int, str]]:
+        return [(int(match[1]), int(match[2]), match[3]) for match in map(_MARK.fullmatch, self._names()) if match]
+
+    def _mark(self, attempt: int, rank: int, state: str) -> None:
+        with self._output(f'{attempt}-{rank}.{state}').create():
+            pass
+
+
+def _latest(marks: list[tuple[int, int, str]]) -> int:
+    return max(marks)[0] if marks else 1
