@@ -8,7 +8,6 @@ import os
 import tempfile
 import uuid
 from array import array
-from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any
@@ -31,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 PARTS_FORMAT = 1
 _UNCHANGED = -1
-# How many passes each rank of this process has written to each output. It keeps a fast rank's next pass apart.
-_passes_written: Counter[tuple[str, int, int]] = Counter()
+# By output and world size, how many passes each rank has begun in this process. A fast rank's next pass stays apart.
+_passes_begun: dict[tuple[str, int], list[int]] = {}
 
 
 def save(rows: Rows, output: Output) -> None:
@@ -65,7 +64,6 @@ class Writer:
     def __init__(self, rows: Rows, served: Rows, output: Output, rank: int, world_size: int) -> None:
         self._rows, self._served, self._output = rows, served, output
         self._rank, self._world_size = rank, world_size
-        self._identity = output.name, rank, world_size
         self._in_group = 1 < world_size == group_size()
         self._members = {member.corpus.edits: number for number, member in enumerate(rows.members)}
         self._is_own = np.bincount(rows.numbers, minlength=rows.bounds[-1]) > 0
@@ -80,7 +78,9 @@ class Writer:
             run = exchange('writer()', run)[0]
         elif self._world_size > 1:
             launch = launch_name(self._rank, self._world_size)
-            run = json_digest([self._world_size, launch, _passes_written[self._identity]])
+            self._passes = _passes_begun.setdefault((self._output.name, self._world_size), [0] * self._world_size)
+            self._passes[self._rank] += 1
+            run = json_digest([self._world_size, launch, self._passes[self._rank]])
         self._parts, self._stack = Parts.beside(self._output, run[:12], self._world_size), ExitStack()
         self._places, self._patcher = array('q'), Patcher(self._rows)
         self._part = self._stack.enter_context(self._parts.begin(self._rank))
@@ -99,11 +99,7 @@ class Writer:
             is_complete = True
         finally:
             if not is_complete:
-                if self._in_group:
-                    # The others may be in a collective that waits for this rank, so it must not wait for them.
-                    announce('the end of writer()', False)
-                self._parts.remove()
-        _passes_written[self._identity] += 1
+                self._give_up()
         self._patcher.report()
         if self._in_group:
             self._finish_in_group()
@@ -131,6 +127,16 @@ class Writer:
             patch = self._patcher.patch(self._rows.members[member].corpus, sentence)
             self._places.extend((number, self._part.tell(), _UNCHANGED if patch is None else len(patch)))
             self._part.write(patch or b'')
+
+    def _give_up(self) -> None:
+        if self._in_group:
+            # The others may be in a collective that waits for this rank, so it must not wait for them.
+            announce('the end of writer()', False)
+        if self._in_group or self._world_size == 1:
+            self._parts.remove()
+        else:
+            # The marks stay, for the next launch. A process that plays several ranks in turn starts them all anew.
+            self._passes[:] = [max(self._passes)] * self._world_size
 
     def _require_predictions(self) -> None:
         """Refuse to write the source unchanged after predictions were dropped. It would score as perfect."""

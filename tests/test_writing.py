@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 import re
@@ -166,3 +167,18 @@ def test_more_ranks_than_open_files_merge(tmp_path):
             write_pass(write(tmp_path / 'x', 'a\tO\n\n' * limit), tmp_path / 'out', rank, 'P', limit)
 
     assert Child(run).result() is None and tags_in(tmp_path / 'out') == {'P'}
+
+
+def test_a_pass_that_fails_on_one_rank_is_not_mixed_with_the_next(tmp_path):
+    def passes(rank, *tags):
+        for tag in tags:
+            with contextlib.suppress(FormatError):
+                write_pass(path, out, rank, tag)
+
+    path, out = write(tmp_path / 'x', 'a\tO\n\nb\tO\n'), tmp_path / 'out'
+    Child(passes, 0, 'bad\t', 'second').result()
+    Child(passes, 1, 'first', 'second').result()
+    assert tags_in(out) == {'second'}
+    out = tmp_path / 'in one process'
+    passes(0, 'bad\t', 'again'), passes(1, 'again')
+    assert tags_in(out) == {'again'}

@@ -24,6 +24,8 @@ from bucketdata.parallel import on_threads, progress_bar
 
 logger = logging.getLogger(__name__)
 
+_WORTH_A_THREAD = 1 << 18
+
 
 class ChunkTransform(Transform):
     """The underscored members map the slots, reader options and Python sentences of a subclass to its format."""
@@ -201,8 +203,9 @@ def _parsed(transform: ChunkTransform, source: Source, threads: int) -> Iterator
         return reader_for(transform, info, chunk, wanted)
 
     info = None
-    # Threads, since results need no copying. They help only where NumPy and Arrow do the work.
-    with closing(on_threads(read, source.blocks(), threads if source.format.vectorised else 1)) as readers:
+    # Threads, since results need no copying. They help only where NumPy and Arrow do the work, on large blocks.
+    is_large = not source.files or any(file.path.stat().st_size > _WORTH_A_THREAD for file in source.files)
+    with closing(on_threads(read, source.blocks(), threads if source.format.vectorised and is_large else 1)) as readers:
         for reader in readers:
             info = source.place(reader.info, info)
             yield reader

@@ -91,10 +91,10 @@ def _one_pass(
     depth = 0 if isinstance(loader, DataLoader) else depth
     first: list[Any] = []
     try:
-        if depth and 'accelerate' in sys.modules:
+        if depth and (accelerate := sys.modules.get('accelerate.state')):
             # A prepared loader tells Accelerate of its end when it is read, so reading ahead would move the last
             # optimizer step. It may be hidden in any wrapper, but shows itself with its first item.
-            state = sys.modules['accelerate'].state.GradientState()
+            state = accelerate.GradientState()
             outer = state.active_dataloader
             first = list(islice(source, 1))
             depth = depth if state.active_dataloader is outer else 0

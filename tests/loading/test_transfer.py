@@ -214,13 +214,13 @@ def test_the_consumer_waits_for_a_slow_side_stream(waits, monkeypatch):
         for number in range(1, 31):
             with torch.cuda.stream(_side_stream(torch.device('cuda', torch.cuda.current_device()))):
                 torch.cuda._sleep(50_000_000)
-            yield torch.full((3,), number)
+            yield torch.full((3,), number + 100 * waits)
 
     if not waits:
         monkeypatch.setattr(torch.cuda.Stream, 'wait_event', lambda stream, event: None)
     seen = [item.clone() for item in PrefetchDataLoader(items())]
     torch.cuda.synchronize()
-    assert ([item.tolist() for item in seen] == [[number] * 3 for number in range(1, 31)]) == waits
+    assert ([item.tolist() for item in seen] == [[number + 100 * waits] * 3 for number in range(1, 31)]) == waits
 
 
 @pytest.mark.gpu
