@@ -69,7 +69,7 @@ class Fingerprinter:
         self._lenient, self._trusts_keys = lenient, trusts_keys
         self._open: list[int] = []
         self._code_seen: dict[int, tuple[int, Any]] = {}
-        self.dicts_reached: list[dict[Any, Any]] = []
+        self.containers_reached: list[dict[Any, Any] | list[Any]] = []
 
     @property
     def code_reached(self) -> list[Any]:
@@ -109,6 +109,8 @@ class Fingerprinter:
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
+        if kind is list:
+            self.containers_reached.append(value)
         if kind in (list, tuple):
             return [kind.__name__, *([ascii(value)] if _SCALARS.issuperset(map(type, value)) else value)]
         if kind is MappingProxyType:
@@ -136,7 +138,7 @@ class Fingerprinter:
 
     def _keys(self, mapping: dict[Any, Any]) -> list[Any]:
         """Sorted, since a dict that is made from a set has another order in every process."""
-        self.dicts_reached.append(mapping)
+        self.containers_reached.append(mapping)
         return sorted(islice(mapping, MEMOS.get(id(mapping), (None, None))[1]), key=repr)
 
     def _object_parts(self, value: Any) -> list[Any]:
@@ -156,6 +158,9 @@ class Fingerprinter:
             return [type(value), value.func, getattr(value, 'args', None), getattr(value, 'keywords', None)]
         if isinstance(value, type(library_identity)):
             return ['lru_cache', value.__wrapped__]
+        if type(value) is getattr(sys.modules.get('regex'), 'Pattern', None):
+            # Its pickle holds compiled code, in which sets have another order in every process.
+            return [type(value), value.pattern, value.flags, value.named_lists]
         if isinstance(value, logging.Logger) or value is sys.stdout or value is sys.stderr:
             return ['output']
         if isinstance(value, torch.Tensor):
@@ -194,6 +199,8 @@ class Fingerprinter:
         reached = {**dict(zip(function.__code__.co_freevars, closure, strict=True)), **_globals_and_imports(function)}
         names = names_in(function)
         referred = [(name, _mentioned(value, names)) for name, value in reached.items()]
+        given = [*reached.values(), *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        names |= {value for value in given if type(value) is str}
         variables = sorted(names & os.environ.keys()) if names & {'environ', 'getenv'} else []
         referred += [(name, os.environ[name]) for name in variables]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), referred]

@@ -32,16 +32,24 @@ def launcher_rank() -> tuple[int, int] | None:
     env = os.environ
     for rank, size in (('RANK', 'WORLD_SIZE'), ('OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE')):
         if rank in env and size in env:
-            return int(env[rank]), int(env[size])
+            return _number_in(rank), _number_in(size)
     # Lightning sets no RANK, and does not say how many ranks the earlier nodes have.
     if 'LOCAL_RANK' in env and 'WORLD_SIZE' in env and env.get('NODE_RANK') == '0':
-        return int(env['LOCAL_RANK']), int(env['WORLD_SIZE'])
+        return _number_in('LOCAL_RANK'), _number_in('WORLD_SIZE')
     # A batch script, or a shell from `srun --pty`, also has SLURM_PROCID=0, and is one process.
     is_step = env.get('SLURM_PROCID', '0') != '0' or ('SLURM_STEP_NUM_TASKS' in env and 'SLURM_PTY_PORT' not in env)
     tasks = env.get('SLURM_STEP_NUM_TASKS', env.get('SLURM_NTASKS'))
     if is_step and tasks is not None and env.get('WORLD_SIZE', tasks) == tasks:
         return int(env.get('SLURM_PROCID', 0)), int(tasks)
+    if 'PMI_RANK' in env and 'PMI_SIZE' in env and env.get('WORLD_SIZE', env['PMI_SIZE']) == env['PMI_SIZE']:
+        return _number_in('PMI_RANK'), _number_in('PMI_SIZE')
     return None
+
+
+def _number_in(variable: str) -> int:
+    if not (text := os.environ[variable]).strip().removeprefix('-').isdecimal():
+        raise StateError(f'{variable} must be a number, and is {text!r}. Correct it, or unset it.')
+    return int(text)
 
 
 def current_rank() -> tuple[int, int] | None:

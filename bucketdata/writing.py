@@ -30,8 +30,33 @@ logger = logging.getLogger(__name__)
 
 PARTS_FORMAT = 1
 _UNCHANGED = -1
-# By output and world size, how many passes each rank has begun in this process. A fast rank's next pass stays apart.
-_passes_begun: dict[tuple[str, int], list[int]] = {}
+
+
+class _Passes:
+    """Numbers the passes that ranks without a group make over one output, so that a fast rank's next stays apart."""
+
+    def __init__(self, world_size: int) -> None:
+        self._begun, self._played_here = [0] * world_size, set[int]()
+        # The ranks that completed a pass in which this one failed, and may never have learned of it.
+        self._unaware: set[int] = set()
+
+    def begin(self, rank: int) -> int:
+        if self._unaware:
+            raise StateError(
+                f'A pass failed on rank {rank} after rank(s) {sorted(self._unaware)} had completed it, so it cannot be '
+                'told which of their passes this one belongs to. Launch all ranks again, or start a process group.'
+            )
+        self._played_here.add(rank)
+        self._begun[rank] += 1
+        return self._begun[rank]
+
+    def fail(self, done: set[int]) -> None:
+        # A process that plays several ranks in turn starts them all anew.
+        self._begun, self._unaware = [max(self._begun)] * len(self._begun), done - self._played_here
+
+
+# By output and world size.
+_passes: dict[tuple[str, int], _Passes] = {}
 
 
 def save(rows: Rows, output: Output) -> None:
@@ -78,9 +103,8 @@ class Writer:
             run = exchange('writer()', run)[0]
         elif self._world_size > 1:
             launch = launch_name(self._rank, self._world_size)
-            self._passes = _passes_begun.setdefault((self._output.name, self._world_size), [0] * self._world_size)
-            self._passes[self._rank] += 1
-            run = json_digest([self._world_size, launch, self._passes[self._rank]])
+            self._passes = _passes.setdefault((self._output.name, self._world_size), _Passes(self._world_size))
+            run = json_digest([self._world_size, launch, self._passes.begin(self._rank)])
         self._parts, self._stack = Parts.beside(self._output, run[:12], self._world_size), ExitStack()
         self._places, self._patcher = array('q'), Patcher(self._rows)
         self._part = self._stack.enter_context(self._parts.begin(self._rank))
@@ -97,6 +121,9 @@ class Writer:
                 self._require_predictions()
                 _end_part(part, self._places, self._rows, self._world_size)
             is_complete = True
+        except FileNotFoundError as error:
+            # In a group, a rank that fails removes the parts.
+            raise (self._another_failed() if self._in_group else error) from error.__cause__
         finally:
             if not is_complete:
                 self._give_up()
@@ -135,8 +162,12 @@ class Writer:
         if self._in_group or self._world_size == 1:
             self._parts.remove()
         else:
-            # The marks stay, for the next launch. A process that plays several ranks in turn starts them all anew.
-            self._passes[:] = [max(self._passes)] * self._world_size
+            self._parts.fail(self._rank)
+            self._passes.fail(self._parts.ranks('done'))
+            logger.warning('%s is not written. All ranks must make the pass again, not only this.', self._output.name)
+
+    def _another_failed(self) -> StateError:
+        return StateError(f'Another rank failed, so {self._output.name} was not written.')
 
     def _require_predictions(self) -> None:
         """Refuse to write the source unchanged after predictions were dropped. It would score as perfect."""
@@ -149,7 +180,7 @@ class Writer:
     def _finish_in_group(self) -> None:
         """Rank 0 merges, and no rank leaves before the file exists."""
         if not all(exchange('the end of writer()', True)):
-            raise StateError(f'Another rank failed, so {self._output.name} was not written.')
+            raise self._another_failed()
         problem = None
         try:
             if self._rank == 0:
@@ -165,6 +196,8 @@ class Writer:
     def _finish_alone(self) -> None:
         """The last rank to finish merges."""
         done, present = self._parts.finish(self._rank)
+        if self._parts.ranks('failed'):
+            raise self._another_failed()
         if len(done) == self._world_size and self._parts.claim():
             try:
                 self._merge()

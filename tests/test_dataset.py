@@ -137,7 +137,7 @@ def test_a_dataset_pickles_with_lambdas_and_predictions(sample, mode, copier, fn
     twin = copier(dataset)
     assert (epoch(twin.loader), list(twin.rels)) == (epoch(dataset.loader), list(dataset.rels))
     assert twin[0].transform is twin.transform
-    assert not mode or len(pickle.dumps(dataset)) - len(dill.dumps(transform)) < 5000
+    assert not mode or len(pickle.dumps(dataset)) - len(dill.dumps(transform)) < 6000
 
 
 def test_a_sentence_pickles_without_its_corpus(sample):

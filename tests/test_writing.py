@@ -1,4 +1,3 @@
-import contextlib
 import os
 import random
 import re
@@ -169,16 +168,34 @@ def test_more_ranks_than_open_files_merge(tmp_path):
     assert Child(run).result() is None and tags_in(tmp_path / 'out') == {'P'}
 
 
-def test_a_pass_that_fails_on_one_rank_is_not_mixed_with_the_next(tmp_path):
-    def passes(rank, *tags):
-        for tag in tags:
-            with contextlib.suppress(FormatError):
-                write_pass(path, out, rank, tag)
+def outcomes(path, out, rank, *tags):
+    """The error of each pass, if it has one."""
+    errors = []
+    for tag in tags:
+        try:
+            errors.append(write_pass(path, out, rank, tag) and None)
+        except (FormatError, StateError) as error:
+            errors.append(type(error))
+    return errors
 
+
+def test_a_pass_that_fails_on_one_rank_fails_on_those_that_end_it_later(tmp_path):
     path, out = write(tmp_path / 'x', 'a\tO\n\nb\tO\n'), tmp_path / 'out'
-    Child(passes, 0, 'bad\t', 'second').result()
-    Child(passes, 1, 'first', 'second').result()
+    assert Child(outcomes, path, out, 0, 'bad\t', 'second').result() == [FormatError, None]
+    assert Child(outcomes, path, out, 1, 'first', 'second').result() == [StateError, None]
     assert tags_in(out) == {'second'}
-    out = tmp_path / 'in one process'
-    passes(0, 'bad\t', 'again'), passes(1, 'again')
+
+
+def test_a_lone_retry_is_not_mixed_with_the_next_pass_of_a_rank_that_went_on(tmp_path):
+    path, out = write(tmp_path / 'x', 'a\tO\n\nb\tO\n'), tmp_path / 'out'
+    assert Child(outcomes, path, out, 1, 'first', 'second').result() == [None, None]
+    assert Child(outcomes, path, out, 0, 'bad\t', 'first').result() == [FormatError, StateError]
+    assert not out.exists()
+
+
+def test_a_process_that_plays_all_ranks_starts_them_anew_after_a_failure(tmp_path, caplog):
+    path, out = write(tmp_path / 'x', 'a\tO\n\nb\tO\n'), tmp_path / 'out'
+    assert outcomes(path, out, 0, 'first') + outcomes(path, out, 1, 'bad\t') == [None, FormatError]
+    assert 'All ranks must make the pass again' in caplog.text
+    assert outcomes(path, out, 0, 'again') + outcomes(path, out, 1, 'again') == [None, None]
     assert tags_in(out) == {'again'}

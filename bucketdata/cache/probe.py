@@ -24,17 +24,19 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return f'raises {type(error).__name__}'
 
 
-def probed(key: Key, answer: Callable[[], Any], dicts: Sequence[dict[Any, Any]], store: DiskStore) -> Key:
-    """`key` with a digest of `answer()`. `dicts` are those that the code can reach.
+def probed(key: Key, answer: Callable[[], Any], containers: Sequence[Any], store: DiskStore) -> Key:
+    """`key` with a digest of `answer()`. `containers` are the dicts and lists that the code can reach.
 
     Raises `Unfingerprintable` if the answer depends on more than the sample.
     """
-    sizes, started = list(map(len, dicts)), time.perf_counter()
-    digest = fingerprint(attempt(answer), lenient=True)
+    sizes, started = list(map(len, containers)), time.perf_counter()
+    digest = fingerprint(first := attempt(answer), lenient=True)
     seconds = time.perf_counter() - started
-    grown = [(mapping, size) for mapping, size in zip(dicts, sizes, strict=True) if len(mapping) > size]
-    if any(_are_consecutive(list(islice(mapping.values(), size, None))) for mapping, size in grown):
-        raise Unfingerprintable('it numbers tokens in a dict as it meets them, which a hit would leave undone')
+    grown = [(each, size) for each, size in zip(containers, sizes, strict=True) if len(each) > size]
+    if any(_is_numbering(container, size, first) for container, size in grown):
+        raise Unfingerprintable(
+            'it numbers tokens in a dict or a list as it meets them, which a hit would leave undone'
+        )
     key = key._replace(description={**key.description, ANSWERS: digest})
     if store.has(key):
         if seconds > _SLOW_SECONDS:
@@ -42,8 +44,18 @@ def probed(key: Key, answer: Callable[[], Any], dicts: Sequence[dict[Any, Any]],
     elif fingerprint(attempt(answer), lenient=True) != digest:
         raise Unfingerprintable('it gave two different answers for one sample')
     for mapping, size in grown:
-        MEMOS.setdefault(id(mapping), (mapping, size))
+        if isinstance(mapping, dict):
+            MEMOS.setdefault(id(mapping), (mapping, size))
     return key
+
+
+def _is_numbering(container: Any, old_size: int, answers: Any) -> bool:
+    """Whether a dict has gained consecutive numbers, or the answers hold the positions that a list has gained."""
+    if isinstance(container, dict):
+        return _are_consecutive(list(islice(container.values(), old_size, None)))
+    rows = [row for row in answers if isinstance(row, list)] if isinstance(answers, list) else []
+    numbers = {token for row in rows for token in row if type(token) is int}
+    return len(container) - old_size > 1 and numbers.issuperset(range(old_size, len(container)))
 
 
 def _are_consecutive(values: list[Any]) -> bool:

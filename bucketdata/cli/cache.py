@@ -136,16 +136,20 @@ def _take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
             entry.waste = None if is_current else 'its file changed'
             entries.append(entry)
     newest = {match['stem']: int(match['generation']) for _, match, _ in sorted(layers.values(), key=_generation)}
-    outdated = set()
+    outdated, editions = set(), {}
     for entry, match, description in layers.values():
         if int(match['generation']) < newest[match['stem']]:
             entry.waste = _REBUILT
         elif check_sources and entry.kind == 'text' and description and _source_changed(entry, description):
             entry.waste = _SOURCE_CHANGED
             outdated.add(match['stem'].rpartition('-')[2])
+        elif entry.kind == 'text' and description:
+            editions[match['stem'].rpartition('-')[2]] = Layer(entry.path).meta.get('edition')
     for entry, _, description in layers.values():
         if description.get('text') in outdated:
             entry.waste = _SOURCE_CHANGED
+        elif description.get('text') in editions and description.get('edition') != editions[description['text']]:
+            entry.waste = _REBUILT
     return entries
 
 

@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ class Cache:
             folders = [user_cache_folder()]
         names = [str(file.path.absolute()) if isinstance(file, File) else file.name for file in files]
         self.store, self.codec = DiskStore(folders, names, options.rebuild), TaggedJSON(options.allow_pickle)
-        self._workers, self._keeps_predictions, self._text_digest = workers, options.keeps_predictions, ''
+        self._workers, self._keeps_predictions = workers, options.keeps_predictions
+        self._text_identity: dict[str, str] = {}
         copies = self._copies_of([file for file in files if isinstance(file, Remote)])
         self.files = [file if isinstance(file, File) else copies[file] for file in files]
 
@@ -72,7 +74,7 @@ class Cache:
             description, printer = describe_source(source)
             key, wanted = self._text_key(source.format.name, description), named_columns(transform, source.format)
             if printer is not None:
-                key = probed(key, partial(_first_sentences, source, wanted), printer.dicts_reached, self.store)
+                key = probed(key, partial(_first_sentences, source, wanted), printer.containers_reached, self.store)
             # A layer of all the columns serves any transform.
             if wanted is not None and not self.store.has(key):
                 key = key._replace(description={**key.description, 'wanted': wanted})
@@ -92,7 +94,7 @@ class Cache:
             key = unprobed = self._text_key(type(transform).__name__, description)
             if cache_key_of(transform) is None:
                 answer = partial(first_loaded, transform, data, keywords)
-                key = probed(key, answer, printer.dicts_reached, self.store)
+                key = probed(key, answer, printer.containers_reached, self.store)
                 # The first release's keys hold no answers, so its layers are judged by their first sentences.
                 if not self.store.has(key) and (layer := self.store.find(unprobed)):
                     stored = StoredObjects(copy.copy(transform), '', layer, self.codec, reachable, False)
@@ -104,7 +106,7 @@ class Cache:
 
     def derived_key(self, kind: str, name: str, description: dict[str, Any]) -> Key:
         """The key of a layer that is made from the text layer."""
-        return Key(kind, name, {'text': self._text_digest, **description})
+        return Key(kind, name, {**self._text_identity, **description})
 
     def _reading(self) -> AbstractContextManager[Callable[[], None]]:
         return unchanged((file.path for file in self.files), CacheError)
@@ -114,8 +116,13 @@ class Cache:
         return Key('text', name, {'revision': REVISION, 'content': content, **description})
 
     def _text_layer(self, key: Key, build: _Builder, require_unchanged: Callable[[], None]) -> Layer:
-        self._text_digest = key_digest(key)
-        return self.store.get(key, partial(_checked_before_publishing, build, require_unchanged))
+        # A layer that replaces another is a new edition, so that nothing made from the old one is served with it.
+        edition = {'edition': uuid.uuid4().hex} if self.store.has(key) else {}
+        layer = self.store.get(key, partial(_checked_before_publishing, build, require_unchanged, edition))
+        self._text_identity = {'text': key_digest(key)}
+        if 'edition' in layer.meta:
+            self._text_identity['edition'] = layer.meta['edition']
+        return layer
 
     def _copies_of(self, remotes: list[Remote]) -> dict[Remote, File]:
         """A layer for each file, except that the small ones share one."""
@@ -145,10 +152,12 @@ def _store_copies(writers: Sequence[Callable[[Path], object]], stage: DiskStage)
     return {}
 
 
-def _checked_before_publishing(build: _Builder, check: Callable[[], None], stage: DiskStage) -> dict[str, Any]:
+def _checked_before_publishing(
+    build: _Builder, check: Callable[[], None], edition: dict[str, str], stage: DiskStage
+) -> dict[str, Any]:
     meta = build(stage)
     check()
-    return meta
+    return meta | edition
 
 
 def _first_sentences(source: Source, wanted: Collection[str] | None) -> Any:

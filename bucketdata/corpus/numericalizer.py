@@ -120,7 +120,7 @@ class Numericalizer:
             if has_key or not (needs_probe(field) or self.corpus.overrides('numericalize')):
                 return key
             answer = partial(self._job(field, None).answers, with_ids=kind == 'ids')
-            return probed(key, answer, printer.dicts_reached, self.cache.store)
+            return probed(key, answer, printer.containers_reached, self.cache.store)
         except Unfingerprintable as reason:
             self._say_once(
                 f'Field {field.name!r} is not cached, since {reason}. To cache it all the same, give it a cache_key, '

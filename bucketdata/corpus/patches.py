@@ -1,5 +1,7 @@
 """Turns assigned sentences into their new text, and keeps count of what the user should be told."""
 
+import io
+import json
 import logging
 from collections.abc import Collection
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.rows import Rows
 from bucketdata.fields.field import Field
+from bucketdata.formats.cells import Cells
+from bucketdata.formats.format import TableFormat
 from bucketdata.formats.sentence import RowFields, Sentence
 from bucketdata.formats.transform import all_fields, slots_of
 
@@ -20,6 +24,7 @@ class Patcher:
         self._specials = {f.name: f.specials for f in all_fields(transform) if isinstance(f, Field) and f.use_vocab}
         # By field, where a special token was first written as a label, and in how many sentences.
         self._misused: dict[str, tuple[str, int]] = {}
+        self._columns_tried: set[str] = set()
 
     def patch(self, corpus: Corpus, sentence: Sentence) -> bytes | None:
         """A sentence's output, or `None` if it is as in the source."""
@@ -29,7 +34,10 @@ class Patcher:
                 if (special := _first_among(value, self._specials.get(name, ()))) is not None:
                     first, count = self._misused.get(name) or (f'{special!r} at {corpus.locate(home.row)}', 0)
                     self._misused[name] = first, count + 1
-        return corpus.patch(sentence)
+        patch = corpus.patch(sentence)
+        if patch is not None and isinstance(sentence.values, Cells):
+            self._try_table(sentence.values, patch)
+        return patch
 
     def kept_patch(self, number: int) -> bytes | None:
         """The patch of one of the rows, from the edits that its corpus keeps."""
@@ -46,6 +54,15 @@ class Patcher:
                 count,
                 first,
             )
+
+    def _try_table(self, cells: Cells, patch: bytes) -> None:
+        """Write each column's first new value to no file, so that a wrong type is refused early in a pass."""
+        format, chunk = cells.reader.format, cells.reader.chunk
+        if isinstance(format, TableFormat) and not self._columns_tried.issuperset(edits := json.loads(patch)):
+            format.write(
+                io.BytesIO(), format.suffixes[0] if format.suffixes else '', [(chunk, {cells.row: edits})], None
+            )
+            self._columns_tried.update(edits)
 
 
 def _first_among(value: Any, tokens: Collection[Any]) -> str | None:

@@ -50,7 +50,7 @@ class Countable:
         raise NotImplementedError
 
 
-class GivesKnownPieces:
+class GivesKnownPieces(Sized):
     """A tokenizer that has an id for each piece that it gives."""
 
 
@@ -256,12 +256,14 @@ class Field(RawField, PartlyKeyed):
 
 
 class FieldSnapshot:
-    """Equal to a later one while the field has the very same attributes, and its vocabulary has not grown."""
+    """Equal to a later one while the field has the very same attributes, and no vocabulary has grown."""
 
     def __init__(self, field: RawField) -> None:
         self._objects = [field, *vars(field).values()]
         vocab = getattr(field, 'vocab', None)
-        self._sizes = len(self._objects), len(vocab) if isinstance(vocab, Sized) else 0
+        tokenizer = getattr(field, 'tokenize', None)
+        n_pieces = len(tokenizer) if isinstance(tokenizer, GivesKnownPieces) else 0
+        self._sizes = len(self._objects), len(vocab) if isinstance(vocab, Sized) else 0, n_pieces
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, FieldSnapshot) or self._sizes != other._sizes:

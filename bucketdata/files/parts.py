@@ -16,11 +16,11 @@ from typing import IO, Any
 from bucketdata.files.outputs import Output
 from bucketdata.files.paths import Url, is_url, local_name
 
-_MARK = re.compile(r'(\d+)-(\d+)\.(begun|done)')
+_MARK = re.compile(r'(\d+)-(\d+)\.(begun|done|failed)')
 
 
 class Parts:
-    """Each rank's part is named by its rank. Beside it, empty files mark the attempts that it has begun and done.
+    """Each rank's part is named by its rank. Empty files mark the attempts that it has begun, done or failed.
 
     A rank that finds its own mark in the latest attempt has been launched again, and begins the next attempt. So the
     parts of a killed launch do not count, also where nothing else tells two launches apart.
@@ -62,9 +62,16 @@ class Parts:
     def finish(self, rank: int) -> tuple[set[int], set[int]]:
         """Mark a rank's part as done. Returns the ranks that are done in this attempt, and those that have a part."""
         self._mark(_latest(self._marks()), rank, 'done')
+        return self.ranks('done'), {int(name) for name in self._names() if name.isdecimal()}
+
+    def fail(self, rank: int) -> None:
+        with suppress(OSError):
+            self._mark(_latest(self._marks()), rank, 'failed')
+
+    def ranks(self, state: str) -> set[int]:
+        """Those that are 'done', or have 'failed', in the latest attempt."""
         latest = _latest(marks := self._marks())
-        done = {other for attempt, other, state in marks if (attempt, state) == (latest, 'done')}
-        return done, {int(name) for name in self._names() if name.isdecimal()}
+        return {rank for attempt, rank, marked in marks if (attempt, marked) == (latest, state)}
 
     def claim(self) -> bool:
         """Whether this process is to merge the parts."""

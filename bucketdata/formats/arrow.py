@@ -202,7 +202,13 @@ def _parquet_batches(file: Any) -> Iterator[Any]:
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
         n_rows = _rows_within(_BYTES_PER_CHUNK, group.total_byte_size, group.num_rows)
-        yield from file.iter_batches(n_rows, row_groups=[number])
+        n_read = 0
+        for batch in file.iter_batches(n_rows, row_groups=[number]):
+            n_read += len(batch)
+            yield batch
+        # Arrow passes over a page whose header is damaged.
+        if n_read != group.num_rows:
+            raise ValueError(f'a group of {group.num_rows} rows gave {n_read}')
 
 
 def _rows_within(limit: int, n_bytes: int, n_rows: int) -> int:

@@ -183,8 +183,10 @@ def wrong_width(line: bytes, found: int, width: int, separator: str = 'tab') -> 
 def cell_text(value: Any, column: str, forbidden: str = '\t\n\r') -> str:
     """A value as a cell, or `ValueError` if it would not read back."""
     text = '_' if value is None else str(value)
-    if isinstance(value, list | tuple | dict):
-        raise ValueError(f'column {column} needs one value for each token, found {shorten(text)}.')
+    if isinstance(value, list | tuple | dict | bytes):
+        raise ValueError(
+            f'column {column} needs one value for each token, as a string or a number, found {shorten(text)}.'
+        )
     if not text.strip(' ') or any(character in text for character in forbidden):
         raise ValueError(f'{shorten(text)} in column {column} is empty, or holds a separator or a line break.')
     return text

@@ -14,6 +14,7 @@ import torch
 from bucketdata.checks import never_stopping
 from bucketdata.fields.by_sentence import numericalize, size_of
 from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.subword import SubwordField
 from bucketdata.formats.cells import Cells
 from bucketdata.formats.sentence import Sentence, scratch_copy
 from bucketdata.loading.batch import Batch, collate_fn, compose_values, composed_fields, padding_of, selection_of
@@ -87,9 +88,15 @@ class OpRunner:
         return rows
 
     def _checked_batch_ops(self, batch: Batch, key: tuple[int, ...]) -> Any:
-        before = _most_cells(batch)
+        if (
+            self.budget is None
+            or not self.budget.strict
+            or not any(isinstance(unwrapped(op), BatchOp) for _, op in self.ops)
+        ):
+            return self.run_batch_ops(batch, key)
+        before = _most_cells(batch, self.size_by)
         result = self.run_batch_ops(batch, key)
-        if self.budget is not None and self.budget.strict and _most_cells(result) > max(before, self.budget.batch_size):
+        if _most_cells(result, self.size_by) > max(before, self.budget.batch_size):
             self._say_once(
                 f'A batch op took a batch over batch_size={self.budget.batch_size}. '
                 'If memory runs out, lower batch_size by what the op adds.'
@@ -141,11 +148,16 @@ def _recompose(batch: Batch, field: RawField, edited: dict[int, Any]) -> None:
     batch.fields[field.name] = compose_values(field, values, padding_of(selection_of(batch))[1])
 
 
-def _most_cells(batch: Any) -> int:
-    """The largest rows × length among a batch's composed fields."""
-    names = [field.name for field in composed_fields(batch) or ()] if isinstance(batch, Batch) else []
-    tensors = (batch.fields.get(name) for name in names)
-    return max((tensor.shape[:2].numel() for tensor in tensors if isinstance(tensor, torch.Tensor)), default=0)
+def _most_cells(batch: Any, size_by: str | None) -> int:
+    """The largest rows × length among a batch's composed fields. The length of `size_by` is in pieces."""
+    most = 0
+    for field in (composed_fields(batch) or ()) if isinstance(batch, Batch) else ():
+        tensor = batch.fields.get(field.name)
+        if isinstance(tensor, torch.Tensor) and tensor.numel():
+            most = max(most, tensor.shape[:2].numel())
+            if field.name == size_by and isinstance(field, SubwordField) and tensor.dim() == 3:
+                most = max(most, len(tensor) * int((tensor != field.pad_index).sum((1, 2)).max()))
+    return most
 
 
 def _may_differ(twin: Sentence, original: Sentence, name: str) -> bool:

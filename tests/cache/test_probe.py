@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import random
 import sys
 import types
@@ -11,6 +12,8 @@ from itertools import count
 import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, Field, Format, FormatTransform, RawField, SubwordField, per_token
+from bucketdata.cli.main import main
+from bucketdata.fingerprint import fingerprint
 from tests.helpers import Pairs, PairSentence, ids_of, pairs, run_python, with_vocabs, write
 
 TEXT = 'The\ncats\n'
@@ -216,3 +219,44 @@ def test_a_slow_sample_says_how_to_skip_it(tmp_path, monkeypatch, caplog):
     for expected in (0, 1):
         served('load', str.lower, write(tmp_path / 'x', TEXT), cache=True)
         assert sum(r.levelno == logging.WARNING and 'cache_key' in r.message for r in caplog.records) == expected
+
+
+def test_a_rebuilt_text_retires_the_layers_of_fields_and_views_that_were_not_built_with_it(tmp_path, capsys):
+    def last_word(**options):
+        field = Field('w', fn=per_token(lambda word: lexicon.read_text() if word == 'rare' else word))
+        dataset = Dataset(Columns({0: field}), path, cache=True, bin=tmp_path / 'bin', **options)
+        view = dataset.select([-1])
+        return None if options else field.build(view).vocab[view.build(9)[0].fields['w']]
+
+    path, lexicon = write(tmp_path / 'x', 'a\n\n' * 3000 + 'rare\n'), write(tmp_path / 'lexicon', 'old')
+    assert last_word() == ['old']
+    lexicon.write_text('new')
+    last_word(binarize=True)
+    assert last_word() == ['new']
+    main(['cache', 'prune', str(tmp_path / 'bin'), '--outdated', '--yes'])
+    assert capsys.readouterr().out.count('it was rebuilt') == 3 and len(list(tmp_path.glob('bin/*-*-*'))) == 3
+
+
+def test_numbering_labels_in_a_list_is_not_cached(tmp_path, caplog):
+    def number(label):
+        if label not in labels:
+            labels.append(label)
+        return labels.index(label)
+
+    path = write(tmp_path / 'x', ''.join(f'label{n}\n\n' for n in range(100)))
+    for _ in range(2):
+        labels = []
+        dataset = Dataset(Columns({0: Field('w', use_vocab=False, fn=per_token(number))}), path, cache=True).build(9)
+        assert [labels[sentence.fields['w'][0]] for sentence in dataset] == [f'label{n}' for n in range(100)]
+    assert 'numbers tokens' in caplog.text
+
+
+def test_a_variable_that_is_named_through_a_constant_counts(monkeypatch):
+    def masked(word, name='MASKED'):
+        return word == os.environ[name]
+
+    digests = set()
+    for word in ('one', 'another'):
+        monkeypatch.setenv('MASKED', word)
+        digests.add(fingerprint(masked))
+    assert len(digests) == 2

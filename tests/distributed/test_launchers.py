@@ -47,6 +47,7 @@ def test_each_life_of_the_ranks_gets_its_own_name_in_one_store():
         ('RANK=1 WORLD_SIZE=8 SLURM_PROCID=1 SLURM_NTASKS=2', (1, 8)),
         ('SLURM_PROCID=3 SLURM_NTASKS=4', (3, 4)),
         ('SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=4', (0, 4)),
+        ('PMI_RANK=1 PMI_SIZE=2', (1, 2)),
         ('OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3', (2, 3)),
         ('LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1', (1, 2)),
         ('SLURM_PROCID=0 SLURM_NTASKS=4', 'warns'),

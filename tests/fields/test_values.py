@@ -57,8 +57,9 @@ def test_tokens_added_to_a_tokenizer_get_their_ids(tmp_path, mode, caplog):
     tokenizer, path = TransformerTokenizer('google-bert/bert-base-cased'), write(tmp_path / 'x', 'zyzzyva\n')
     early, stale = tokenizer.field('early'), tokenizer.field('stale')
     stale.vocab = tokenizer.tokenizer.get_vocab()
-    Dataset(Columns({0: early}), path, **mode).build(99)
+    parent = Dataset(Columns({0: early}), path, **mode).build(99)
     tokenizer.tokenizer.add_tokens(['zyzzyva'])
+    assert parent.select([0]).build(99)[0].fields['early'][1].tolist() == [len(tokenizer) - 1]
     for make in (lambda: early, lambda: tokenizer.field('late')):
         (batch,) = Dataset(Columns({0: make()}), path, **mode).build(99).loader
         assert batch[0][0, 1].tolist() == [len(tokenizer) - 1] and not caplog.text
@@ -96,8 +97,10 @@ def test_ops_do_not_break_the_budget_without_a_word(caplog):
 
     assert flat(SentenceOp(double), strict=False).shape == (8, 8) and not caplog.text
     assert flat(SentenceOp(double)).tolist() == [[1] * 4, [2, 3, 4, 5]] * 4 and 'served unedited' in caplog.text
-    flat(BatchOp(stack))
-    assert 'A batch op took a batch over batch_size=32' in caplog.text
+    for op in (stack, lambda batch: batch.fields.update(chars=batch[0].repeat(1, 1, 2))):
+        caplog.clear()
+        flat(BatchOp(op))
+        assert 'A batch op took a batch over batch_size=32' in caplog.text
 
 
 def chart_fields(wrap, **specials):

@@ -116,3 +116,23 @@ def test_dictionary_columns_are_saved(tmp_path, mode, name, monkeypatch):
     data.save(tmp_path / name)
     saved = Dataset(data.transform, tmp_path / name)
     assert (saved.words, saved.lang) == ([('x',), ('new',), ('z',)], ['x', 'y', 'other'])
+
+
+def test_a_page_that_arrow_passes_over_is_an_error(tmp_path):
+    pq.write_table(TABLE.select(['w']), tmp_path / 'x', row_group_size=7, use_dictionary=False, compression='none')
+    data = bytearray((tmp_path / 'x').read_bytes())
+    data[5] ^= 2  # The first page's type.
+    with pytest.raises(FormatError, match='a group of 7 rows gave 0'):
+        Dataset(Arrow({'w': RawField('words')}), write(tmp_path / 'x', bytes(data)))
+
+
+def test_a_wrong_type_is_refused_at_the_first_batch(tmp_path, mode):
+    transform = Arrow({'w': RawField('words'), 't': RawField('tags')})
+    dataset = Dataset(transform, write(tmp_path / 'x', stored(TABLE)), **mode).build(3)
+    with dataset.writer(tmp_path / 'out') as writer:
+        batch = next(iter(dataset.loader))
+        batch.tags = [['B'] * len(words) for words in batch.words]
+        with pytest.raises(FormatError, match='Assign that type'):
+            writer.write(batch)
+        batch.tags = [[7] * len(words) for words in batch.words]
+        writer.write(batch)
