@@ -18,6 +18,7 @@ from bucketdata.formats.conll import CoNLL
 from bucketdata.formats.format import Format, TableFormat
 from bucketdata.formats.jsonl import JSONLines
 from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.text import Text
 from bucketdata.formats.transform import Transform
 from bucketdata.formats.tree import Tree
 from bucketdata.loading.batch import Batch, collate_fn
@@ -67,6 +68,7 @@ __all__ = [
     'StateError',
     'SubwordField',
     'TableFormat',
+    'Text',
     'TextColumn',
     'Transform',
     'TransformerTokenizer',

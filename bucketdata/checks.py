@@ -18,6 +18,12 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def skips_faults(on_error: Any) -> bool:
+    if on_error not in ('raise', 'skip'):
+        raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}.")
+    return bool(on_error == 'skip')
+
+
 def overrides(instance: object, *hooks: str) -> bool:
     """Whether any of these methods is not the library's own, on the instance or on its class."""
     for hook in hooks:

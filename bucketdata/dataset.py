@@ -30,7 +30,7 @@ from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.files.paths import is_url, local_path
 from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
-from bucketdata.formats.transform import Transform, all_fields, slots_of
+from bucketdata.formats.transform import Transform, all_fields, require_own_fields, slots_of
 from bucketdata.loading.build import Build, build_rows
 from bucketdata.loading.options import Buildable, BuildOptions
 from bucketdata.parallel import Executor, Workers
@@ -38,6 +38,8 @@ from bucketdata.pickling import DillFallback
 
 Method = TypeVar('Method')
 _OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle', 'storage_options')
+# Those of some built-in format that no trainer is likely to pass on for another purpose.
+_READER_OPTIONS = ('comments', 'header', 'implicit', 'ragged', 'sentence_by', 'sep', 'split_at', 'tokenizer')
 _DERIVED = ('sizes', 'buckets', 'loader')
 
 
@@ -234,12 +236,14 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         return self._view(np.flatnonzero([bool(keep(sentence)) for sentence in self]))
 
     @_unless_a_field
-    def split(self, fractions: Sequence[float], *, seed: int = 1) -> list[Dataset]:
+    def split(self, fractions: Sequence[float], *, seed: int = 1, by_document: bool = False) -> list[Dataset]:
         """Disjoint views that together hold every sentence, drawn by `seed` alone. Each keeps this dataset's order.
 
-        `fractions` sum to 1, or are counts that sum to the length.
+        `fractions` sum to 1, or are counts that sum to the length. `by_document` keeps each document in one view,
+        whose sizes are then as close to those as the drawn order of the documents allows.
         """
-        return list(map(self._view, views.split_positions(len(self), fractions, seed)))
+        documents = self._current_rows().documents() if by_document else None
+        return list(map(self._view, views.split_positions(len(self), fractions, seed, documents)))
 
     @_unless_a_field
     @staticmethod
@@ -268,7 +272,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         """Write the sentences in order to a path, URL or open file, changing only what was assigned.
 
         A suffix of `.gz`, `.bz2`, `.xz` or `.zst` compresses. `parts` is the folder that a `writer` left when it
-        could not make its file. The predictions are then taken from there.
+        could not make its file. The predictions are then taken from there. For `Text`, `path` may be a dict by key.
         """
         output = self._output(path, storage_options)
         if parts is None:
@@ -315,6 +319,13 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         return view
 
     def _output(self, path: Any, storage_options: Mapping[str, Any] | None) -> Output:
+        if isinstance(path, Mapping) and path:
+            sides = {key: self._output(each, storage_options) for key, each in path.items()}
+            if len({id(each.file) if each.file else each.name for each in sides.values()}) < len(sides):
+                raise ValueError(f'Each key needs a file of its own, got {path}.')
+            output = copy.copy(list(sides.values())[-1])
+            output.sides = sides
+            return output
         return Output(path, self._options_for(path, storage_options) if is_url(path) else storage_options)
 
     def _options_for(self, path: Any, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
@@ -363,7 +374,9 @@ def _exposed_names(transform: Transform) -> list[str]:
 
 def _check_transform(transform: Transform) -> None:
     if not isinstance(transform, Transform):
-        raise TypeError(f'The first argument must be a Transform, such as CoNLL(FORM=...); got {transform!r}.')
+        kind = f'{type(transform).__module__}.{type(transform).__qualname__}'
+        raise TypeError(f"The first argument must be bucketdata's Transform, such as CoNLL(FORM=...); got a {kind}.")
+    require_own_fields(transform)
     if reserved := [name for name in slots_of(transform) if name in (*OWN_ATTRIBUTES, 'maps', *dir(Sentence))]:
         raise ValueError(f'A field cannot be called {reserved[0]!r}, which every Sentence has. Choose another name.')
     if repeated := [name for name, n in Counter(field.name for field in all_fields(transform)).items() if n > 1]:
@@ -372,8 +385,15 @@ def _check_transform(transform: Transform) -> None:
         )
 
 
-def _warn_of_near_misses(keywords: Iterable[str], transform: Transform) -> None:
+def _warn_of_near_misses(keywords: Mapping[str, Any], transform: Transform) -> None:
     known = [*_OWN_KEYWORDS, *keywords_of(transform)[0]] if keywords else []
     for keyword in keywords:
-        if keyword not in known and (close := difflib.get_close_matches(keyword, known, 1, cutoff=0.8)):
+        if (
+            keyword in _READER_OPTIONS
+            and keyword not in known
+            and keywords[keyword]
+            and not overrides(transform, 'load')
+        ):
+            warnings.warn(f'{type(transform).__name__} has no option {keyword}=, so it has no effect.', stacklevel=3)
+        elif keyword not in known and (close := difflib.get_close_matches(keyword, known, 1, cutoff=0.8)):
             warnings.warn(f'Dataset does not know {keyword}=. Did you mean {close[0]}=?', stacklevel=3)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.ragged import Array, offsets_of
 from bucketdata.checks import whole_number
 from bucketdata.corpus.rows import Rows
 from bucketdata.formats.sentence import Sentence
@@ -41,7 +41,7 @@ def checked_positions(indices: Any, length: int) -> Array:
     return positions.astype(np.int64) % max(length, 1)
 
 
-def split_positions(length: int, fractions: Sequence[float], seed: int) -> list[Array]:
+def split_positions(length: int, fractions: Sequence[float], seed: int, documents: Array | None = None) -> list[Array]:
     """Users rely on a seed giving the same split for ever."""
     if not isinstance(fractions, Iterable):
         raise TypeError(f'split takes a list of fractions, such as [0.8, 0.2]; got {fractions!r}.')
@@ -50,10 +50,29 @@ def split_positions(length: int, fractions: Sequence[float], seed: int) -> list[
     if not shares or min(shares) < 0 or not (are_counts or math.isclose(sum(shares), 1, abs_tol=1e-6)):
         raise ValueError(f'split takes fractions that sum to 1, or counts that sum to {length}; got {shares}.')
     counts = apportion(np.array(shares, np.float64), length)
+    if documents is not None:
+        return _split_documents(documents, np.array(counts), np.array(shares) > 0, seed)
     if any(share and not count for share, count in zip(shares, counts, strict=True)):
         logger.warning('Splitting %d sentence(s) by %s leaves a part empty.', length, shares)
     order = seeded(whole_number('seed', seed, 0), _SPLIT).permutation(length)
     return [np.sort(part) for part in np.split(order, np.cumsum(counts)[:-1])]
+
+
+def _split_documents(documents: Array, counts: Array, is_wanted: Array, seed: int) -> list[Array]:
+    """Each part ends with the document whose end is nearest to where it should. No wanted part is left empty."""
+    sizes = np.bincount(documents)
+    if len(sizes) < is_wanted.sum():
+        raise ValueError(
+            f'The data has {len(sizes)} document(s), too few for {is_wanted.sum()} parts. A document starts at '
+            '# newdoc, -DOCSTART-, #begin document or a new file. Mark them, or set sentence.document.'
+        )
+    order = seeded(whole_number('seed', seed, 0), _SPLIT).permutation(len(sizes))
+    ends, part_of, start = offsets_of(sizes[order]), np.zeros(len(sizes), np.int64), 0
+    for part in np.flatnonzero(is_wanted):
+        nearest = int(np.abs(ends - counts[: part + 1].sum()).argmin())
+        stop = min(max(nearest, start + 1), len(sizes) - int(is_wanted[part + 1 :].sum()))
+        part_of[order[start:stop]], start = part, stop
+    return [np.flatnonzero(part_of[documents] == part) for part in range(len(counts))]
 
 
 class Lazy(Sequence[Any]):

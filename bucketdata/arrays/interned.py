@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from bucketdata.arrays.ragged import Array, narrow, narrowest, offsets_of, spread
 
-Kind = Literal['text', 'json', 'value', 'spans']
+Kind = Literal['text', 'json', 'value', 'spans', 'rows']
 _TYPES_AT_ONCE = 1 << 16
 _LOW_BYTES = (1 << 8 * np.arange(8)) - 1
 
@@ -75,6 +75,7 @@ class TextColumn:
     - json: a JSON scalar for each token.
     - value: one JSON value for the whole sentence.
     - spans: the labels of a square chart of side `sides[i]`, each at its row and column in `corners`.
+    - rows: likewise, every cell of a chart of `sides[i]` rows, row by row.
     """
 
     ids: Array
@@ -165,14 +166,21 @@ class MergedColumn:
         for chunk, remap in zip(self.chunks, self._remaps, strict=True):
             yield chunk, by_type.take(remap).take(chunk.ids)
 
-    def first_row(self, type_id: int) -> int:
-        """The first sentence that holds a type."""
+    def first_place(self, type_ids: Sequence[int]) -> tuple[int, int]:
+        """The first sentence that holds any of these types, and the token there."""
         first = 0
-        for chunk, found in self.translate(np.arange(len(self.types)) == type_id):
+        for chunk, found in self.translate(np.isin(np.arange(len(self.types)), type_ids)):
             if found.any():
-                return first + int(np.searchsorted(chunk.offsets, found.argmax(), 'right')) - 1
+                row, token = place_of(chunk, int(found.argmax()))
+                return first + row, token
             first += len(chunk.offsets) - 1
-        return 0
+        return 0, 0
+
+
+def place_of(column: TextColumn, entry: int) -> tuple[int, int]:
+    """An entry's sentence, and its token or its chart's row there."""
+    row = int(np.searchsorted(column.offsets, entry, 'right')) - 1
+    return row, entry - int(column.offsets[row]) if column.corners is None else int(column.corners[entry, 0])
 
 
 def _decode(column: TextColumn, entries: list[str], row: int) -> Any:
@@ -185,6 +193,9 @@ def _decode(column: TextColumn, entries: list[str], row: int) -> Any:
         return tuple(value) if isinstance(value, list) else value
     assert column.corners is not None and column.sides is not None
     side = int(column.sides[row])
+    if column.kind == 'rows':
+        width = len(entries) // side
+        return [entries[number * width : (number + 1) * width] for number in range(side)]
     chart: list[list[str | None]] = [[None] * side for _ in range(side)]
     for (i, j), label in zip(column.corners[column.offsets[row] :][: len(entries)].tolist(), entries, strict=True):
         chart[i][j] = label

@@ -1,15 +1,19 @@
-"""`bucketdata check`: every format error, with its line."""
+"""`bucketdata check`: every format error with its line, and whatever may be misread."""
 
 import argparse
 import json
-from collections.abc import Iterator
+import logging
+from dataclasses import asdict, dataclass, field
 
 from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import Field
 from bucketdata.files.paths import find_files, local_copies
-from bucketdata.formats.chunk_transform import source_of, suffixes_of
+from bucketdata.formats.chunk_transform import doubts_in, source_of, suffixes_of
 from bucketdata.formats.dependencies import get_arcs
+from bucketdata.formats.source import ChunkInfo
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,31 +24,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reports = []
     for name in args.files:
-        errors: list[str] = []
-        sentences = 0
+        report = _Report(name)
         try:
-            for count, faults in _read(args, name):
-                sentences += count
-                errors += faults
+            _read(args, report)
         except (FormatError, OSError) as error:
-            errors.append(str(error))
-        reports.append({'file': name, 'sentences': sentences, 'errors': errors})
+            report.errors.append(str(error))
+        reports.append(report)
         if not args.json:
-            print(*errors, f'{name}: {sentences:,} sound sentence(s), {len(errors):,} error(s)', sep='\n')
+            counts = f'{report.sentences:,} sound sentence(s), {len(report.errors):,} error(s)'
+            print(*report.errors, f'{name}: {counts}', sep='\n')
     if args.json:
-        print(json.dumps(reports, indent=2))
-    return int(any(report['errors'] for report in reports))
+        print(json.dumps(list(map(asdict, reports)), indent=2))
+    return int(any(report.errors for report in reports))
 
 
-def _read(args: argparse.Namespace, name: str) -> Iterator[tuple[int, list[str]]]:
+@dataclass
+class _Report:
+    file: str
+    sentences: int = 0
+    errors: list[str] = field(default_factory=list)
+
+
+def _read(args: argparse.Namespace, report: _Report) -> None:
     """A chunk at a time, so that a file of any size can be checked."""
-    data, info = data_named(name), None
+    data, infos = data_named(report.file), list[ChunkInfo]()
     transform = make_transform(args, data, heads=Field('arcs', use_vocab=False, fn=get_arcs))
     with local_copies(find_files(data, suffixes_of(transform)) or []) as files:
         source = source_of(transform, files, reader_options(args, transform) | {'on_error': 'skip'})
         for block in source.blocks():
-            info = source.place(block.parse({'HEAD'})[1], info)
-            faults = info.messages()
-            if (unlisted := info.n_faulty - len(faults)) > 0:
-                faults.append(f'{info.name}: and at least {unlisted:,} more faulty sentences after that line')
-            yield info.n_sentences, faults
+            # A record may have any number of keys, and none of them is checked.
+            wanted = block.origin.format.column_names() or ['tokens']
+            infos.append(info := source.place(block.parse(wanted)[1], infos[-1] if infos else None))
+            report.sentences += info.n_sentences
+            report.errors += info.messages()
+            if (unlisted := info.n_faulty - len(info.faults)) > 0:
+                report.errors.append(f'{info.name}: and at least {unlisted:,} more faulty sentences after that line')
+    report.errors += doubts_in(source, infos)
+    if not any(info.n_found for info in infos):
+        logger.warning('%s holds no sentences.', source.name)

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import io
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,25 @@ from bucketdata.fields.field import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import open_bytes, open_text
 from bucketdata.formats.arrow import Arrow, ArrowFormat
+from bucketdata.formats.brackets import BracketsFormat
 from bucketdata.formats.chunk_transform import ChunkTransform
-from bucketdata.formats.columns import Columns, ColumnsFormat
-from bucketdata.formats.conll import CoNLL, CoNLLFormat
+from bucketdata.formats.column_format import ColumnsFormat
+from bucketdata.formats.columns import Columns
+from bucketdata.formats.conll import CoNLL
+from bucketdata.formats.conll_format import CoNLLFormat
 from bucketdata.formats.jsonl import JSONLines, JSONLinesFormat
+from bucketdata.formats.signs import TREE_START
+from bucketdata.formats.text import Text
 from bucketdata.formats.transform import Slot, Transform
-from bucketdata.formats.tree import BracketsFormat, Tree
+from bucketdata.formats.tree import Tree
 
 _SUFFIXES = {
     'conll': CoNLLFormat.suffixes,
-    'columns': ColumnsFormat.suffixes,
-    'tree': BracketsFormat.suffixes,
+    'columns': (*ColumnsFormat.suffixes, '.csv'),
+    'tree': (*BracketsFormat.suffixes, '.fid'),
     'jsonl': JSONLinesFormat.suffixes,
     'arrow': ArrowFormat.suffixes,
+    'text': (),
 }
 
 
@@ -35,7 +42,9 @@ def add_corpus_arguments(parser: argparse.ArgumentParser, words: bool = False) -
         '--option', action='append', default=[], metavar='NAME=VALUE', help='a reader option, such as proj=True'
     )
     if words:
-        parser.add_argument('--column', help="the words' column: a position for columns, a key for jsonl and arrow")
+        parser.add_argument(
+            '--column', help="the words' column: a position or a header's name, or a key for jsonl and arrow"
+        )
 
 
 def reader_options(args: argparse.Namespace, transform: Transform) -> dict[str, Any]:
@@ -70,7 +79,9 @@ def make_transform(
     if kind == 'tree':
         return Tree(words)
     if kind == 'columns':
-        return Columns({int(column or 0): words})
+        return Columns({int(column or 0) if re.fullmatch(r'-?\d*', column or '') else column: words})
+    if kind == 'text':
+        return Text({'words': words})
     return (JSONLines if kind == 'jsonl' else Arrow)({column or 'tokens': words})
 
 
@@ -91,8 +102,10 @@ def _guess_format(data: Any, encoding: str) -> str:
     first = lines[0].strip() if lines else b''
     if not first or (first[:1].isdigit() and first.count(b'\t') >= 7):
         return 'conll'
-    if not kinds and first[:1] in b'({':
-        return 'tree' if first[:1] == b'(' else 'jsonl'
+    if not kinds and (first.startswith(b'(') or any(map(TREE_START.match, lines))):
+        return 'tree'
+    if not kinds and re.match(rb'\{|\[\s*(\{|$)', first):
+        return 'jsonl'
     # Sentences differ in length, and the lines of a table do not.
     is_table = len({len(line.split()) for line in lines[:-1] if not line.startswith(b'-DOCSTART-')}) == 1
     return 'columns' if kinds or b'\t' in first or (is_table and len(lines) > 20) else 'conll'

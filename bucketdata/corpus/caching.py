@@ -30,7 +30,7 @@ from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk import from_shard, to_shard
 from bucketdata.formats.chunk_transform import ChunkTransform, named_columns, reader_for, report
 from bucketdata.formats.format import with_options
-from bucketdata.formats.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of, in_shards
+from bucketdata.formats.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of, doubts_of, in_shards
 from bucketdata.formats.transform import Transform
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
@@ -83,8 +83,10 @@ class Cache:
         infos: list[ChunkInfo] = []
         for meta in (meta for shard in layer.shards for meta in metas_in(shard['meta'])):
             infos.append(source.place(_info_of(meta['info'], source), infos[-1] if infos else None))
-        report(transform, source, infos)
         readers = MappedChunks(layer, partial(_reader_of, transform, infos))
+        if infos[0].doubts is None:  # The first release stored none. Most show at the start of a source.
+            infos[0].doubts = doubts_of(infos[0].origin.format, readers[0].chunk, 0 not in source.spelled)
+        report(transform, source, infos)
         return ChunkCorpus(transform, source, infos, readers, self._keeps_predictions)
 
     def open_objects(self, transform: Transform, data: Any, keywords: Mapping[str, Any]) -> Corpus:
@@ -203,6 +205,7 @@ def _parse(block: Block, options: dict[str, Any], wanted: Collection[str] | None
         'n_sentences': info.n_sentences,
         'findings': {**info.attributes, **{name: getattr(info, name) for name in _FINDINGS}},
         'adler': adler_of(chunk),
+        'doubts': info.doubts,
     }
     arrays, meta = to_shard(chunk)
     return arrays, {**meta, 'info': facts}
@@ -215,4 +218,11 @@ def _info_of(facts: Mapping[str, Any], source: Source) -> ChunkInfo:
     attributes = {
         name: value for name, value in facts['findings'].items() if name not in findings and value is not None
     }
-    return ChunkInfo(origin, facts['n_sentences'], **findings, attributes=attributes, adler=facts['adler'])
+    return ChunkInfo(
+        origin,
+        facts['n_sentences'],
+        **findings,
+        attributes=attributes,
+        adler=facts['adler'],
+        doubts=facts.get('doubts'),
+    )

@@ -16,6 +16,7 @@ from bucketdata.files.reading import file_signature
 from bucketdata.formats.cells import Cells, ChunkReader
 from bucketdata.formats.chunk_transform import ChunkTransform, column_names
 from bucketdata.formats.format import TableFormat, as_lists
+from bucketdata.formats.places import Documents
 from bucketdata.formats.sentence import Edits, RowFields, Sentence, raw_length, set_slot
 from bucketdata.formats.source import ChunkInfo, Source, adler_of
 from bucketdata.formats.transform import Transform, slots_of
@@ -119,7 +120,17 @@ class Corpus:
         """Each sentence's number of tokens."""
         return np.array(list(map(raw_length, self.sentences.values())), np.int64)
 
-    def locate(self, row: int) -> str:
+    def documents(self, rows: Array) -> list[Any]:
+        """What tells each row's document from the others of this corpus."""
+        try:
+            return [self.sentence(row).document for row in rows.tolist()]
+        except AttributeError as error:
+            raise ValueError(
+                f'The sentences of {self.name} do not say which document they are in. Set sentence.document in your '
+                'load or, if it passes on the sentences of a built-in format, rebuild its cache with binarize=True.'
+            ) from error
+
+    def locate(self, row: int, token: int | None = None) -> str:
         """The place that an error names."""
         return f'{self.name}: sentence {row}'
 
@@ -149,7 +160,7 @@ class ChunkCorpus(Corpus):
         keeps_predictions: bool,
     ) -> None:
         super().__init__(transform, source.name, Edits(keeps_predictions, attributes_count=False))
-        self.infos, self.readers = infos, readers
+        self.infos, self.readers, self._documents = infos, readers, Documents(readers)
         self.bounds: list[int] = offsets_of([info.n_sentences for info in infos]).tolist()
         self.is_table = isinstance(source.format, TableFormat)
         is_one_table = self.is_table and len(source.files) == 1
@@ -166,7 +177,7 @@ class ChunkCorpus(Corpus):
 
     def read(self, row: int) -> Sentence:
         reader, local = self.place(row)
-        return reader.sentence(local)
+        return reader.sentence(local, self._documents)
 
     def values(self, name: str, rows: Array) -> list[Any]:
         slot, values = slots_of(self.transform)[name], np.empty(len(rows), object)
@@ -225,9 +236,19 @@ class ChunkCorpus(Corpus):
     def raw_lengths(self) -> Array:
         return np.concatenate([np.zeros(0, np.int64), *(reader.chunk.lengths for reader in self.readers)])
 
-    def locate(self, row: int) -> str:
+    def documents(self, rows: Array) -> list[Any]:
+        if 'document' in slots_of(self.transform):
+            return self.values('document', rows)
+        found = np.empty(len(rows), object)
+        for number, where, local in by_segment(self.bounds, rows):
+            found[where] = self._documents.of_chunk(number)[local]
+        pairs = zip(rows.tolist(), found.tolist(), strict=True)
+        return [self.edits.by_row.get(row, {}).get('document', document) for row, document in pairs]
+
+    def locate(self, row: int, token: int | None = None) -> str:
         reader, local = self.place(row)
-        return reader.locate(local)
+        lines = () if token is None else reader.format.token_lines(reader.text(local))[token:]
+        return reader.locate(local, lines[0] if lines else 0)
 
     def checksum(self) -> str:
         """The Adler-32 of all the text. Unlike a hash, it can be put together from those of the chunks."""

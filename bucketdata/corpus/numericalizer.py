@@ -25,6 +25,7 @@ from bucketdata.fields import by_type
 from bucketdata.fields.by_sentence import ObjectColumn, RawColumn
 from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
 from bucketdata.fingerprint import Fingerprinter, Unfingerprintable, cache_key_of
+from bucketdata.formats.format import shorten
 from bucketdata.formats.transform import all_fields, slots_of
 from bucketdata.parallel import Workers
 from bucketdata.tagged_json import TaggedJSON
@@ -74,7 +75,10 @@ class Numericalizer:
             )
         layer = self._ids_layer(field, rows, chunk_size)
         for remark in layer.meta['remarks']:
-            self._say_once(f'{self.corpus.name}: field {field.name!r} {remark}')
+            # Not stored as text, since the same layer serves the file under any name.
+            is_placed = 'first_unseen' in layer.meta and remark == layer.meta['remarks'][-1]
+            place = self.corpus.locate(*layer.meta['first_unseen']) if is_placed else self.corpus.name
+            self._say_once(f'{place}: field {field.name!r} {remark}')
         if layer.meta['kind'] == 'objects':
             return ObjectColumn(layer, self._codec)
         return COLUMN_KINDS[layer.meta['kind']](layer)
@@ -148,16 +152,20 @@ class Numericalizer:
         column = self._merged_column(field, rows, 'preprocess', 'transform')
         with self._locating_errors(field, rows, column), tally_unseen() as unseen:
             result = None if column is None else by_type.numericalize(field, column)
-        if result is not None:
-            meta, summaries = result[0], [summarize(unseen)]
+        if column is not None and result is not None:
+            place = column.first_place(by_type.types_giving(field, column, unseen)) if unseen else None
+            meta, summaries = result[0], [summarize(unseen, place)]
             for arrays in result[1]:
                 stage.spool.append(arrays)
         else:
             with self._locating_errors(field, rows, None):
                 meta = self._job(field, codec).numericalize(self._listed(rows), chunk_size, self._workers, stage)
             summaries = meta.pop('unseen')
-        if total := sum(count for count, _ in summaries):
-            examples = sorted({label for _, labels in summaries for label in labels})[:EXAMPLES_SHOWN]
+        # A task that an earlier release left unpublished has no place.
+        if places := [summary[2] for summary in summaries if summary[2:] and summary[2]]:
+            meta['first_unseen'] = [int(self._listed(rows)[places[0][0]]), places[0][1]]
+        if total := sum(count for count, *_ in summaries):
+            examples = sorted({label for _, labels, *_ in summaries for label in labels})[:EXAMPLES_SHOWN]
             remarks.append(
                 f'has no unk, and gives id {field.unk_index} to {total} label(s) that its vocabulary has never seen, '
                 f'such as {", ".join(examples)}. Give it an unk, or build it on this data too.'
@@ -195,6 +203,11 @@ class Numericalizer:
             raise ValueError(f"Field {field.name!r} is not bound in this dataset's transform. Bind it to a slot.")
         return slot
 
+    def _nested_item(self, field: Field, row: int) -> Any:
+        (value,) = self.corpus.values(field.name, np.array([row]))
+        items = value if isinstance(value, list | tuple) else ()
+        return next((item for item in items if isinstance(item, list | dict)), None)
+
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
@@ -210,8 +223,15 @@ class Numericalizer:
             position, error = failure.args
             if failure.__cause__ is not error:
                 error.__cause__ = failure.__cause__  # The traceback from a worker.
-        row = int(self._listed(rows)[position if column is None else column.first_row(position)])
-        where = f'{self.corpus.locate(row)}: field {field.name!r} cannot read this sentence'
+        position, token = (position, None) if column is None else column.first_place([position])
+        row = int(self._listed(rows)[position])
+        where = f'{self.corpus.locate(row, token)}: field {field.name!r} cannot read this sentence'
+        if isinstance(error, TypeError) and field.fn is None and (item := self._nested_item(field, row)) is not None:
+            key = self.corpus.column_key(field.name)
+            raise FormatError(
+                f'{where}: the items of {key[0] if isinstance(key, list) else field.name!r} are not tokens, but such as '
+                f'{shorten(repr(item))}. Make tokens of them with fn= or, for a chart, use a ChartField.'
+            ) from error
         if isinstance(error, ValueError) and not isinstance(error, BucketDataError):
             raise FormatError(f"{where}: {error}. Correct the sentence, or the field's fn.") from error
         if hasattr(error, 'add_note'):

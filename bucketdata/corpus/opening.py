@@ -17,7 +17,7 @@ from bucketdata.corpus.objects import LoadedObjects
 from bucketdata.files.paths import find_files, is_open_file, local_copies
 from bucketdata.files.reading import unchanged
 from bucketdata.fingerprint import Unfingerprintable
-from bucketdata.formats.chunk_transform import ChunkTransform, read_chunks, source_of, suffixes_of
+from bucketdata.formats.chunk_transform import ChunkTransform, files_of, read_chunks, source_of
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import IN_MEMORY
 from bucketdata.formats.transform import Transform
@@ -33,8 +33,10 @@ def open_corpus(
     data, are_objects = _peek(data)
     chunked = transform if isinstance(transform, ChunkTransform) and not overrides(transform, 'load') else None
     files = None
-    if not are_objects and (chunked is not None or (caching and not is_open_file(data))):
-        files = find_files(data, () if chunked is None else suffixes_of(chunked), keywords.get('storage_options'))
+    if not are_objects and chunked is not None:
+        files, keywords = files_of(chunked, data, keywords)
+    elif not are_objects and caching and not is_open_file(data):
+        files = find_files(data, (), keywords.get('storage_options'))
     if caching and not files and not caching.keeps_predictions:
         raise FileNotFoundError(
             f'cache=True needs a file, and data is a {type(data).__name__}. '

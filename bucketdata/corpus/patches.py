@@ -32,7 +32,8 @@ class Patcher:
             corpus.require_one_value(home.row, home.raw_by_field)
             for name, value in home.raw_by_field.items():
                 if (special := _first_among(value, self._specials.get(name, ()))) is not None:
-                    first, count = self._misused.get(name) or (f'{special!r} at {corpus.locate(home.row)}', 0)
+                    token = value.index(special) if isinstance(value, list | tuple) and special in value else None
+                    first, count = self._misused.get(name) or (f'{special!r} at {corpus.locate(home.row, token)}', 0)
                     self._misused[name] = first, count + 1
         patch = corpus.patch(sentence)
         if patch is not None and isinstance(sentence.values, Cells):

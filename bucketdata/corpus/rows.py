@@ -117,6 +117,15 @@ class Rows:
     def raw_values(self, name: str) -> list[Any]:
         return self._in_order((where, member.corpus.values(name, rows)) for member, where, rows in self.by_member())
 
+    def documents(self) -> Array:
+        """A number for each row's document. They count from 0, in the order in which they first occur."""
+        groups = [
+            (where, [(each.corpus, key) for key in each.corpus.documents(rows)])
+            for each, where, rows in self.by_member()
+        ]
+        numbers: dict[Any, int] = {}
+        return np.array([numbers.setdefault(key, len(numbers)) for key in self._in_order(groups)], np.int64)
+
     def values(self, name: str) -> list[Any]:
         """Unpadded, numericalised values."""
         groups = self.by_member()

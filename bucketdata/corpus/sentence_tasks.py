@@ -1,7 +1,7 @@
 """The per-sentence path, as tasks that any worker can run."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -98,15 +98,17 @@ class SentenceJob:
         return counts
 
     def numericalize_task(self, task: _Task) -> Shard:
+        function: Callable[[Any], Any] = partial(sparse_ids if self._is_sparse else numericalize, self._field)
+        items = task.rows.tolist() if self._by_hook else self._values(task)
         with tally_unseen() as unseen:
-            if self._is_sparse:
-                values = map_located(partial(sparse_ids, self._field), self._values(task), task.start)
-            elif self._by_hook:
-                values = map_located(self._through_sentence, task.rows.tolist(), task.start)
-            else:
-                values = map_located(lambda value: numericalize(self._field, value), self._values(task), task.start)
+            function = partial(
+                _and_whether_all_were_seen, self._through_sentence if self._by_hook else function, unseen
+            )
+            results = map_located(function, items, task.start)
+        values, n_seen = [value for value, _ in results], sum(were_seen for _, were_seen in results)
         arrays, meta = sparse_shard(values) if self._is_sparse else to_shard(self._field, values, self._codec)
-        return arrays, {**meta, 'unseen': summarize(unseen)}
+        place = [task.start + n_seen, _first_token(items[n_seen], unseen)] if unseen else None
+        return arrays, {**meta, 'unseen': summarize(unseen, place)}
 
     def _tasks(self, rows: Array, size: int) -> Iterator[tuple[str, _Task]]:
         for start in range(0, max(len(rows), 1), size):
@@ -123,6 +125,16 @@ class SentenceJob:
         return sentence.fields[self._field.name]
 
 
-def summarize(unseen: Counter[Any]) -> list[Any]:
-    """The total, and a few examples."""
-    return [unseen.total(), sorted(map(repr, unseen))[:EXAMPLES_SHOWN]]
+def summarize(unseen: Counter[Any], place: Sequence[int] | None) -> list[Any]:
+    """The total, a few examples, and the position and token of the first."""
+    return [unseen.total(), sorted(map(repr, unseen))[:EXAMPLES_SHOWN], place]
+
+
+def _and_whether_all_were_seen(function: Callable[[Any], Any], unseen: Counter[Any], item: Any) -> tuple[Any, bool]:
+    return function(item), not unseen
+
+
+def _first_token(value: Any, unseen: Counter[Any]) -> int:
+    """Where the first unseen label stands in a raw value, or 0 if the field has made it of something else."""
+    label = next(iter(unseen))
+    return value.index(label) if isinstance(value, tuple | list) and isinstance(label, str) and label in value else 0

@@ -4,6 +4,7 @@ import codecs
 import json
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,12 +15,14 @@ import numpy as np
 from bucketdata.corpus.corpus import ChunkCorpus
 from bucketdata.corpus.rows import Rows
 from bucketdata.errors import FormatError
+from bucketdata.files.archives import ARCHIVES
 from bucketdata.files.outputs import Output
 from bucketdata.files.reading import content_suffix, file_signature, open_bytes
 from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk_transform import column_names
 from bucketdata.formats.format import EditedChunk, Format, TableFormat, gap_after, known_formats
 from bucketdata.formats.source import ChunkInfo, Origin
+from bucketdata.formats.text import TextFormat, side_of
 
 # Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
 Patches = Callable[[int], bytes | None]
@@ -45,16 +48,52 @@ class _ChunkAt(NamedTuple):
 def write_rows(rows: Rows, output: Output, patches: Patches, slots: Collection[int]) -> None:
     """`slots` are those that the patches may assign to."""
     chunks, origin = _chunks_of(rows), checked_origin(rows, output)
-    if chunks and (known := origin.format.column_names()) is not None:
-        names = column_names(chunks[0].corpus.transform, origin.format)
-        if added := [slot for slot in slots if slot < len(names) and names[slot] not in known]:
-            patches = partial(_with_placeholders, rows, patches, added)
-    with output.create_compressed() as file:
-        if isinstance(origin.format, TableFormat):
-            _write_table(file, content_suffix(output.name), origin.format, rows, _EditedChunks(chunks, patches))
-        else:
-            texts = _spliced(chunks, patches) if chunks and rows.index is None else _entries(rows, chunks, patches)
-            _write_text(file, texts, Origin(origin.format, 0) if output.takes_text else origin)
+    format = origin.format
+    # The column of each of those slots, and the slots whose column the source lacks.
+    names = dict(enumerate(column_names(chunks[0].corpus.transform, format))) if chunks else {}
+    assigned, known = {slot: names[slot] for slot in slots if slot in names}, format.column_names()
+    added = {slot: name for slot, name in assigned.items() if known is not None and name not in known}
+    if added:
+        patches = partial(_with_placeholders, rows, patches, list(added))
+    outputs = _outputs_by_side(format, output, assigned.values()) if isinstance(format, TextFormat) else {'': output}
+    with ExitStack() as stack:
+        for side, target in outputs.items():
+            file = stack.enter_context(target.create_compressed())
+            if isinstance(format, TableFormat):
+                _write_table(file, content_suffix(target.name), format, rows, _EditedChunks(chunks, patches))
+                continue
+            texts = _texts(rows, chunks, patches, list(added.values()))
+            texts = map(partial(side_of, format, side), texts) if isinstance(format, TextFormat) else texts
+            _write_text(file, texts, Origin(format, 0) if target.takes_text else origin)
+
+
+def _outputs_by_side(format: TextFormat, output: Output, assigned: Collection[str]) -> dict[str, Output]:
+    """One path stands for the key that was assigned to or, without any, for the only one that was read."""
+    meant = sorted(assigned or format.sides)
+    outputs = output.sides or {meant[0]: output}
+    if not outputs.keys() >= set(assigned if output.sides else meant):
+        raise ValueError(f'Give a path for each of these keys, as in {dict.fromkeys(meant, "path")}.')
+    if missing := outputs.keys() - {*format.sides, *assigned}:
+        raise ValueError(f'Nothing was read or assigned for {sorted(missing)}. Leave that path out.')
+    return outputs
+
+
+def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str]) -> Iterator[bytes]:
+    """The file's pieces: the header of the first file, which gains the `added` columns, and then the rest."""
+    if not chunks:
+        return (sentence + b'\n' for sentence in _sentences(rows, patches))
+    corpus, file = chunks[0].corpus, chunks[0].info.origin.file
+    first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
+    head, format = first.chunk.text[:_HEAD_BYTES], first.format
+    header = head[: _header_size(first)]
+    # Without a boundary, only the format can put two files together.
+    if rows.index is None and (format.boundary is not None or chunks[-1].info.origin.file == file):
+        pieces = _spliced(chunks, patches)
+        pieces = chain([next(pieces)[len(header) :]], pieces)
+    else:
+        newline = b'\r\n' if head.partition(b'\n')[0].endswith(b'\r') else b'\n'
+        pieces = format.join((sentence.rstrip(b'\n') for sentence in _sentences(rows, patches)), newline)
+    return chain([format.render_header(header.decode(), added).encode() if header and added else header], pieces)
 
 
 def _with_placeholders(rows: Rows, patches: Patches, added: list[int], number: int) -> bytes | None:
@@ -77,6 +116,10 @@ def checked_origin(rows: Rows, output: Output) -> Origin:
             f'{odd.name} and {infos[0].name} have different columns or separators, '
             'so they cannot be written as one file. Make a Dataset of each.'
         )
+    if not output.sides.keys() <= set(origin.format.keys if isinstance(origin.format, TextFormat) else ()):
+        raise ValueError(f'A dict of paths is for the keys of a Text transform, and {list(output.sides)} are not.')
+    if output.file is None and suffix in ARCHIVES:
+        raise ValueError(f'{output.name} would not be an archive. Choose a suffix such as .gz or .zst, or none.')
     is_table = isinstance(origin.format, TableFormat)
     foreign = {s for kind in known_formats() if issubclass(kind, TableFormat) != is_table for s in kind.suffixes}
     if infos and suffix in foreign.difference(origin.format.suffixes):
@@ -120,15 +163,7 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
         previous_file, tail = place.info.origin.file, (tail + data[-256:])[-256:]
 
 
-def _entries(rows: Rows, chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
-    """The header of the first file, and then each sentence with the gap after it."""
-    newline, gap = b'\n', b''
-    if chunks:
-        corpus, file = chunks[0].corpus, chunks[0].info.origin.file
-        first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
-        head = first.chunk.text[:_HEAD_BYTES]
-        newline = b'\r\n' if head.partition(b'\n')[0].endswith(b'\r') else b'\n'
-        yield head[: _header_size(first)]
+def _sentences(rows: Rows, patches: Patches) -> Iterator[bytes]:
     for number in rows.numbers.tolist():
         member, row = rows.place(number)
         owner, patch = rows.members[member].corpus, patches(number)
@@ -136,11 +171,9 @@ def _entries(rows: Rows, chunks: list[_ChunkAt], patches: Patches) -> Iterator[b
             reader, local = owner.place(row)
             # A first sentence may have the header among its comments.
             start = max(_header_size(reader) - int(reader.chunk.starts[0]), 0) if local == 0 else 0
-            text = (reader.text(local).encode() if patch is None else patch)[start:]
-            gap = gap or gap_after(reader.format, text, newline)
-            yield text + gap
+            yield (reader.text(local).encode() if patch is None else patch)[start:]
         else:
-            yield (str(owner.sentence(row)).encode() if patch is None else patch) + b'\n'
+            yield str(owner.sentence(row)).encode() if patch is None else patch
 
 
 def _header_size(reader: ChunkReader) -> int:

@@ -1,7 +1,7 @@
 """The fast path: a field's work is done once for each distinct token, and looked up for each occurrence."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -33,11 +33,8 @@ def reads_tokens(field: RawField, *hooks: str) -> bool:
 def column_kinds(field: Field, *hooks: str) -> tuple[str, ...]:
     """The kinds of text column on which this path gives what the field's own `hooks` would."""
     if isinstance(field, ChartField) and field.use_vocab and not overrides(field, *hooks):
-        return (
-            ()
-            if any((field.fn, field.tokenize, field.lower, field.bos is not None, field.eos is not None))
-            else ('spans',)
-        )
+        is_altered = any((field.fn, field.tokenize, field.lower, field.bos is not None, field.eos is not None))
+        return () if is_altered else ('spans', 'rows')
     return ('text', 'json') if reads_tokens(field, *hooks) else ()
 
 
@@ -78,6 +75,17 @@ def numericalize(field: Field, column: MergedColumn) -> tuple[dict[str, Any], It
     if isinstance(field, ChartField):
         return {'kind': 'charts', **meta}, _charts(column, ids)
     return {'kind': 'sequences', **meta}, _sequences(field, column, ids)
+
+
+def types_giving(field: Field, column: MergedColumn, tokens: Container[Any]) -> list[int]:
+    """The types of which the field makes any of these tokens."""
+    found = []
+    for group in _groups(field, column):
+        is_given = np.array([token in tokens for token in group.tokens], bool)
+        if group.pieces is not None and group.lengths is not None:
+            is_given = sum_rows(is_given.take(group.pieces), offsets_of(group.lengths)) > 0
+        found.append(is_given)
+    return np.flatnonzero(_joined(found)).tolist()
 
 
 def _token_function(fn: Any) -> Any:
@@ -184,7 +192,8 @@ def _sequences(field: Field, column: MergedColumn, ids: Array) -> Iterator[Array
 def _charts(column: MergedColumn, ids: Array) -> Iterator[Arrays]:
     for chunk, values in column.translate(ids):
         assert chunk.sides is not None and chunk.corners is not None
-        yield {'values': values, 'corners': chunk.corners, 'shapes': np.stack([chunk.sides] * 2, 1)}
+        widths = chunk.sides if chunk.kind == 'spans' else narrow(np.diff(chunk.offsets) // chunk.sides)
+        yield {'values': values, 'corners': chunk.corners, 'shapes': np.stack([chunk.sides, widths], 1)}
         yield {'counts': narrow(np.diff(chunk.offsets)), 'fills': np.full(len(chunk.sides), -1, np.int8)}
 
 

@@ -1,9 +1,9 @@
-"""Pretrained word vectors from a text file."""
+"""Pretrained word vectors."""
 
 from __future__ import annotations
 
+import os
 import re
-from array import array
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -11,19 +11,26 @@ from typing import Any
 
 import torch
 
-from bucketdata.errors import FormatError
+from bucketdata.checks import skips_faults, whole_number
+from bucketdata.fields.vector_files import VectorReader
 from bucketdata.files.paths import Remote, find_files, local_copies
-from bucketdata.files.reading import open_text
 
-_LINE_LIMIT = 1 << 20
-_HEADER = re.compile(r'(\d+)[ \t](\d+)', re.ASCII)
+# The names by which SuPar downloads vectors.
+_KNOWN_NAME = re.compile(r'(glove|fasttext|giga|tencent)-[\w-]+')
 
 
 class Embedding:
-    """GloVe, word2vec text or fastText `.vec` vectors, for `Field.build(embed=...)`.
+    """GloVe, fastText `.vec`, or word2vec vectors as text or binary, for `Field.build(embed=...)`.
 
-    `path` may also be a URL or an open file, and may be compressed.
-    `unk` names the file's unknown token, whose vector a field gives to its own `unk`.
+    Indexing by a token gives its vector, and by an id, a list or a tensor of ids their vectors.
+
+    Args:
+        path: A path, a URL or an open file. It may be compressed, or the one file of an archive.
+        unk: The file's unknown token, whose vector a field gives to its own `unk`.
+        skip_first: Pass over the first line. A header of two numbers is recognised without this.
+        sep: What separates a text file's cells, in place of a space or a tab.
+        limit: Read only this many vectors.
+        on_error: With `'skip'`, faulty vectors are left out, and a warning counts them.
     """
 
     def __init__(
@@ -33,28 +40,28 @@ class Embedding:
         *,
         encoding: str = 'utf-8',
         storage_options: Mapping[str, Any] | None = None,
+        skip_first: bool = False,
+        sep: str | None = None,
+        limit: int | None = None,
+        on_error: str = 'raise',
     ) -> None:
+        if isinstance(path, str) and _KNOWN_NAME.fullmatch(path) and not os.path.exists(path):
+            raise FileNotFoundError(
+                f'Vectors are not fetched by name. Download the file of {path!r}, and pass its path.'
+            )
         files = find_files(path, (), storage_options) or []
         if len(files) != 1:
             raise ValueError(f'An Embedding reads one file, and {path!r} names {len(files)}.')
-        path = files[0].name
+        path, limit = files[0].name, None if limit is None else whole_number('limit', limit)
         self.path, self.unk = path if isinstance(files[0], Remote) else Path(path), unk
-        self.tokens: list[str] = []
-        self.dim = 0
-        values, promised = array('f'), None
-        with local_copies(files) as (file,), open_text(file, encoding) as stream:
-            for number, line in stream.lines(_LINE_LIMIT):
-                line = line.rstrip(' \t')
-                if line and not self.dim and (header := _HEADER.fullmatch(line)):
-                    promised, self.dim = int(header[1]), int(header[2])
-                elif line:
-                    self._read_line(line, number, values)
-        if not self.tokens or promised not in (None, len(self.tokens)):
-            expected = 'at least 1' if promised is None else promised
-            raise FormatError(f'{path}:1: expected {expected} vectors, found {len(self.tokens)}. Is the file complete?')
-        self.vectors = torch.frombuffer(values, dtype=torch.float32).view(len(self.tokens), self.dim)
+        with local_copies(files) as (file,):
+            reader = VectorReader(file, encoding, bool(skip_first), sep, limit, skips_faults(on_error))
+            reader.read()
+        self.tokens, self.dim = reader.tokens, reader.dim
+        self.vectors = torch.frombuffer(reader.values, dtype=torch.float32).view(len(self.tokens), self.dim)
         if unk is not None and unk not in self:
-            raise ValueError(f'{path} has no vector for unk={unk!r}. Name one of its tokens, or leave unk out.')
+            among = '' if limit is None else f' among its first {limit}'
+            raise ValueError(f'{path} has no vector for unk={unk!r}{among}. Name one of its tokens, or leave unk out.')
 
     def __repr__(self) -> str:
         return f'Embedding({str(self.path)!r}, tokens={len(self)}, dim={self.dim}, unk={self.unk!r})'
@@ -65,8 +72,15 @@ class Embedding:
     def __contains__(self, token: object) -> bool:
         return token in self._rows
 
-    def __getitem__(self, token: str) -> torch.Tensor:
-        return self.vectors[self._rows[token]]
+    def __getitem__(self, token: Any) -> torch.Tensor:
+        if isinstance(token, str):
+            return self.vectors[self._rows[token]]
+        return self.vectors[torch.as_tensor(token, dtype=torch.long, device='cpu')]
+
+    @classmethod
+    def load(cls, path: Any, unk: str | None = None, **kwargs: Any) -> Embedding:
+        """The same as `Embedding(path, unk, **kwargs)`."""
+        return cls(path, unk, **kwargs)
 
     @property
     def unk_index(self) -> int | None:
@@ -76,24 +90,3 @@ class Embedding:
     @cached_property
     def _rows(self) -> dict[str, int]:
         return {token: row for row, token in enumerate(self.tokens)}
-
-    def _read_line(self, line: str, number: int, values: array[float]) -> None:
-        line = line.replace('\t', ' ')
-        self.dim = self.dim or line.count(' ')
-        # From the right, since some tokens hold spaces.
-        token, *numbers = line.rsplit(' ', self.dim)
-        try:
-            if len(numbers) != self.dim or not numbers or _ends_in_decimal(token):
-                raise ValueError(f'found {line.count(" ")}')
-            values.extend(map(float, numbers))
-        except ValueError as error:
-            raise FormatError(
-                f'{self.path}:{number}: expected a token and {self.dim or "some"} numbers ({error}): {line[:60]!r}. '
-                'Is the line cut short, or the file binary?'
-            ) from error
-        self.tokens.append(token)
-
-
-def _ends_in_decimal(token: str) -> bool:
-    """Such a token has swallowed one number too many."""
-    return ' ' in token and re.fullmatch(r'-?\d+(\.\d+|(\.\d+)?[eE][-+]?\d+)', token.rpartition(' ')[2]) is not None

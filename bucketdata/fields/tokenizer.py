@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
-from bucketdata.checks import import_extra
+from bucketdata.checks import import_extra, reraise_from_property
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
@@ -19,7 +19,8 @@ _WORDS_PER_CALL = 1000
 class TransformerTokenizer(GivesKnownPieces):
     """Splits a word as a pretrained model's tokenizer splits it in pre-split text. Needs the `transformers` extra.
 
-    `name` is a model's name or folder, and `kwargs` go to `AutoTokenizer.from_pretrained`.
+    `name` is a model's name or folder, and `kwargs` go to `AutoTokenizer.from_pretrained`. Attributes that this
+    lacks, such as `padding_side`, are those of the wrapped `tokenizer`.
     """
 
     def __init__(self, name: str, **kwargs: Any) -> None:
@@ -43,6 +44,23 @@ class TransformerTokenizer(GivesKnownPieces):
 
     def __call__(self, word: str) -> list[str]:
         return self.split_words([word])[0]
+
+    def __getattr__(self, name: str) -> Any:
+        reraise_from_property(self, name)
+        if name.startswith('_') or 'tokenizer' not in vars(self):
+            raise AttributeError(f'TransformerTokenizer has no attribute {name!r}.')
+        return getattr(self.tokenizer, name)
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of pieces, with the added ones."""
+        return len(self)
+
+    @property
+    def tokens(self) -> list[str]:
+        """The pieces, by id."""
+        ids = self.vocab
+        return sorted(ids, key=ids.__getitem__)
 
     @property
     def vocab(self) -> dict[str, int]:
@@ -77,6 +95,17 @@ class TransformerTokenizer(GivesKnownPieces):
         field = SubwordField(name, self.pad, self.unk, self.bos, self.eos, tokenize=self, fix_len=fix_len)
         field.vocab = self.vocab
         return field
+
+    def decode(self, ids: Any) -> str:
+        """The text of some ids, without the special ones."""
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def extend(self, data: Iterable[str], length: int = 32000) -> 'TransformerTokenizer':
+        """Learn up to `length` pieces from these texts, and add those that are new, in the order of their spelling."""
+        learned = self.tokenizer.train_new_from_iterator(data, length).get_vocab()
+        self.tokenizer.add_tokens(sorted(learned.keys() - self.tokenizer.get_vocab().keys()))
+        self._catch_up()
+        return self
 
     def split_words(self, words: Sequence[str]) -> list[list[str]]:
         """Each word's pieces. A word that the tokenizer erases, such as a zero-width space, becomes `unk`."""

@@ -12,8 +12,8 @@ from typing import IO, Any, BinaryIO
 
 from xopen import xopen
 
+from bucketdata.files.archives import COMPRESSIONS
 from bucketdata.files.paths import Url, is_open_file, is_url, local_name, name_of
-from bucketdata.files.reading import COMPRESSIONS
 
 
 @contextmanager
@@ -38,6 +38,8 @@ class Output:
     def __init__(self, target: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         self.url = Url(target, storage_options) if is_url(target) else None
         self.storage_options = storage_options
+        # For aligned files, the output of each key. This one is then the last of them.
+        self.sides: dict[str, Output] = {}
         self.file: Any = target if is_open_file(target) else None
         if self.url is not None:
             self.name, self.path = self.url.name, self.url.path

@@ -19,7 +19,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from bucketdata.files.reading import COMPRESSIONS, File, content_suffix, unchanged
+from bucketdata.files.archives import COMPRESSIONS
+from bucketdata.files.reading import File, content_suffix, unchanged
 
 logger = logging.getLogger(__name__)
 

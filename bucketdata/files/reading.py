@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from xopen import xopen
-
 from bucketdata.errors import FormatError
+from bucketdata.files.archives import ARCHIVES, COMPRESSIONS, damaged, open_content
 
-COMPRESSIONS = ('.gz', '.bz2', '.xz', '.zst')
 _READ_SIZE = 1 << 20
 
 
@@ -32,6 +30,14 @@ def content_suffix(name: str) -> str:
     """The lower-cased suffix, under that of any compression."""
     stem, suffix = os.path.splitext(name.partition('::')[0].lower())
     return os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix
+
+
+def member_suffix(file: File) -> str:
+    """The `content_suffix` of a file or, if its name is an archive's, of the one file in it."""
+    if content_suffix(file.name) not in ARCHIVES:
+        return content_suffix(file.name)
+    with open_content(file.path, file.name) as (_, name):
+        return content_suffix(name)
 
 
 def file_signature(path: Path) -> list[int]:
@@ -68,16 +74,8 @@ def unchanged(paths: Iterable[Path], error: type[Exception] = FormatError) -> It
 
 @contextmanager
 def open_bytes(file: File) -> Iterator[IO[bytes]]:
-    """Open a file, and decompress it if its first bytes say so, whatever its name."""
-    # By descriptor, since xopen would trust a name's suffix.
-    with open(os.open(file.path, os.O_RDONLY | getattr(os, 'O_BINARY', 0)), 'rb') as raw:
-        start = raw.peek(10)
-        if file.name.lower().endswith(COMPRESSIONS) and len(start) < 9:
-            raise FormatError(f'{file.name}:1: the archive ends after {len(start)} bytes. Download or copy it again.')
-        # xopen takes any text that starts with these letters for bzip2.
-        is_word = start.startswith(b'BZh') and start[4:10] not in (b'1AY&SY', b'\x17rE8P\x90')
-        with raw if is_word else xopen(raw, 'rb', threads=0) as opened:
-            yield opened
+    with open_content(file.path, file.name) as (opened, _):
+        yield opened
 
 
 class TextStream:
@@ -114,31 +112,30 @@ class TextStream:
         self._line += text.count(b'\n')
         return text if text or not raw else self.read(size)
 
-    def lines(self, limit: int) -> Iterator[tuple[int, str]]:
+    def byte_lines(self, limit: int) -> Iterator[tuple[int, bytes]]:
         """Numbered lines, split at line feeds only, without their ends."""
         rest, number, text = b'', 0, None
         while text != b'':
             text = self.read()
-            *lines, rest = (rest + text).split(b'\n') if text else (rest, b'')
+            *lines, rest = (rest + text).split(b'\n') if text or not rest else (rest, b'')
             for line in [*lines, rest] if len(rest) > limit else lines:
                 number += 1
                 if len(line) > limit:
                     raise FormatError(f'{self.name}:{number}: the line exceeds {limit:,} bytes. Is it the right file?')
-                try:
-                    yield number, line.rstrip(b'\r').decode()
-                except UnicodeDecodeError as error:
-                    raise FormatError(f'{self.name}:{number}: {not_utf8(error)}') from error
+                yield number, line.rstrip(b'\r')
+
+    def lines(self, limit: int) -> Iterator[tuple[int, str]]:
+        for number, line in self.byte_lines(limit):
+            try:
+                yield number, line.decode()
+            except UnicodeDecodeError as error:
+                raise FormatError(f'{self.name}:{number}: {not_utf8(error)}') from error
 
     def _read_raw(self, size: int) -> bytes:
         try:
             return self.file.read(size)
-        except Exception as error:  # Each decompressor has errors of its own.
-            if getattr(error, 'errno', None) or isinstance(error, MemoryError):
-                raise
-            raise FormatError(
-                f'{self.name}:{self._line}: the archive is truncated or damaged after this line ({error}). '
-                'Download or copy it again.'
-            ) from error
+        except Exception as error:
+            raise damaged(f'{self.name}:{self._line}', error) from error.__cause__
 
 
 @contextmanager

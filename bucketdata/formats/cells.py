@@ -7,26 +7,32 @@ import json
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.ragged import Array
 from bucketdata.errors import FormatError
+from bucketdata.formats.attributes import ATTRIBUTES
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.format import (
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
     TOO_LONG,
     Check,
+    Format,
     TableFormat,
     as_lists,
     known_formats,
     shorten,
     with_options,
 )
+from bucketdata.formats.places import Documents, first_lines, meta_of
 from bucketdata.formats.sentence import RowFields, Sentence
-from bucketdata.formats.source import ChunkInfo, line_of
+from bucketdata.formats.source import ChunkInfo
 from bucketdata.formats.transform import Transform
 
+_PLACES = ('line', 'document')
 # Sentences that the first release pickled name this module so.
 sys.modules['bucketdata.formats.views'] = sys.modules[__name__]
 
@@ -65,13 +71,21 @@ class ChunkReader:
     def hides(self, slot: int) -> bool:
         return not self.transform.training and self.names[slot] in self.hidden_in_eval
 
-    def sentence(self, row: int) -> ChunkSentence:
+    def sentence(self, row: int, documents: Documents) -> ChunkSentence:
         sentence, index = object.__new__(ChunkSentence), self.info.first_index + int(self.chunk.numbers[row])
-        vars(sentence).update(transform=self.transform, index=index, values=Cells(self, row), fields={})
+        vars(sentence).update(transform=self.transform, index=index, values=Cells(self, row, documents), fields={})
         return sentence
 
     def locate(self, row: int, line: int = 0) -> str:
-        return f'{self.info.name}:{self.info.first_line + line_of(self.format, self.chunk, row) + line}'
+        return f'{self.info.name}:{self.line(row, line)}'
+
+    def line(self, row: int, line: int = 0) -> int:
+        """The line in the file of a line of this sentence."""
+        return self.info.line(int(self.chunk.numbers[row]), int(self._first_lines[row]) + line)
+
+    @cached_property
+    def _first_lines(self) -> Array:
+        return first_lines(self.format, self.chunk)
 
     def text(self, row: int) -> str:
         if isinstance(self.format, TableFormat):
@@ -108,8 +122,8 @@ class ChunkReader:
 class Cells(Sequence[Any]):
     """The `values` of a `ChunkSentence`. In a corpus, assignments are also recorded through `home`."""
 
-    def __init__(self, reader: ChunkReader, row: int) -> None:
-        self.reader, self.row = reader, row
+    def __init__(self, reader: ChunkReader, row: int, documents: Documents) -> None:
+        self.reader, self.row, self._documents = reader, row, documents
         self.home: RowFields | None = None
         self._assigned: dict[int, Any] = {}
         # Mutable values that were read, and may have been changed in place since.
@@ -144,9 +158,15 @@ class Cells(Sequence[Any]):
             self.home.record(slot, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Cells:
-        scratch = Cells(self.reader, self.row)
+        scratch = Cells(self.reader, self.row, self._documents)
         scratch._assigned = copy.deepcopy(self._assigned, memo)
         return scratch
+
+    def place(self, name: str) -> int:
+        """The sentence's 'line' or its 'document'."""
+        if name == 'line':
+            return self.reader.line(self.row)
+        return int(self._documents.of_chunk(self.reader.info.number)[self.row])
 
     def current(self, slot: int, in_source: Any) -> Any:
         return self._assigned.get(slot, self._mutable.get(slot, in_source))
@@ -165,6 +185,21 @@ class ChunkSentence(Sentence):
         reader, row, edits = self.values.reader, self.values.row, self.values.edits()
         return _shown(reader.render(row, edits, reader.text(row)) if edits else reader.text(row), reader.format.gap)
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith('_') or 'values' not in vars(self):
+                raise
+            reader, row = self.values.reader, self.values.row
+            if name in _PLACES:
+                return self.values.place(name)
+            if name == 'meta':
+                return meta_of(reader.format, reader.text(row), reader.names)
+            if attribute := ATTRIBUTES.get((reader.format.name, name)):
+                return attribute(self)
+            raise
+
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (DetachedSentence,), detached_state(self) | {'fields': dict(self.fields)}
 
@@ -178,11 +213,29 @@ class DetachedSentence(Sentence):
     _origin: dict[str, Any]
 
     def __repr__(self) -> str:
-        origin = self._origin
-        format = with_options({kind.name: kind for kind in known_formats()}[origin['format']], origin['reader'])
+        origin, format = self._origin, _format_of(self._origin)
         triples = zip(origin['columns'], as_lists(self.values), as_lists(origin['values']), strict=False)
         edits = {column: new for column, new, old in triples if repr(new) != repr(old)}
         return _shown(format.render(origin['excerpt'], edits) if edits else origin['excerpt'], format.gap)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith('_') or '_origin' not in vars(self):
+                raise
+            origin = self._origin
+            if name in _PLACES and name in origin:
+                return origin[name]
+            if name == 'meta':
+                return meta_of(_format_of(origin), origin['excerpt'], origin['columns'])
+            if attribute := ATTRIBUTES.get((origin['format'], name)):
+                return attribute(self)
+            raise
+
+
+def _format_of(origin: Mapping[str, Any]) -> Format:
+    return with_options({kind.name: kind for kind in known_formats()}[origin['format']], origin['reader'])
 
 
 def detached_state(sentence: ChunkSentence) -> dict[str, Any]:
@@ -193,6 +246,7 @@ def detached_state(sentence: ChunkSentence) -> dict[str, Any]:
         'excerpt': reader.text(row),
         'columns': list(reader.names),
         'values': [None if reader.hides(slot) else reader.cell(row, slot) for slot in range(len(reader.names))],
+        **{name: sentence.values.place(name) for name in _PLACES},
     }
     return {**vars(sentence), 'values': list(sentence.values), '_origin': origin}
 

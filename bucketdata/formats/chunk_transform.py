@@ -9,14 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bucketdata.checks import skips_faults
 from bucketdata.errors import FormatError
 from bucketdata.fields.by_type import reads_tokens
 from bucketdata.fields.field import RawField
-from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.paths import Remote, find_files, local_copies
 from bucketdata.files.reading import File
 from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.format import Check, Format, TableFormat, as_lists, gap_after, spell_faithfully
+from bucketdata.formats.places import Documents
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
 from bucketdata.formats.transform import Slot, Transform, all_fields, fields_in, slots_of
@@ -39,17 +41,24 @@ class ChunkTransform(Transform):
     def load(self, data: Any, **kwargs: Any) -> Iterator[Sentence]:
         """The sentences of `data`. A `Dataset` reads the same columns without making these objects."""
         readers: Iterable[ChunkReader] = self._readers(data, kwargs)
-        readers = readers if self._is_probed else list(readers)
-        return (reader.sentence(row) for reader in readers for row in range(len(reader.chunk)))
+        return _sentences_of(readers if self._is_probed else list(readers))
 
     def checks_for(self, field: RawField) -> list[Check]:
         """What a field needs of its column. `Format.check` finds the sentences that lack it."""
         return []
 
-    def _readers(self, data: Any, options: dict[str, Any]) -> Iterator[ChunkReader]:
-        with local_copies(find_files(data, self._format.suffixes, options.get('storage_options')) or []) as files:
+    def _readers(self, data: Any, options: Mapping[str, Any]) -> Iterator[ChunkReader]:
+        found, options = self._find(data, options)
+        with local_copies(found or []) as files:
             source = self._source(files or data, **options)
             yield from _parsed(self, source, 1) if self._is_probed else read_chunks(self, source)
+
+    def _find(self, data: Any, options: Mapping[str, Any]) -> tuple[list[File | Remote] | None, Mapping[str, Any]]:
+        """The files that `data` names, if it does, and the options with which `_source` is to read them."""
+        return find_files(data, self._format.suffixes, options.get('storage_options')), options
+
+    def _column_names(self, format: Format) -> list[str]:
+        return list(self._keys)
 
     def _source(self, data: Any, *, encoding: str = 'utf-8', on_error: str = 'raise', **unrelated: Any) -> Source:
         """`data` is files or sentences. The keywords that this names are the reader options."""
@@ -70,9 +79,7 @@ class ChunkTransform(Transform):
                 raise FormatError(f'{name}:{number}: {error}') from error
 
     def _open(self, data: Any, format: Format, encoding: str, on_error: str) -> Source:
-        if on_error not in ('raise', 'skip'):
-            raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}.")
-        fields = self.flattened_fields if on_error == 'skip' else []
+        fields = self.flattened_fields if skips_faults(on_error) else []
         checks = sorted({tuple(check) for field in fields for check in self.checks_for(field)})
         if are_files(data):
             return Source(format, data, encoding, on_error == 'skip', checks)
@@ -152,6 +159,12 @@ def suffixes_of(transform: ChunkTransform) -> tuple[str, ...]:
     return transform._format.suffixes
 
 
+def files_of(
+    transform: ChunkTransform, data: Any, options: Mapping[str, Any]
+) -> tuple[list[File | Remote] | None, Mapping[str, Any]]:
+    return transform._find(data, options)
+
+
 def reader_options_of(transform: ChunkTransform) -> set[str]:
     parameters = inspect.signature(transform._source).parameters.values()
     return {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
@@ -162,11 +175,8 @@ def source_of(transform: ChunkTransform, data: Any, options: Mapping[str, Any]) 
 
 
 def column_names(transform: ChunkTransform, format: Format) -> list[str]:
-    """Each slot's column in a file of that format. A negative position counts from the file's last column."""
-    keys, width = transform._keys, len(format.column_names() or ())
-    # In a file without tags, counting from the end would land on the words.
-    from_end = {key: width if key + width in keys else key + width for key in keys if type(key) is int and key < 0}
-    return [str(from_end.get(key, key)) for key in keys]
+    """Each slot's column in a file of that format."""
+    return transform._column_names(format)
 
 
 def named_columns(transform: ChunkTransform, format: Format) -> list[str] | None:
@@ -194,11 +204,17 @@ def read_chunks(transform: ChunkTransform, source: Source, threads: int = 1) -> 
     return readers
 
 
+def _sentences_of(readers: Iterable[ChunkReader]) -> Iterator[Sentence]:
+    so_far: list[ChunkReader] = []
+    documents = Documents(so_far)
+    for reader in readers:
+        so_far.append(reader)
+        yield from (reader.sentence(row, documents) for row in range(len(reader.chunk)))
+
+
 def _parsed(transform: ChunkTransform, source: Source, threads: int) -> Iterator[ChunkReader]:
     def read(block: Block) -> ChunkReader:
-        names = column_names(transform, block.origin.format)
-        bound = {name for slot, name in enumerate(names) if fields_in(transform[slot])}
-        wanted = named_columns(transform, block.origin.format) or bound
+        wanted = named_columns(transform, block.origin.format) or _bound_columns(transform, block.origin.format)
         chunk, info = block.parse(wanted)
         return reader_for(transform, info, chunk, wanted)
 
@@ -211,8 +227,29 @@ def _parsed(transform: ChunkTransform, source: Source, threads: int) -> Iterator
             yield reader
 
 
-def report(transform: Transform, source: Source, infos: Sequence[ChunkInfo]) -> None:
-    """Log what was left out, and give the transform the attributes that reading found."""
+def doubts_in(source: Source, infos: Iterable[ChunkInfo], transform: ChunkTransform | None = None) -> list[str]:
+    """The first doubt of each kind. Given a transform, only for columns that a field takes as they stand."""
+    first: dict[str, str] = {}
+    for info in infos:
+        for number, line, column, message in info.doubts or ():
+            if transform is None or column is None or _is_taken_as_it_stands(transform, info.origin.format, column):
+                first.setdefault(column or message, f'{info.name}:{info.line(number, line)}: {message}')
+    return [*source.warnings, *first.values()]
+
+
+def _is_taken_as_it_stands(transform: ChunkTransform, format: Format, column: str) -> bool:
+    slots = (slot for slot, name in enumerate(column_names(transform, format)) if name == column)
+    return any(field.fn is None for slot in slots for field in fields_in(transform[slot]))
+
+
+def _bound_columns(transform: ChunkTransform, format: Format) -> set[str]:
+    return {name for slot, name in enumerate(column_names(transform, format)) if fields_in(transform[slot])}
+
+
+def report(transform: ChunkTransform, source: Source, infos: Sequence[ChunkInfo]) -> None:
+    """Log what was left out or is in doubt, and give the transform the attributes that reading found."""
+    for doubt in doubts_in(source, infos, transform)[:FAULTS_SHOWN]:
+        logger.warning(doubt)
     if n_faulty := sum(info.n_faulty for info in infos):
         faults = '\n  '.join([message for info in infos for message in info.messages()][:FAULTS_SHOWN])
         logger.warning('%s: skipped %d faulty sentence(s), starting with:\n  %s', source.name, n_faulty, faults)

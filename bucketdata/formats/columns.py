@@ -1,142 +1,71 @@
-"""Token-a-line files in the manner of CoNLL-2003."""
+"""Token-a-line files in the manner of CoNLL-2003, and spreadsheets with a token to a row."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from bucketdata.checks import whole_number
 from bucketdata.fields.field import RawField
-from bucketdata.formats.chunk import Chunk
+from bucketdata.files.reading import File, member_suffix, open_text
 from bucketdata.formats.chunk_transform import KeyedTransform, are_files, token_rows
-from bucketdata.formats.format import Check, Format
-from bucketdata.formats.grid import (
-    BLANK_LINE,
-    TRAILING,
-    Grid,
-    Paragraphs,
-    SpacedGrid,
-    cell_text,
-    checked_line,
-    column_texts,
-    wrong_width,
-)
+from bucketdata.formats.column_format import DOCUMENT_START, ColumnsFormat
+from bucketdata.formats.editing import cell_text
+from bucketdata.formats.format import MAX_SENTENCE_TOKENS, Check, Format
+from bucketdata.formats.grid import REST
+from bucketdata.formats.signs import likely_separator
 from bucketdata.formats.source import Source
 from bucketdata.formats.transform import Slot
 
-_DOCUMENT_START = re.compile(rb'-DOCSTART-($|[ \t])')
-_KEY_AND_VALUE = re.compile(rb'# [^\s=][^\t=]* =( |$)')
-_SPACED_CELL = re.compile(r'[^ \t]+')
-
-
-@dataclass(frozen=True)
-class ColumnsFormat(Format):
-    name = 'columns'
-    suffixes = ('.conll', '.iob', '.iob2', '.bio', '.bioes', '.tsv')
-    boundary = BLANK_LINE
-    gap = 2
-    vectorised = True
-
-    sep: str | None = None
-    comments: bool | None = field(default=None, compare=False)
-    width: int = 0
-
-    def for_file(self, head: bytes) -> Format:
-        """The separator and the width are those of most lines, so that an error names the line that is wrong."""
-        lines = [line.rstrip(b' \t\r') for line in head.split(b'\n')]
-        lines = [line for line in lines if line and not _DOCUMENT_START.match(line)]
-        lines = [line for line in lines if not line.startswith(b'#')] or lines
-        sep = self.sep or ('\t' if 2 * sum(b'\t' in line for line in lines) >= max(len(lines), 1) else ' ')
-        widths = Counter(line.count(b'\t') + 1 if sep == '\t' else _n_spaced_cells(line) for line in lines)
-        return replace(self, sep=sep, width=widths.most_common(1)[0][0] if widths else 1)
-
-    def column_names(self) -> Sequence[str]:
-        return list(map(str, range(self.width)))
-
-    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        grid = Grid(text) if self.sep == '\t' else SpacedGrid(text)
-        is_break, is_token = grid.is_blank.copy(), ~grid.is_blank
-        dashed = np.flatnonzero((grid.first_bytes == ord('-')) & (grid.stops - grid.starts >= len('-DOCSTART-')))
-        for line in dashed.tolist():
-            if _DOCUMENT_START.match(grid.line(line)) and not grid.has_fault(line):
-                is_break[line], is_token[line] = True, False
-        for line in np.flatnonzero(grid.first_bytes == ord('#')).tolist():
-            is_token[line] = not self._is_comment(grid.line(line))
-        grid.reject(np.flatnonzero(is_token & (grid.n_cells != self.width)), lambda line: self._misfit(grid, line))
-        tokens = np.flatnonzero(is_token & (grid.n_cells == self.width))
-        positions = {str(i): i for i in range(self.width) if wanted is None or str(i) in wanted}
-        return grid.to_chunk(Paragraphs(is_break), tokens, positions, self.width)
-
-    def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        lines, sep = text.split('\n'), self.sep or '\t'
-        tokens = [i for i, line in enumerate(lines) if not self._is_comment(line.rstrip(TRAILING).encode())]
-        for position, values in sorted((int(column), values) for column, values in edits.items()):
-            texts = column_texts(values, len(tokens), str(position), f'{sep}\t\n\r')
-            for number, cell in zip(tokens, texts, strict=True):
-                line = lines[number].rstrip(TRAILING)
-                cells = list(_cell_spans(line, sep))
-                if not 0 <= position <= len(cells):
-                    raise ValueError(f'column {position} cannot be added to a file of {len(cells)} column(s).')
-                start, stop = cells[position] if position < len(cells) else (len(line), len(line))
-                edited = line[:start] + cell + line[stop:] if position < len(cells) else line + sep + cell
-                if _DOCUMENT_START.match(edited.encode()) or self._is_comment(edited.encode()):
-                    raise ValueError(f'{edited!r} would not read back as a token.')
-                lines[number] = checked_line(edited) + lines[number][len(line) :]
-        return '\n'.join(lines)
-
-    def _is_comment(self, line: bytes) -> bool:
-        if self.comments is not None or not line.startswith(b'#'):
-            return bool(self.comments) and line.startswith(b'#')
-        if self.sep == '\t' and self.width > 1:
-            return line.startswith(b'# ') and (b'\t' not in line or _KEY_AND_VALUE.match(line) is not None)
-        n_cells = _n_spaced_cells(line) if self.sep == ' ' else line.count(b' ') + 1
-        return line.startswith(b'# ') and (n_cells > self.width or _KEY_AND_VALUE.match(line) is not None)
-
-    def _misfit(self, grid: Grid, line: int) -> str:
-        separator = 'tab' if self.sep == '\t' else 'space'
-        message = wrong_width(grid.line(line), int(grid.n_cells[line]), self.width, separator)
-        return f'{message} If it is a comment, pass comments=True.' if grid.line(line).startswith(b'#') else message
-
-
-def _n_spaced_cells(line: bytes) -> int:
-    """Not `split`, which would also split at a form feed."""
-    return len(re.findall(rb'[^ \t]+', line))
-
-
-def _cell_spans(line: str, sep: str) -> Iterator[tuple[int, int]]:
-    if sep == ' ':
-        yield from (match.span() for match in _SPACED_CELL.finditer(line))
-        return
-    start = 0
-    for cell in line.split(sep):
-        yield start, start + len(cell)
-        start += len(cell) + 1
+Key = int | str
 
 
 class Columns(KeyedTransform):
     """One token to a line and a blank line after each sentence: `Columns({0: WORD, -1: TAG})`.
 
-    The keys are column positions. `targets` lists those that a model predicts, by default the last key. A file to
-    be tagged may lack the target's column, which is then added when it is written. Negative keys count from the end
-    of the file at hand, so name such a column by its position if the file has unbound columns.
+    The keys are column positions, or the names in a header. `targets` lists those that a model predicts, by default
+    the last key. A file to be tagged may lack the target's column, which is then added when it is written. Negative
+    keys count from the end of the file at hand, so name such a column by its position if the file has unbound columns.
 
-    Reader options, given to `Dataset`: `encoding`; `on_error='skip'`; `sep`, a tab or a space, if the file's first
-    lines would mislead; and `comments`, true if every line that starts with `#` is a comment and false if none is.
+    `rest` binds a words × columns chart of the cells after the highest key, and before any negative one. It implies
+    `ragged=True`, and is the target in place of the last key.
+
+    Reader options, given to `Dataset`:
+        encoding, on_error: As for every format.
+        sep: Any one character, if the file's name and first lines would mislead.
+        comments: A prefix or a compiled pattern. `True` for every line that starts with `#`, and `False` for none.
+        header: Whether the first row names the columns.
+        ragged: The number of columns may differ between sentences.
+        sentence_by: The column in which a new value starts a sentence. Blank lines then do not.
+        split_at: Cut sentences after this many tokens.
     """
 
     _format = ColumnsFormat()
 
-    def __init__(self, columns: Mapping[int, Slot], *, targets: Iterable[int] | None = None) -> None:
+    def __init__(self, columns: Mapping[Any, Slot], *, targets: Iterable[Key] | None = None, rest: Slot = None) -> None:
+        if rest is not None and columns:
+            columns, targets = {**columns, REST: rest}, [*(targets or ()), REST]
         super().__init__(columns, targets=targets)  # type: ignore[arg-type]
 
     def checks_for(self, field: RawField) -> list[Check]:
         return []
 
     def _check_keys(self) -> None:
-        if not all(type(key) is int for key in self._keys):
-            raise TypeError(f'The keys of Columns are column positions, such as 0 and -1; got {self._keys}.')
+        if not all(type(key) in (int, str) for key in self._keys):
+            raise TypeError(
+                f"The keys of Columns are positions, such as 0 and -1, or a header's names; got {self._keys}."
+            )
+
+    def _column_names(self, format: Format) -> list[str]:
+        assert isinstance(format, ColumnsFormat)
+        names, width = format.column_names(), format.width
+        taken = [names.index(key) if key in names else key for key in self._keys]
+        # In a file without tags, counting from the end would land on the words.
+        from_end = {
+            key: width if key + width in taken else key + width for key in taken if type(key) is int and key < 0
+        }
+        positions = (from_end.get(key, key) for key in self._keys)
+        return [names[key] if type(key) is int and 0 <= key < width else str(key) for key in positions]
 
     def _source(
         self,
@@ -145,23 +74,84 @@ class Columns(KeyedTransform):
         encoding: str = 'utf-8',
         on_error: str = 'raise',
         sep: str | None = None,
-        comments: bool | None = None,
+        comments: bool | str | re.Pattern[Any] | None = None,
+        header: bool | None = None,
+        ragged: bool = False,
+        sentence_by: Key | None = None,
+        split_at: int | None = None,
         **unrelated: Any,
     ) -> Source:
-        if sep not in (None, '\t', ' '):
-            raise ValueError(f"sep must be '\\t', ' ' or None, got {sep!r}.")
-        if not are_files(data):
-            sep, comments = '\t', False
-        return self._open(data, ColumnsFormat(sep, None if comments is None else bool(comments)), encoding, on_error)
+        if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and sep not in '\n\r'):
+            raise ValueError(f"sep must be one character, such as '\\t', ' ' or ',', or None; got {sep!r}.")
+        if split_at is not None and whole_number('split_at', split_at) > MAX_SENTENCE_TOKENS:
+            raise ValueError(f'split_at must be at most {MAX_SENTENCE_TOKENS:,}, got {split_at}.')
+        if sentence_by is not None and type(sentence_by) not in (int, str):
+            raise ValueError(f"sentence_by must be a column's position or name, got {sentence_by!r}.")
+        keys, is_ragged = self._fixed_keys(), bool(ragged) or REST in self._keys
+        has_names = any(isinstance(key, str) for key in keys)
+        format = ColumnsFormat(
+            '\t', False, split_at=split_at and int(split_at), has_header=has_names or None, ragged=is_ragged
+        )
+        if has_names or is_ragged:
+            format = replace(format, keys=keys, required=[key for key in keys if key not in self._targets])
+        if are_files(data):
+            has_names |= isinstance(sentence_by, str)
+            if has_names and header is not None and not header:
+                raise ValueError('Columns are given by name, so header=False cannot apply. Give their positions.')
+            has_header = True if has_names else None if header is None else bool(header)
+            format = replace(format, sep=sep or _separator_of(data[0], encoding), has_header=has_header)
+            format = replace(format, sentence_by=sentence_by, **_comment_options(comments))
+        return self._open(data, format, encoding, on_error)
+
+    def _fixed_keys(self) -> list[Any]:
+        return [key for key in self._keys if key != REST]
+
+    def _positions(self) -> list[int]:
+        """Where the keys lie in the lines of sentences that are given in Python. Names follow the positions."""
+        keys = self._fixed_keys()
+        first = max((key + 1 for key in keys if type(key) is int and key >= 0), default=0)
+        names = [key for key in keys if isinstance(key, str)]
+        return [first + names.index(key) if key in names else key for key in keys]
+
+    def _spell_all(self, data: Any) -> Iterator[bytes]:
+        positions = self._positions()
+        if names := {at: key for at, key in zip(positions, self._keys, strict=False) if isinstance(key, str)}:
+            yield '\t'.join(names.get(at, str(at)) for at in range(_width(positions))).encode() + b'\n'
+        yield from super()._spell_all(data)
 
     def _spell(self, instance: Any) -> str:
-        width, lines = max(0, max(self._keys) + 1) - min(0, min(self._keys)), []
+        positions, lines = self._positions(), []
         for row in token_rows(instance):
             # A token's cells go to the keys in order. A longer tuple is a whole line.
-            cells = list(row) if len(row) > len(self._keys) else [None] * width
-            for key, cell in zip(self._keys, row if len(row) <= len(self._keys) else (), strict=False):
-                cells[key] = cell
-            lines.append('\t'.join(cell_text(cell, str(position)) for position, cell in enumerate(cells)))
-        if any(_DOCUMENT_START.match(line.encode()) for line in lines):
+            cells = list(row) if len(row) > len(positions) else [None] * _width(positions)
+            for position, cell in zip(positions, row if len(row) <= len(positions) else (), strict=False):
+                cells[position] = cell
+            texts = (
+                cell if cell == ' ' and cells[at + 1 :] else cell_text(cell, str(at)) for at, cell in enumerate(cells)
+            )
+            lines.append('\t'.join(texts))
+        if any(DOCUMENT_START.match(line.encode()) for line in lines):
             raise ValueError('-DOCSTART- is a boundary, and cannot be a token.')
         return '\n'.join(lines) + '\n\n'
+
+
+def _width(positions: Sequence[int]) -> int:
+    return max(0, max(positions) + 1) - min(0, min(positions))
+
+
+def _separator_of(file: File, encoding: str) -> str | None:
+    """The comma or the semicolon of a `.csv` file. Other separators are left to each file's first lines."""
+    if member_suffix(file) != '.csv':
+        return None
+    with open_text(file, encoding) as stream:
+        sep = likely_separator(stream.read(1 << 16), '\t;, ')
+    return sep if sep in (',', ';') else None
+
+
+def _comment_options(comments: Any) -> dict[str, Any]:
+    if isinstance(comments, re.Pattern):
+        text = comments.pattern if isinstance(comments.pattern, str) else comments.pattern.decode()
+        return {'comments': None, 'comment_pattern': [text, int(comments.flags)]}
+    if isinstance(comments, list | tuple | set) and comments:
+        raise ValueError(f"comments takes one prefix or a pattern, such as re.compile('#|%'); got {comments!r}.")
+    return {'comments': comments if comments is None or (comments and isinstance(comments, str)) else bool(comments)}

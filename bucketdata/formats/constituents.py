@@ -58,26 +58,29 @@ def convert(tree: Any, make: Callable[[str, list[Any]], Any]) -> Any:
     return root
 
 
-def binary_spans(tree: Any, mark: str = MARK, join: str = JOIN) -> list[Span]:
-    """The 2n - 1 spans of the left-binarized tree below the root. Children come before their parents."""
+def binary_spans(
+    tree: Any, mark: str = MARK, join: str = JOIN, left: bool = True, implicit: bool = False
+) -> list[Span]:
+    """The 2n - 1 spans of the binarized tree below the root. Children come before their parents."""
     spans: list[Span] = []
     position = 0
-    top = tree[0] if len(tree) == 1 and not is_tag(tree[0]) else Node(tree.label() + mark, tree)
-    stack: list[tuple[str, str, int, Any, Iterator[tuple[int, Any]]]] = []
-    entering: Any = top
+    # A lone word keeps the root's label even where added nodes have none, as in SuPar.
+    top_label = '' if implicit and len(tree) > 1 else tree.label() + mark
+    entering: Any = tree[0] if len(tree) == 1 and not is_tag(tree[0]) else Node(top_label, tree)
+    # For each open phrase: its label, that of the nodes added in it, where its children start, and those children.
+    stack: list[tuple[str, str, list[int], Any, Iterator[Any]]] = []
     while True:
         if entering is not None:
             chain = entering.label()
             while len(entering) == 1 and not is_tag(entering[0]):
                 entering = entering[0]
                 chain += join + entering.label()
-            added = chain if entering is top and top is not tree[0] else entering.label() + mark
-            stack.append((chain, added, position, entering, enumerate(entering)))
+            added = '' if implicit else entering.label().removesuffix(mark) + mark
+            stack.append((chain, added, [], entering, iter(entering)))
             entering = None
-        chain, added, start, node, children = stack[-1]
-        for number, child in children:
-            if number > 1:
-                spans.append((start, position, added))
+        chain, added, starts, node, children = stack[-1]
+        for child in children:
+            starts.append(position)
             if len(child) != 1 or isinstance(child[0], list):  # Not a tag.
                 entering = child
                 break
@@ -85,16 +88,24 @@ def binary_spans(tree: Any, mark: str = MARK, join: str = JOIN) -> list[Span]:
             if len(node) > 1:
                 spans.append((position - 1, position, added))
         else:
-            spans.append((start, position, chain))
+            if len(starts) > 2 and left:
+                spans += [(starts[0], stop, added) for stop in starts[2:]]
+            elif len(starts) > 2:
+                spans += [(start, position, added) for start in starts[-2:0:-1]]
+            spans.append((starts[0] if starts else position, position, chain))
             stack.pop()
             if not stack:
                 return spans
 
 
 def factorize(
-    tree: Any, delete_labels: Collection[str] | None = None, equal_labels: Mapping[str, str] | None = None
+    tree: Any,
+    delete_labels: Collection[str] | None = None,
+    equal_labels: Mapping[str, str] | None = None,
+    *,
+    postorder: bool = False,
 ) -> list[Span]:
-    """Every phrase as `(start, stop, label)`, parents first.
+    """Every phrase as `(start, stop, label)`, parents first or, with `postorder`, last.
 
     Phrases in `delete_labels` give no span, and words whose tag is in it are not counted, as in EVALB.
     `equal_labels` renames labels.
@@ -113,7 +124,11 @@ def factorize(
                 stack.append(len(spans))
                 spans.append([position, position, renamed.get(node.label(), node.label())])
             stack += reversed(node)
-    return [(start, stop, label) for start, stop, label in spans if stop > start]
+    found = [(start, stop, label) for start, stop, label in spans if stop > start]
+    if postorder:
+        found.reverse()  # The sort is stable, so of equal spans the inner one comes first.
+        found.sort(key=lambda span: (span[1], -span[0]))
+    return found
 
 
 def assemble(

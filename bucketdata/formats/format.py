@@ -28,6 +28,8 @@ TOO_LONG = (
 Check = Sequence[str]
 # A row that fails a check, a line counted from that sentence's first, and a message.
 Failure = tuple[int, int, str]
+# A row that may have been misread, a line counted likewise, the column concerned if there is one, and a message.
+Doubt = tuple[int, int, str | None, str]
 # A chunk, and the new cells of some of its rows by column.
 EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
 _MOST_EMPTY_CELLS = 1 << 22
@@ -42,6 +44,7 @@ class Format:
     Attributes:
         suffixes: Those of the files that a folder gives.
         boundary: A sentence ends where a match ends. It is matched against the file's bytes, CRLF included.
+            With `None`, only `parse_chunk` can tell. It is then also given blocks that stop in mid-sentence.
         gap: The line feeds to write after a sentence: 2 where a blank line ends it.
         header: Matches the lines at a file's start that are written once, also before a view's sentences.
         vectorised: Whether `parse_chunk` spends its time outside the interpreter, so that threads help.
@@ -49,14 +52,14 @@ class Format:
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()
-    boundary: ClassVar[re.Pattern[bytes]] = re.compile(rb'\n')
+    boundary: re.Pattern[bytes] | None = re.compile(rb'\n')
     gap: ClassVar[int] = 1
-    header: ClassVar[re.Pattern[bytes] | None] = None
+    header: re.Pattern[bytes] | None = None
     vectorised: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get('name', cls.__name__)
-        for pattern in filter(None, (cls.boundary, cls.header)):
+        for pattern in (each for each in (cls.boundary, cls.header) if each and not isinstance(each, property)):
             if not isinstance(pattern, re.Pattern) or not isinstance(pattern.pattern, bytes):
                 raise TypeError(f"{cls.name}: boundary and header are made by re.compile(rb'...'); got {pattern!r}.")
 
@@ -83,6 +86,21 @@ class Format:
             )
         return spelled.replace('\n', '\r\n') if '\r\n' in text else spelled
 
+    def render_header(self, text: str, added: Sequence[str]) -> str:
+        """The text that `header` matched, for a file to which predictions add these columns."""
+        return text
+
+    def join(self, sentences: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
+        """The pieces of a file of these sentences, after any header. This one puts `gap` after each."""
+        gap = b''
+        for sentence in sentences:
+            gap = gap or gap_after(self, sentence, newline)
+            yield sentence + gap
+
+    def token_lines(self, text: str) -> Sequence[int]:
+        """Each token's line in a sentence's text, from 0, for reports. Empty if tokens have no lines of their own."""
+        return ()
+
     def for_file(self, head: bytes) -> Format:
         """This format with the options that a file's first lines settle. A later chunk does not describe itself."""
         return self
@@ -93,39 +111,10 @@ class Format:
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         """The sound sentences of a block, with at least the `wanted` columns, or all. This one calls `parse`."""
-        records: list[Mapping[str, Any]] = []
-        faults: list[tuple[int, str]] = []
-        places, line = [], 0
-        ends_in_returns = b'\n' not in text and b'\r' in text.strip()
-        for start, stop in pairwise([0, *(match.end() for match in self.boundary.finditer(text)), len(text)]):
-            first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
-            sentence = text[first:stop].rstrip()
-            try:
-                if ends_in_returns:
-                    raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
-                if sentence and (record := _parsed(self, sentence)) is not None:
-                    kept = record if wanted is None else {name: record[name] for name in wanted if name in record}
-                    places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))
-                    records.append(kept)
-            except (ValueError, LookupError) as error:
-                message = str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'
-                faults.append((line + text.count(b'\n', start, first), message))
-            line += text.count(b'\n', start, stop)
-        names = list(dict.fromkeys(chain.from_iterable(records)))
-        if len(names) * len(records) > max(len(text), _MOST_EMPTY_CELLS):
-            raise ValueError(
-                f'The sentences have {len(names):,} different keys, too many to keep a column of each. '
-                'Name those that you need, in a transform with fields.'
-            )
-        try:
-            columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
-        except TypeError as error:
-            raise TypeError(f'{self.name}.parse must return cells that JSON can hold: {error}.') from error
-        starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
-        n_found = len(records) + len(faults)
-        return Chunk(
-            text, starts, stops, numbers, lengths, columns, n_found, len(faults), faults[:MAX_FAULTS_PER_CHUNK]
-        )
+        if self.boundary is None:
+            raise NotImplementedError(f'{type(self).__name__} has no boundary, so it must define parse_chunk.')
+        ends = [match.end() for match in self.boundary.finditer(text)]
+        return chunk_of_records(self, text, wanted, pairwise([0, *ends, len(text)]))
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
         """One sentence's value in a column. Override this for a column that is made on demand."""
@@ -155,6 +144,14 @@ class Format:
         """Each sentence's count of what a field with this check cannot represent, by the phrase that reports it."""
         return {}
 
+    def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
+        """What was read, but perhaps not as it was meant. Each becomes a warning. This one finds empty sentences."""
+        for row in np.flatnonzero(chunk.lengths == 0)[:1].tolist():
+            remedy = (
+                "Remove such sentences, or leave them out by a field's name, as in dataset.filter(lambda s: s.words)."
+            )
+            yield row, 0, None, f'a sentence has no tokens, and would be a row of length 0. {remedy}'
+
 
 class TableFormat(Format):
     """A format that is not text. A chunk's `text` is a block that `cut` made, and errors name rows as lines."""
@@ -178,6 +175,42 @@ class TableFormat(Format):
         raise NotImplementedError(f'{type(self).__name__} must define write(file, suffix, chunks, order).')
 
 
+def chunk_of_records(
+    format: Format, text: bytes, wanted: Collection[str] | None, spans: Iterable[tuple[int, int]]
+) -> Chunk:
+    """The chunk of what `format.parse` makes of these ranges of `text`."""
+    records: list[Mapping[str, Any]] = []
+    faults: list[tuple[int, str]] = []
+    places, line, counted = [], 0, 0
+    ends_in_returns = b'\n' not in text and b'\r' in text.strip()
+    for start, stop in spans:
+        first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
+        sentence = text[first:stop].rstrip()
+        try:
+            if ends_in_returns:
+                raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
+            if sentence and (record := _parsed(format, sentence)) is not None:
+                kept = record if wanted is None else {name: record[name] for name in wanted if name in record}
+                places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))
+                records.append(kept)
+        except (ValueError, LookupError) as error:
+            line, counted = line + text.count(b'\n', counted, first), first
+            faults.append((line, str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'))
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+    if len(names) * len(records) > max(len(text), _MOST_EMPTY_CELLS):
+        raise ValueError(
+            f'The sentences have {len(names):,} different keys, too many to keep a column of each. '
+            'Name those that you need, in a transform with fields.'
+        )
+    try:
+        columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
+    except TypeError as error:
+        raise TypeError(f'{format.name}.parse must return cells that JSON can hold: {error}.') from error
+    starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
+    n_found = len(records) + len(faults)
+    return Chunk(text, starts, stops, numbers, lengths, columns, n_found, len(faults), faults[:MAX_FAULTS_PER_CHUNK])
+
+
 def spell_faithfully(format: Format, cells: Mapping[str, Any]) -> str:
     """`format.spell(cells)`, or `ValueError` if that would not read back as those cells."""
     text = format.spell(cells)
@@ -192,6 +225,8 @@ def spell_faithfully(format: Format, cells: Mapping[str, Any]) -> str:
 def gap_after(format: Format, sentence: bytes, newline: bytes = b'\n') -> bytes:
     """What parts this sentence from the next, or `ValueError` if the two would read back as one."""
     gap = newline * format.gap
+    if format.boundary is None:
+        return gap
     ends = (match.end() - len(sentence) for match in format.boundary.finditer(sentence + gap + sentence))
     if not any(0 <= end <= len(gap) for end in ends):
         raise ValueError(f'{format.name}.boundary does not match {gap!r} after a sentence. Set gap to fit it.')
@@ -228,7 +263,7 @@ def shorten(text: bytes | str, limit: int = 60) -> str:
 
 
 def _holds_boundary(format: Format, sentence: bytes) -> bool:
-    match = format.boundary.search(sentence)
+    match = format.boundary and format.boundary.search(sentence)
     return match is not None and (match.end() < len(sentence) or sentence.endswith(b'\n'))
 
 

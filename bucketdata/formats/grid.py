@@ -1,16 +1,16 @@
-"""Finds the lines, cells and sentences of token-a-line text with array operations, and edits its cells."""
+"""Finds the lines, cells and sentences of token-a-line text with array operations."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from bucketdata.arrays.interned import TextColumn
-from bucketdata.arrays.ragged import Array, offsets_of
+from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
 from bucketdata.files.reading import not_utf8
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.format import (
@@ -19,11 +19,12 @@ from bucketdata.formats.format import (
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
     TOO_LONG,
-    shorten,
 )
 
 BLANK_LINE = re.compile(rb'\n[ \t\r]*\n')
 TRAILING = ' \t\r'
+# The name of the chart of a ragged file's varying columns.
+REST = '<rest>'
 _TAB, _LF, _CR, _SPACE = b'\t\n\r '
 
 
@@ -48,59 +49,84 @@ class Grid:
         self._trim()
         self.first_bytes = self.bytes.take(self.starts, mode='clip')
         self.is_blank = self.starts == self.stops
-        self._faulty = np.zeros(len(self.starts), bool)
-        self._faults: list[tuple[int, str]] = []
+        self.is_faulty = np.zeros(len(self.starts), bool)
+        self.faults: list[tuple[int, str]] = []
         self._check_bytes()
 
     def line(self, number: int) -> bytes:
         return self.text[self.starts[number] : self.stops[number]]
 
-    def cell_bounds(self, lines: Array, column: int, width: int) -> tuple[Array, Array]:
-        """Where a column lies in `lines`, which all have `width` cells."""
-        first = self._first_marks.take(lines) + column
-        starts = self._marks.take(first - 1) + 1 if column else self.starts.take(lines)
-        return starts, self.stops.take(lines) if column == width - 1 else self._marks.take(first)
+    def cell_bounds(self, lines: Array, column: Array | int) -> tuple[Array, Array]:
+        """Where a column lies in these lines, which all have it."""
+        first: Array = self._first_marks.take(lines) + column
+        starts = self._marks.take(first - 1) + 1
+        if len(first) and first[0] == 0:
+            starts[0] = 0
+        return starts, np.minimum(self._marks.take(first), self.stops.take(lines))
+
+    def column(self, lines: Array, position: Array | int, lengths: Array) -> TextColumn:
+        """The cells at a position of these lines. A negative one counts from each line's end."""
+        if isinstance(position, int) and position < 0:
+            position = self.n_cells.take(lines) + position
+        return TextColumn.of_slices(self.text, *self.cell_bounds(lines, position), lengths)
 
     def reject(self, lines: Array, explain: Callable[[int], str]) -> None:
         """Note a fault in each of these lines, unless it has one already."""
-        lines = lines[~self._faulty[lines]]
-        self._faulty[lines] = True
-        self._faults += [(line, explain(line)) for line in lines[:MAX_FAULTS_PER_CHUNK].tolist()]
+        lines = lines[~self.is_faulty[lines]]
+        self.is_faulty[lines] = True
+        self.faults += [(line, explain(line)) for line in lines[:MAX_FAULTS_PER_CHUNK].tolist()]
 
-    def has_fault(self, line: int) -> bool:
-        return bool(self._faulty[line])
+    def odd_widths(self, lines: Array, paragraphs: Paragraphs) -> Array:
+        """Those of these lines that have another number of cells than the first of them in their paragraph."""
+        _, firsts, sizes = np.unique(paragraphs.of_line[lines], return_index=True, return_counts=True)
+        odd: Array = lines[self.n_cells[lines] != np.repeat(self.n_cells[lines[firsts]], sizes)]
+        return odd
 
     def faulty_among(self, paragraphs: Array, n_paragraphs: int) -> Array:
         """Which paragraphs have a fault, given each line's paragraph."""
-        return np.bincount(paragraphs[self._faulty], minlength=n_paragraphs) > 0
+        return np.bincount(paragraphs[self.is_faulty], minlength=n_paragraphs) > 0
 
     def follows_fault(self, lines: Array, paragraphs: Paragraphs) -> Array:
         """Whether each of these lines has a fault above it in its paragraph."""
-        faults_above = offsets_of(self._faulty)
+        faults_above = offsets_of(self.is_faulty)
         following: Array = faults_above[lines] > faults_above[paragraphs.firsts[paragraphs.of_line[lines]]]
         return following
 
-    def to_chunk(self, paragraphs: Paragraphs, tokens: Array, columns: Mapping[str, int], width: int) -> Chunk:
-        """The sound sentences, given the lines that are tokens and the position of each column to intern."""
+    def to_chunk(
+        self, paragraphs: Paragraphs, tokens: Array, columns: Mapping[str, int | slice], too_long: str = TOO_LONG
+    ) -> Chunk:
+        """The sound sentences, given the lines that are tokens and the position of each column to intern.
+
+        A slice gives a chart, from its `start` to a `stop` that counts from each line's end.
+        """
         lengths = np.bincount(paragraphs.of_line[tokens], minlength=len(paragraphs))
         starts, stops = self.starts[paragraphs.firsts], self.stops[paragraphs.lasts]
-        too_long = (lengths > MAX_SENTENCE_TOKENS) | (stops - starts > MAX_SENTENCE_BYTES)
-        self.reject(paragraphs.firsts[too_long], lambda line: TOO_LONG)
+        is_long = (lengths > MAX_SENTENCE_TOKENS) | (stops - starts > MAX_SENTENCE_BYTES)
+        self.reject(paragraphs.firsts[is_long], lambda line: too_long)
         faulty = self.faulty_among(paragraphs.of_line, len(paragraphs))
         found, sound = faulty | (lengths > 0), ~faulty & (lengths > 0)
         if faulty.any():
             tokens = tokens[sound[paragraphs.of_line[tokens]]]
         interned = {
-            name: TextColumn.of_slices(self.text, *self.cell_bounds(tokens, position, width), lengths[sound])
-            for name, position in columns.items()
+            name: self._chart(tokens, at, lengths[sound])
+            if isinstance(at, slice)
+            else self.column(tokens, at, lengths[sound])
+            for name, at in columns.items()
         }
         places = starts[sound], stops[sound], np.flatnonzero(sound[found]), lengths[sound]
-        chunk = Chunk(self.text, *places, interned, int(found.sum()), int(faulty.sum()), self._faults)
+        chunk = Chunk(self.text, *places, interned, int(found.sum()), int(faulty.sum()), self.faults)
         chunk.n_lines = len(self.starts) - (not self.text.endswith(b'\n'))
         comments = [self.text[starts[paragraph] : stops[paragraph]] for paragraph in np.flatnonzero(~found).tolist()]
         if count := sum(not text.startswith(b'# global.columns') or b'\n' in text for text in comments):
             chunk.left_out['block(s) of comments with no tokens'] = count
         return chunk
+
+    def _chart(self, lines: Array, columns: slice, lengths: Array) -> TextColumn:
+        widths = self.n_cells.take(lines) + columns.stop - columns.start
+        rows, across = np.repeat(spread(0, lengths), widths), spread(0, widths)
+        sizes = lengths * widths.take(offsets_of(lengths)[:-1])
+        cells = self.column(np.repeat(lines, widths), across + columns.start, sizes)
+        return replace(cells, kind='rows', corners=narrow(np.stack([rows, across], 1)), sides=narrow(lengths))
 
     def _trim(self) -> None:
         if b'\r' in self.text:
@@ -133,32 +159,58 @@ class Grid:
 
 
 class SpacedGrid(Grid):
-    """A grid whose cells are separated by runs of spaces or tabs."""
+    """A grid whose cells are separated by runs of spaces or tabs. Line `i` has those from `first_cells[i]`.
 
-    def __init__(self, text: bytes) -> None:
+    A line that lacks one of `width` cells, and starts with two spaces, has a space as its first cell.
+    """
+
+    def __init__(self, text: bytes, width: int = 0) -> None:
         super().__init__(text)
         solid = (self.bytes != _SPACE) & (self.bytes != _TAB) & (self.bytes != _LF) & (self.bytes != _CR)
         edges = np.flatnonzero(np.diff(solid, prepend=False, append=False))
-        self._cell_starts, self._cell_stops = edges[0::2], edges[1::2]
-        self._first_cells = np.searchsorted(self._cell_starts, self.starts)
-        self.n_cells = np.diff(self._first_cells, append=len(self._cell_starts))
+        self._set_cells(edges[0::2], edges[1::2])
+        indented = (self.first_bytes == _SPACE) & ~self.is_blank
+        short = np.flatnonzero(indented & (self.n_cells == width - 1))
+        short = short[self.cell_starts[self.first_cells[short]] == self.starts[short] + 2]
+        # Where whole lines are indented too, the short ones have lost a cell.
+        if len(short) and not (indented & (self.n_cells == width)).any():
+            cells, starts = self.first_cells[short], self.starts[short]
+            self._set_cells(np.insert(self.cell_starts, cells, starts), np.insert(self.cell_stops, cells, starts + 1))
 
-    def cell_bounds(self, lines: Array, column: int, width: int) -> tuple[Array, Array]:
-        cells = self._first_cells.take(lines) + column
-        return self._cell_starts.take(cells), self._cell_stops.take(cells)
+    def cell_bounds(self, lines: Array, column: Array | int) -> tuple[Array, Array]:
+        cells = self.first_cells.take(lines) + column
+        return self.cell_starts.take(cells), self.cell_stops.take(cells)
+
+    def _set_cells(self, starts: Array, stops: Array) -> None:
+        self.cell_starts, self.cell_stops = starts, stops
+        self.first_cells = np.searchsorted(starts, self.starts)
+        self.n_cells = np.diff(self.first_cells, append=len(starts))
 
 
 class Paragraphs:
-    """The runs of lines between breaks. A break counts with the paragraph before it."""
+    """Runs of lines, each from one of `firsts` to one of `lasts`. A line between two counts with the one before it."""
 
-    def __init__(self, is_break: Array) -> None:
+    def __init__(self, firsts: Array, lasts: Array, n_lines: int) -> None:
+        self.firsts, self.lasts = firsts, lasts
+        sizes = np.diff(firsts, prepend=0, append=n_lines)
+        self.of_line = np.repeat(np.arange(-1, len(firsts)).clip(0), sizes)
+
+    @classmethod
+    def between(cls, is_break: Array) -> Paragraphs:
         edges = np.flatnonzero(np.diff(is_break, prepend=True, append=True))
-        self.firsts, self.lasts = edges[0::2], edges[1::2] - 1
-        sizes = np.diff(self.firsts, prepend=0, append=len(is_break))
-        self.of_line = np.repeat(np.arange(-1, len(self.firsts)).clip(0), sizes)
+        return cls(edges[0::2], edges[1::2] - 1, len(is_break))
 
     def __len__(self) -> int:
         return len(self.firsts)
+
+    def cut_after(self, lines: Array, is_blank: Array) -> Paragraphs:
+        """These paragraphs, ended at those lines too, and without blank lines at either end."""
+        n_lines = len(is_blank)
+        inside = spread(self.firsts, self.lasts + 1 - self.firsts)
+        inside = inside[~is_blank[inside]]
+        labels = self.of_line[inside] + np.searchsorted(lines, inside)
+        firsts, lasts = np.diff(labels, prepend=-1) > 0, np.diff(labels, append=2 * n_lines) > 0
+        return Paragraphs(inside[firsts], inside[lasts], n_lines)
 
 
 def _is_utf8(text: bytes) -> bool:
@@ -170,44 +222,3 @@ def _is_utf8(text: bytes) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def wrong_width(line: bytes, found: int, width: int, separator: str = 'tab') -> str:
-    if separator == 'tab' and found == 1 and width > 1 and b' ' in line:
-        remedy = 'Have spaces replaced the tabs?'
-    else:
-        remedy = f'Is a {separator} missing?' if found < width else f'Is there a {separator} too many?'
-    return f'expected {width} {separator}-separated columns, found {found}: {shorten(line)}. {remedy}'
-
-
-def cell_text(value: Any, column: str, forbidden: str = '\t\n\r') -> str:
-    """A value as a cell, or `ValueError` if it would not read back."""
-    text = '_' if value is None else str(value)
-    if isinstance(value, list | tuple | dict | bytes):
-        raise ValueError(
-            f'column {column} needs one value for each token, as a string or a number, found {shorten(text)}.'
-        )
-    if not text.strip(' ') or any(character in text for character in forbidden):
-        raise ValueError(f'{shorten(text)} in column {column} is empty, or holds a separator or a line break.')
-    return text
-
-
-def checked_line(line: str) -> str:
-    """An edited line, or `ValueError` if the reader would trim or refuse it."""
-    if line != line.rstrip(TRAILING):
-        raise ValueError(f'{shorten(line)} ends in a space, which would not read back.')
-    if len(line.encode()) > MAX_LINE_BYTES:
-        raise ValueError(f'{shorten(line)} exceeds {MAX_LINE_BYTES >> 20} MiB, and would not read back.')
-    return line
-
-
-def column_texts(values: Any, length: int, column: str, forbidden: str = '\t\n\r') -> list[str]:
-    """An assigned value as a column of cells."""
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise ValueError(f'column {column} needs a sequence of {length} values, found {values!r}.')
-    texts = [cell_text(value, column, forbidden) for value in values]
-    if len(texts) != length:
-        raise ValueError(
-            f'column {column} got {len(texts)} values for {length} tokens. Leave out bos, eos and the padding.'
-        )
-    return texts

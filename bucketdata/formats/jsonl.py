@@ -1,20 +1,54 @@
-"""JSON Lines: one object to a line, with a list for each token-level key."""
+"""JSON Lines, or one JSON array: an object for each sentence, with a list for each token-level key."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.chunk_transform import KeyedTransform
-from bucketdata.formats.format import Format, shorten
+from bucketdata.formats.format import Format, chunk_of_records, shorten, with_options
 
 _MAX_NESTING = 100
 _SEPARATORS = re.compile(r'[\s,:]*')
+_ARRAY_START = re.compile(rb'\s*\[\s*(?=[{\]])')
+_AFTER_OBJECT = re.compile(r'[ \t\r\n]*(,[ \t\r\n]*|(?=\]))')
 
 
 class JSONLinesFormat(Format):
     name = 'jsonl'
     suffixes = ('.jsonl', '.ndjson', '.json')
+    is_array = False
+
+    @property
+    def boundary(self) -> re.Pattern[bytes] | None:  # type: ignore[override]
+        return None if self.is_array else Format.boundary
+
+    def for_file(self, head: bytes) -> Format:
+        return with_options(type(self), {'is_array': True}) if _ARRAY_START.match(head) else self
+
+    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
+        if not self.is_array:
+            return super().parse_chunk(text, wanted)
+        spans: list[tuple[int, int]] = []
+        try:
+            spans.extend(_objects_in(text))
+        except json.JSONDecodeError as error:
+            chunk, found = chunk_of_records(self, text, wanted, spans), shorten(text[error.pos :])
+            chunk.faults.append(
+                (error.lineno - 1, f'invalid JSON ({error.msg}) at {found}. All after this is lost. Is the file whole?')
+            )
+            chunk.n_found, chunk.n_faulty = chunk.n_found + 1, chunk.n_faulty + 1
+            return chunk
+        return chunk_of_records(self, text, wanted, spans)
+
+    def join(self, sentences: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
+        if not self.is_array:
+            yield from super().join(sentences, newline)
+            return
+        yield b'['
+        yield from ((b',' if number else b'') + newline + sentence for number, sentence in enumerate(sentences))
+        yield newline + b']' + newline
 
     def parse(self, text: str) -> Mapping[str, Any]:
         try:
@@ -49,6 +83,26 @@ class JSONLinesFormat(Format):
         return text
 
 
+def _objects_in(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where the items lie in a block of an array. A block that is not the last ends after a comma."""
+    # As Latin-1, each byte is one character.
+    text, decoder = data.decode('latin-1'), json.JSONDecoder()
+    position = start.end() if (start := _ARRAY_START.match(data)) else 0
+    while position < len(text) and text[position] != ']':
+        try:
+            stop = decoder.raw_decode(text, position)[1]
+        except json.JSONDecodeError:
+            raise
+        except (RecursionError, ValueError):
+            raise json.JSONDecodeError('it is nested too deeply or a number is too long', text, position) from None
+        if not (after := _AFTER_OBJECT.match(text, stop)):
+            raise json.JSONDecodeError("Expecting ',' or ']'", text, stop)
+        yield position, stop
+        position = after.end()
+    if text[position + 1 :].strip():
+        raise json.JSONDecodeError('Text follows the array', text, position + 1)
+
+
 def _skip(text: str, position: int) -> int:
     return _SEPARATORS.match(text, position).end()  # type: ignore[union-attr]
 
@@ -61,7 +115,7 @@ def _depth(value: Any) -> int:
 
 
 class JSONLines(KeyedTransform):
-    """One JSON object to a line: `JSONLines({'tokens': WORD, 'tags': TAG})`.
+    """One JSON object to a line, or an array of them: `JSONLines({'tokens': WORD, 'tags': TAG})`.
 
     `targets` lists the keys that a model predicts, by default the last. Lists that are read token by token must be
     equally long unless `aligned=False`. Reader options, given to `Dataset`: `encoding` and `on_error='skip'`.

@@ -1,22 +1,26 @@
 """A source, cut into blocks that end at sentence boundaries, so that each can be parsed alone."""
 
+import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from bucketdata.errors import FormatError
 from bucketdata.files.reading import File, TextStream, open_bytes, open_text
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.format import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, TOO_LONG, Check, Format, TableFormat
+from bucketdata.formats.cutting import cut_by_parsing, cut_stream, ranges
+from bucketdata.formats.format import MAX_FAULTS_PER_CHUNK, Check, Format, TableFormat
 
 CHUNK_BYTES = 1 << 23
 FAULTS_SHOWN = 5
 IN_MEMORY = '<sentences>'
 _HEAD_BYTES = 1 << 16
 _SENTENCES_SAMPLED = 32
+# A sentence's place among all that its chunk found, its line there, the column concerned, and a message.
+PlacedDoubt = tuple[int, int, str | None, str]
 # A block of any size takes about as long to parse as this many bytes of a large one.
 _LEAST_WEIGHT = 1 << 15
 
@@ -44,10 +48,22 @@ class ChunkInfo:
     left_out: dict[str, int]
     attributes: dict[str, Any]
     adler: tuple[int, int] | None = None
-    # Its file's name, its first line there, and how many sentences the source has before it. `Source.place` sets these.
+    doubts: Sequence[PlacedDoubt] | None = None
+    # `Source.place` sets the rest: its number in the source, its file's name, its first line there, and how many
+    # sentences the source and that file have before it.
+    number: int = 0
     name: str = ''
     first_line: int = 1
     first_index: int = 0
+    first_in_file: int = 0
+    # Each sentence's line in the file, where the chunk's text is not the file's own.
+    sentence_lines: Sequence[int] | None = None
+
+    def line(self, number: int, line: int) -> int:
+        """The line in the file, for a sentence's place among those found, and a line counted from 0 in the chunk."""
+        return (
+            self.first_line + line if self.sentence_lines is None else self.sentence_lines[self.first_in_file + number]
+        )
 
     def messages(self) -> list[str]:
         return [f'{self.name}:{self.first_line + line}: {message}' for line, message in self.faults]
@@ -60,6 +76,7 @@ class Block:
     origin: Origin
     checks: Sequence[Check]
     data: bytes | tuple[Path, int, int]
+    opens_file: bool = False
 
     def __len__(self) -> int:
         return len(self.data) if isinstance(self.data, bytes) else self.data[2] - self.data[1]
@@ -77,7 +94,9 @@ class Block:
         faults.sort(key=lambda fault: fault[0])
         n_lines = chunk.n_found if isinstance(format, TableFormat) else chunk.n_lines or text.count(b'\n')
         counts = len(chunk) - len(failed), n_lines, chunk.n_found, chunk.n_faulty + len(failed)
-        return chunk.without(failed), ChunkInfo(self.origin, *counts, faults, chunk.left_out, chunk.attributes)
+        chunk = chunk.without(failed)
+        doubts = doubts_of(format, chunk, self.opens_file)
+        return chunk, ChunkInfo(self.origin, *counts, faults, chunk.left_out, chunk.attributes, doubts=doubts)
 
     def _read(self) -> bytes:
         if isinstance(self.data, bytes):
@@ -92,7 +111,8 @@ class Source:
     """Files, or sentences given in Python, and how to read them.
 
     With `skip`, faulty sentences are left out, and so are those that fail `checks`. Where the format's text is not a
-    file's own, `spelled` gives it by the file's number. `options` is whatever else decides the blocks.
+    file's own, `spelled` gives it by the file's number, and `sentence_lines` may say where each sentence came from.
+    `options` is whatever else decides the blocks, and `warnings` are for the user.
     """
 
     format: Format
@@ -102,6 +122,8 @@ class Source:
     checks: Sequence[Check] = ()
     spelled: Mapping[int, Callable[[], Iterable[bytes]]] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
+    sentence_lines: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:
@@ -135,7 +157,8 @@ class Source:
             return Block(Origin(self._settled(head, self.names[number]), number), (), head)
         with open_text(self.files[0], self.encoding) as stream:
             head = stream.read(_HEAD_BYTES)
-        ends = [match.end() for match in islice(self.format.boundary.finditer(head), _SENTENCES_SAMPLED)]
+        matches = self.format.boundary.finditer(head) if self.format.boundary else ()
+        ends = [match.end() for match in islice(matches, _SENTENCES_SAMPLED)]
         text = head[: ends[-1]] if ends and (len(ends) == _SENTENCES_SAMPLED or len(head) >= _HEAD_BYTES) else head
         return Block(Origin(self._settled(head, self.names[0]), 0), (), text)
 
@@ -151,10 +174,12 @@ class Source:
     def place(self, info: ChunkInfo, previous: ChunkInfo | None) -> ChunkInfo:
         """Tell a chunk where it lies, given the one before it. Raises its first fault, unless faults are skipped."""
         info.name = self.files[info.origin.file].name if self.files else IN_MEMORY
+        info.sentence_lines = self.sentence_lines.get(info.origin.file) if self.files else range(1, sys.maxsize)
         if previous is not None:
-            info.first_index = previous.first_index + previous.n_found
+            info.number, info.first_index = previous.number + 1, previous.first_index + previous.n_found
             if previous.origin.file == info.origin.file:
                 info.first_line = previous.first_line + previous.n_lines
+                info.first_in_file = previous.first_in_file + previous.n_found
         if info.faults and not self.skip:
             raise FormatError(info.messages()[0])
         return info
@@ -164,12 +189,18 @@ class Source:
         while len(head) < _HEAD_BYTES and (more := stream.read(_HEAD_BYTES)):
             head += more
         origin = Origin(self._settled(head, stream.name), number, stream.encoding, stream.mark_size > 0)
-        if stream.is_verbatim:
-            for start, stop in _ranges(stream.file, stream.mark_size, origin.format, stream.name):
-                yield Block(origin, self.checks, (self.files[number].path.absolute(), start, stop))
+        pieces: Iterator[bytes | tuple[Path, int, int]]
+        if origin.format.boundary is None:
+            pieces = cut_by_parsing(head, stream, origin.format, CHUNK_BYTES)
+        elif stream.is_verbatim:
+            path = self.files[number].path.absolute()
+            pieces = ((path, start, stop) for start, stop in ranges(stream, origin.format, CHUNK_BYTES))
         else:
-            for data in _cut_stream(head, stream, origin.format):
-                yield Block(origin, self.checks, data)
+            pieces = cut_stream(head, stream, origin.format, CHUNK_BYTES)
+        for data in islice(pieces, 1):
+            yield Block(origin, self.checks, data, opens_file=True)
+        for data in pieces:
+            yield Block(origin, self.checks, data)
 
     def _settled(self, text: bytes, name: str) -> Format:
         head = text if len(text) < _HEAD_BYTES else text[: text.rfind(b'\n', 0, _HEAD_BYTES) + 1 or _HEAD_BYTES]
@@ -199,6 +230,13 @@ def line_of(format: Format, chunk: Chunk, row: int) -> int:
     return chunk.text[: int(chunk.starts[row])].count(b'\n')
 
 
+def doubts_of(format: Format, chunk: Chunk, opens_file: bool) -> list[PlacedDoubt]:
+    return [
+        (int(chunk.numbers[row]), line_of(format, chunk, row) + line, column, message)
+        for row, line, column, message in format.doubts(chunk, opens_file)
+    ]
+
+
 def adler_of(chunk: Chunk) -> tuple[int, int]:
     return zlib.adler32(chunk.text[:]), len(chunk.text)
 
@@ -219,47 +257,3 @@ def _gather(sentences: Iterable[bytes]) -> Iterator[bytes]:
             yield bytes(block)
             block.clear()
     yield bytes(block)
-
-
-def _ranges(file: IO[bytes], start: int, format: Format, name: str) -> Iterator[tuple[int, int]]:
-    size = file.seek(0, 2)
-    while True:
-        file.seek(start + CHUNK_BYTES)
-        window, match = b'', None
-        while match is None and (more := file.read(len(window) + 4096)):
-            window += more
-            match = format.boundary.search(window)
-            if match is None and len(window) > MAX_SENTENCE_BYTES:
-                file.seek(0)
-                line = 1 + sum(file.read(min(1 << 20, start - at)).count(b'\n') for at in range(0, start, 1 << 20))
-                raise _endless(file.read(CHUNK_BYTES), line, format, name)
-        stop = size if match is None else start + CHUNK_BYTES + match.end()
-        yield start, stop
-        if stop >= size:
-            return
-        start = stop
-
-
-def _cut_stream(head: bytes, stream: TextStream, format: Format) -> Iterator[bytes]:
-    buffer, line = bytearray(head), 1
-    while True:
-        if match := format.boundary.search(buffer, CHUNK_BYTES):
-            data = bytes(buffer[: match.end()])
-            del match, buffer[: len(data)]
-            line += data.count(b'\n')
-            yield data
-        elif len(buffer) > CHUNK_BYTES + MAX_SENTENCE_BYTES:
-            raise _endless(bytes(buffer[:CHUNK_BYTES]), line, format, stream.name)
-        elif more := stream.read():
-            buffer += more
-        else:
-            if buffer or line == 1:
-                yield bytes(buffer)
-            return
-
-
-def _endless(text: bytes, line: int, format: Format, name: str) -> FormatError:
-    """The error for a sentence that starts in `text`, whose first line is `line`, and does not end."""
-    start = max((match.end() for match in format.boundary.finditer(text)), default=0)
-    line += text.count(b'\n', 0, start)
-    return FormatError(f'{name}:{line}: {TOO_LONG}')

@@ -52,6 +52,7 @@ class Transform:
 
     def __call__(self, sentences: Iterable[AnySentence]) -> list[AnySentence]:
         """Numericalise sentences one by one."""
+        require_own_fields(self)
         fields = self.flattened_fields
         return [sentence.numericalize(fields) for sentence in sentences]
 
@@ -132,6 +133,16 @@ class Transform:
 
 def all_fields(transform: Transform) -> list[RawField]:
     return [field for slot in transform for field in fields_in(slot)]
+
+
+def require_own_fields(transform: Transform) -> None:
+    """Another library's field has some of the same methods, and would give batches of the wrong shape."""
+    for name, slot in zip(transform.fields, transform, strict=True):
+        if foreign := [type(field) for field in fields_in(slot) if not isinstance(field, RawField)]:
+            raise TypeError(
+                f"Slot {name} holds a {foreign[0].__module__}.{foreign[0].__qualname__}, which is not bucketdata's "
+                'field. Import the fields from bucketdata. For an old checkpoint, see docs/supar.md.'
+            )
 
 
 def active_fields(transform: Transform, training: bool) -> list[RawField]:

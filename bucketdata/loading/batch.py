@@ -15,7 +15,7 @@ from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.formats.sentence import Sentence
-from bucketdata.formats.transform import Transform, all_fields
+from bucketdata.formats.transform import Transform, all_fields, require_own_fields
 from bucketdata.loading.build import Selection
 from bucketdata.loading.device import HoldsTensors, OnObject, OnTensor, default_device, map_tensors, move, pinned, widen
 from bucketdata.loading.pieces import OnHost, flatten_pieces
@@ -33,6 +33,7 @@ class Batch(HoldsTensors):
     and assigning to it sets each sentence's raw value, which is how predictions are recorded.
 
     `step_tokens` is the sum of `lens` over all ranks' batches at this step, where a `Sampler` planned it.
+    `device` is where its tensors are or, before `compose`, will be.
     """
 
     fields: dict[str, Any]
@@ -67,7 +68,7 @@ class Batch(HoldsTensors):
     def __getitem__(self, position: int | slice) -> Any:
         return list(self.fields.values())[position]
 
-    def __getattr__(self, name: str) -> list[Any]:
+    def __getattr__(self, name: str) -> Any:
         reraise_from_property(self, name)
         if not name.startswith('_'):
             first = self._selection[0] if len(self) else None
@@ -76,6 +77,8 @@ class Batch(HoldsTensors):
             is_known = hasattr(type(first), name) or hasattr(first, name)
             if first is not None and is_known and name not in _SENTENCE_INTERFACE:
                 return [getattr(sentence, name) for sentence in self.sentences]
+            if name == 'device':
+                return default_device() if self._lens is None else self._lens.device
         raise AttributeError(f'The batch has no field or sentence attribute {name!r}. Its fields are {self.names}.')
 
     def __setattr__(self, name: str, values: Any) -> None:
@@ -133,6 +136,7 @@ class Batch(HoldsTensors):
 
     def compose(self, transform: Transform) -> Batch:
         """Compose the transform's active fields, on the current CUDA device if there is one."""
+        require_own_fields(transform)
         vars(self).update(vars(compose_fields(self, transform.flattened_fields).to(default_device())))
         return self
 

@@ -74,7 +74,7 @@ def test_a_word_or_a_chart_that_takes_gigabytes_is_reported_at_build(caplog):
     data = with_vocabs(Dataset(Columns({0: SubwordField('chars')}), sentences))
     for build in (data.build, Mixture({'a': data}).build):
         build(5000)
-        assert '<sentences>:5490' in caplog.text and '4.0 GB' in caplog.text and 'fix_len' in caplog.text
+        assert '<sentences>:500:' in caplog.text and '4.0 GB' in caplog.text and 'fix_len' in caplog.text
         caplog.clear()
     field = data.transform[0]
     field.transform = field.transform

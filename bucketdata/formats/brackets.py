@@ -1,0 +1,264 @@
+"""The format of Penn-style brackets."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.ragged import narrow
+from bucketdata.checks import import_extra
+from bucketdata.files.reading import not_utf8
+from bucketdata.formats import signs
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.constituents import JOIN, MARK, Node, binary_spans, convert, is_tag, is_word
+from bucketdata.formats.editing import column_texts
+from bucketdata.formats.format import (
+    MAX_FAULTS_PER_CHUNK,
+    MAX_SENTENCE_BYTES,
+    MAX_SENTENCE_TOKENS,
+    TOO_LONG,
+    Format,
+    shorten,
+)
+
+MAX_TREE_DEPTH = 300
+# `0`, `*` or a name between stars, with any numeric index.
+USUAL_TRACES = r'(0|\*([^*]+\*)?)(-[0-9]+)*'
+WHITESPACE = ' \t\n\r\f\v'
+
+# A tag with its word, an opening bracket with its label, a closing bracket, or stray text.
+_ITEM = re.compile(r'\(\s*([^\s()]+)\s+([^\s()]+)\s*\)|\(\s*([^\s()]*)|(\))|([^\s()]+)', re.ASCII)
+# A bracket at the start of a line starts a tree. Without this rule, one lost bracket would swallow a file.
+_TREE_START = re.compile(rb'\n(?=\()')
+_TAGGED, _OPEN, _CLOSE = 2, 3, 4
+_METADATA = ('ID', 'CODE')
+NOT_WORDS = (*_METADATA, '-NONE-')
+# Between trees: a line of a Penn copyright header, an element with its text, or a tag alone.
+_MARKUP = re.compile(r'\*x\*.*|<(\w+)[^<>\n]*>(?!\s*\()[^<]*</\1>|</?[A-Za-z?!][^<>\n]*>')
+_FUNCTION_TAGS = re.compile(r'^([^-=]+)[-=].*')
+
+
+def escape(word: str) -> str:
+    """A word with its round brackets spelled as treebanks spell them."""
+    return word.replace('(', '-LRB-').replace(')', '-RRB-')
+
+
+def unescape(word: str) -> str:
+    """The reverse of `escape`."""
+    return re.sub('-([LR])RB-', lambda match: '(' if match[1] == 'L' else ')', word) if 'RB-' in word else word
+
+
+def to_brackets(tree: Any) -> str:
+    """A tree on one line."""
+    parts, stack = [], [tree]
+    while stack:
+        node = stack.pop()
+        if node is None:
+            parts.append(')')
+            continue
+        text = str(node if is_word(node) else node.label())
+        unnamed = not text and (is_word(node) or is_tag(node))
+        if unnamed or node == [] or any(character in text for character in WHITESPACE):
+            raise ValueError(f'{shorten(text)} is empty, or holds whitespace, which brackets cannot express.')
+        parts.append(f' {escape(text)}' if is_word(node) else f' ({escape(text)}')
+        if not is_word(node):
+            stack += [None, *reversed(node)]
+    return ''.join(parts)[1:]
+
+
+# A tree's start and stop in its text, the tree, and its tags.
+_Found = tuple[int, int, Node, list[Node]]
+
+
+class _Malformed(ValueError):
+    def __init__(self, text_before: str, message: str) -> None:
+        super().__init__(message)
+        self.line = text_before.count('\n')
+
+
+@dataclass(frozen=True)
+class BracketsFormat(Format):
+    name = 'brackets'
+    suffixes = ('.ptb', '.mrg', '.psd', '.pid', '.tree', '.trees', '.penn', '.parse')
+    boundary = _TREE_START
+    gap = 1
+
+    keep_empty: bool = False
+    traces: str | None = None
+    strip_function_tags: bool = False
+    unescape: bool = False
+    records_root: bool = True
+    left: bool = True
+    implicit: bool = False
+    mark: str = MARK
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BracketsFormat)  # No option changes how a tree is written.
+
+    def for_file(self, head: bytes) -> Format:
+        if self.records_root:  # Otherwise the trees were given in Python.
+            signs.refuse_foreign(head)
+        return self
+
+    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
+        with_charts = wanted is None or 'CHART' in wanted
+        # Flat lists only: trees that stayed alive would keep the garbage collector busy.
+        places: list[int] = []
+        spans: list[Any] = []
+        tags: list[Node] = []
+        known: dict[str, Node | None] = {}
+        faults, root, line, n_found = [], None, 0, 0
+        for start, stop in pairwise([0, *(match.end() for match in _TREE_START.finditer(text)), len(text)]):
+            try:
+                trees = self._read_segment(text[start:stop], known)
+            except _Malformed as error:
+                faults.append((line + error.line, str(error)))
+                trees, n_found = [], n_found + 1
+            for first, last, tree, own_tags in trees:
+                if own_tags:
+                    places += start + first, start + last, n_found, len(own_tags)
+                    tags += own_tags
+                    spans += chain.from_iterable(
+                        binary_spans(tree, self.mark, JOIN, self.left, self.implicit) if with_charts else ()
+                    )
+                    root = tree.label() if root is None else root
+                n_found += 1
+            line += text.count(b'\n', start, stop)
+        starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
+        chunk = Chunk(text, starts, stops, numbers, lengths, {}, n_found, len(faults), faults[:MAX_FAULTS_PER_CHUNK])
+        chunk.columns['WORD'] = TextColumn.of_tokens([tag[0] for tag in tags], lengths)
+        chunk.columns['POS'] = TextColumn.of_tokens([tag.label() for tag in tags], lengths)
+        if with_charts:
+            corners = narrow(np.array([spans[0::3], spans[1::3]], np.int64).T.copy())
+            labels = TextColumn.of_tokens(spans[2::3], 2 * lengths - 1)
+            chunk.columns['CHART'] = replace(labels, kind='spans', corners=corners, sides=narrow(lengths + 1))
+        if n_empty := n_found - len(faults) - len(chunk):
+            chunk.left_out['tree(s) with no words'] = n_empty
+        if root is not None and self.records_root:
+            chunk.attributes['root'] = root
+        return chunk
+
+    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
+        if column != 'TREE':
+            return chunk.columns[column].cell(row) if column in chunk.columns else ('_',) * int(chunk.lengths[row])
+        return convert(next(self._trees_in(chunk.sentence_text(row), {}))[2], import_extra('nltk', 'trees').Tree)
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        if 'CHART' in edits:
+            raise ValueError('a chart has no place in brackets. Make a tree of it with Tree.build, and assign that.')
+        if 'TREE' in edits:
+            text = self._replacement(text, edits['TREE'])
+        if 'POS' not in edits and 'WORD' not in edits:
+            return text
+        items, position = self._word_matches(text), 0
+        pieces: list[str] = []
+        tags, words = (
+            map(escape, column_texts(edits[column], len(items), column, WHITESPACE))
+            if column in edits
+            else [item[group] for item in items]
+            for column, group in (('POS', 1), ('WORD', 2))
+        )
+        for item, tag, word in zip(items, tags, words, strict=True):
+            if not self._is_word(tag, word):
+                raise ValueError(f'({tag} {word}) would not read back as a word.')
+            pieces += text[position : item.start(1)], tag, text[item.end(1) : item.start(2)], word
+            position = item.end(2)
+        return ''.join([*pieces, text[position:]])
+
+    def _replacement(self, old: str, tree: Any) -> str:
+        if not isinstance(tree, str) and not (isinstance(tree, list) and hasattr(tree, 'label')):
+            raise ValueError(f'expected an nltk.Tree or its brackets, found {shorten(repr(tree))}.')
+        text = ' '.join(re.split(r'\s+', tree.strip(), flags=re.ASCII)) if isinstance(tree, str) else to_brackets(tree)
+        n_words, expected = len(self._word_matches(text)), len(self._word_matches(old))
+        if len(list(self._trees_in(text, {}))) != 1 or n_words != expected:
+            raise ValueError(f'expected one tree over {expected} words, found {n_words} in {shorten(text)}.')
+        # The sentence's identifier is no part of its tree, and outlives it.
+        identifier = re.search(r'\(ID\s+[^\s()]+\s*\)(?=\s*\)$)', old, re.ASCII)
+        return f'{text[:-1]} {identifier[0]})' if identifier and identifier[0] not in text else text
+
+    def _word_matches(self, text: str) -> list[re.Match[str]]:
+        return [item for item in _ITEM.finditer(text) if item.lastindex == _TAGGED and self._is_word(item[1], item[2])]
+
+    def _is_word(self, tag: str, word: str) -> bool:
+        is_empty = tag == '-NONE-' or (self.traces is not None and re.fullmatch(self.traces, word) is not None)
+        return tag not in _METADATA and (self.keep_empty or not is_empty)
+
+    def _read_segment(self, segment: bytes, known: dict[str, Node | None]) -> list[_Found]:
+        """The trees between two boundaries, with byte positions. After any fault, none of them can be trusted."""
+        if len(segment) > MAX_SENTENCE_BYTES:
+            raise _Malformed('', TOO_LONG)
+        try:
+            text, found, characters, position = segment.decode(), [], 0, 0
+        except UnicodeDecodeError as error:
+            raise _Malformed(segment[: error.start].decode(), not_utf8(error)) from None
+        for first, last, tree, tags in self._trees_in(text, known):
+            start = position + len(text[characters:first].encode())
+            characters, position = last, start + len(text[first:last].encode())
+            found.append((start, position, tree, tags))
+        return found
+
+    def _trees_in(self, text: str, known: dict[str, Node | None]) -> Iterator[_Found]:
+        """Each tree, without metadata, empty elements and the phrases that held nothing else.
+
+        Equal tagged words share one node, which `known` keeps.
+        """
+        stack: list[Node] = []
+        start = previous = markup_end = 0
+        for item in _ITEM.finditer(text):
+            kind = item.lastindex
+            if not stack:
+                if item.start() >= markup_end and (markup := _MARKUP.match(text, item.start())):
+                    markup_end = markup.end()
+                if item.start() < markup_end:
+                    continue
+                start, tags = item.start(), []
+            if kind == _TAGGED:
+                if (tagged := item[0]) not in known:
+                    tag, word = item.group(1, 2)
+                    kept = self._is_word(tag, word)
+                    known[tagged] = Node(tag, [unescape(word) if self.unescape else word]) if kept else None
+                if (node := known[tagged]) is not None:
+                    tags.append(node)
+                    if len(tags) > MAX_SENTENCE_TOKENS:
+                        raise _Malformed(text[:start], TOO_LONG)
+                    if stack:
+                        stack[-1].append(node)
+                if not stack:
+                    yield start, item.end(), Node('', tags), tags
+            elif kind == _OPEN:
+                stack.append(Node(_FUNCTION_TAGS.sub(r'\1', item[3]) if self.strip_function_tags else item[3]))
+                if len(stack) > MAX_TREE_DEPTH:
+                    raise _Malformed(text[:start], f'the tree is over {MAX_TREE_DEPTH} levels deep. Is a ")" missing?')
+            elif kind == _CLOSE and stack and previous != _OPEN:
+                node = stack.pop()
+                if not stack:
+                    yield start, item.end(), node, tags
+                elif node:
+                    stack[-1].append(node)
+            else:
+                raise _Malformed(text[: item.start()], _unexpected(text, item, bool(stack)))
+            previous = kind or 0
+        if stack:
+            raise _Malformed(
+                text[:start],
+                f'unbalanced brackets: {len(stack)} left open in {shorten(text[start:])}. Is a ")" missing? '
+                'If the tree goes on in a line that starts with "(", indent that line.',
+            )
+
+
+def _unexpected(text: str, item: re.Match[str], inside: bool) -> str:
+    context = shorten(text[max(item.start() - 30, 0) : item.end() + 20].strip())
+    if item.lastindex == _CLOSE and not inside:
+        return f'unbalanced brackets: a ")" too many in {context}. Is a "(" missing?'
+    if not inside:
+        return (
+            f'found {shorten(item[0])} outside any brackets. Are the brackets unbalanced? '
+            f'Plain text needs the suffix .txt. {signs.OWN_FORMAT}'
+        )
+    return (
+        f'expected (TAG word) or a phrase in {context}. Is a bracket missing, or does a word hold a space or bracket?'
+    )

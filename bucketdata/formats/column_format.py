@@ -1,0 +1,340 @@
+"""The format of token-a-line files, whose columns are known by their positions or by a header's names."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array, spread
+from bucketdata.formats import signs
+from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.delimited import DelimitedGrid
+from bucketdata.formats.editing import Line, chart_rows, token_values
+from bucketdata.formats.format import TOO_LONG, Doubt, Format, shorten
+from bucketdata.formats.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs, SpacedGrid
+
+DOCUMENT_START = re.compile(rb'"?-DOCSTART-"?($|[ \t,;|])')
+_DOCUMENT_EDGE = re.compile(rb'#(begin|end) document\b')
+_KEY_AND_VALUE = re.compile(rb'# [^\s=][^\t=]* =( |$)')
+_NO_BREAKS = 'If nothing parts the sentences, pass split_at=N, or sentence_by= with the column that numbers them.'
+_MOST_TITLE_LINES = 10
+_LINES_LOOKED_AT = 300
+_LONGEST_LIKELY_SENTENCE = 1000
+
+
+@dataclass(frozen=True)
+class ColumnsFormat(Format):
+    """Files can be written as one if the fields that are compared are equal."""
+
+    name = 'columns'
+    suffixes = ('.conll', '.iob', '.iob2', '.bio', '.bioes', '.tsv')
+    gap = 2
+    vectorised = True
+
+    sep: str | None = None
+    comments: bool | str | None = field(default=None, compare=False)
+    width: int = 0
+    # A pattern's text and flags.
+    comment_pattern: Sequence[Any] = field(default=(), compare=False)
+    has_header: bool | None = field(default=None, compare=False)
+    sentence_by: int | str | None = None
+    split_at: int | None = field(default=None, compare=False)
+    ragged: bool = False
+    # The transform's keys, where names or `ragged` make them matter, and those that the file must have.
+    keys: Sequence[int | str] = field(default=(), compare=False)
+    required: Sequence[int | str] = field(default=(), compare=False)
+
+    # The rest is settled by a file's first lines. Where a line `varies`, it has further cells after `n_leading`.
+    names: Sequence[str] = ()
+    n_leading: int = 0
+    varies: bool = False
+    # The file's first bytes as Latin-1, by which its first chunk is known. The header ends after `header_size`.
+    opening: str = field(default='', compare=False)
+    header_size: int = field(default=0, compare=False)
+
+    @property
+    def boundary(self) -> re.Pattern[bytes] | None:  # type: ignore[override]
+        return BLANK_LINE if self.sentence_by is None and self.split_at is None else None
+
+    @property
+    def header(self) -> re.Pattern[bytes] | None:  # type: ignore[override]
+        return re.compile(re.escape(self.opening[: self.header_size].encode('latin-1'))) if self.header_size else None
+
+    def for_file(self, head: bytes) -> Format:
+        """The separator and the width are those of most lines, so that an error names the line that is wrong."""
+        if self.sep is None and self._infers_comments:
+            signs.refuse_foreign(head)
+        lines = [line.rstrip(b' \t\r') for line in head.split(b'\n')]
+        rows = [number for number, line in enumerate(lines) if line and not DOCUMENT_START.match(line)]
+        is_remark = self._is_comment if self.comment_pattern or type(self.comments) is str else _starts_with_hash
+        rows = [number for number in rows if not is_remark(lines[number])] or rows
+        sep = self.sep or ('\t' if 2 * sum(b'\t' in lines[number] for number in rows) >= max(len(rows), 1) else ' ')
+        grid = replace(self, sep=sep)._grid(head)
+        rows = [number for number in rows if not grid.is_blank[number]]
+        counts = (grid.n_written if isinstance(grid, DelimitedGrid) else grid.n_cells)[rows]
+        usual = Counter(counts.tolist()).most_common(1)[0][0] if rows else 1
+        # A spreadsheet may have saved columns that are empty throughout.
+        format = replace(self, sep=sep, width=int(grid.n_cells[rows][counts == usual].max(initial=1)))
+        format = format._with_header(head, grid) if self.has_header and rows else format
+        if rows and isinstance(self.sentence_by, int) and not 0 <= self.sentence_by < format.width:
+            raise ValueError(f'sentence_by={self.sentence_by} is not among the {format.width} columns, counted from 0.')
+        return format._with_rest(int(grid.n_cells[rows].max(initial=0))) if self.ragged else format
+
+    def column_names(self) -> Sequence[str]:
+        named = self.names[: self.n_leading] if self.varies else self.names
+        return [*named, *map(str, range(len(named), self.width)), *([REST] if self.varies else [])]
+
+    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
+        grid = self._grid(text)
+        is_edge = self._edges(grid)
+        is_token = ~grid.is_blank & ~is_edge
+        is_token[self._comment_lines(grid, is_token)] = False
+        lines = np.flatnonzero(is_token)
+        paragraphs = self._sentences(grid, is_edge, lines)
+        if isinstance(grid, DelimitedGrid):
+            grid.reject(lines[grid.is_unbalanced[lines]], partial(_unbalanced, grid))
+        fits = grid.n_cells[lines] >= self.width if self.varies else grid.n_cells[lines] == self.width
+        if not fits.all():
+            uneven = set(paragraphs.of_line[grid.odd_widths(lines, paragraphs)].tolist())
+            grid.reject(lines[~fits], lambda line: self._misfit(grid, line, paragraphs.of_line[line] not in uneven))
+        if self.varies:
+            grid.reject(grid.odd_widths(lines, paragraphs), partial(signs.uneven_sentence, grid))
+        columns = {name: self._position(name) for name in self.column_names() if wanted is None or name in wanted}
+        return grid.to_chunk(paragraphs, lines[fits], columns, f'{TOO_LONG} {_NO_BREAKS}')
+
+    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
+        if column == REST and not self.varies:
+            return [[] for _ in range(chunk.lengths[row])]
+        return super().cell(chunk, row, column)
+
+    def token_lines(self, text: str) -> Sequence[int]:
+        lines = enumerate(line.rstrip(TRAILING) for line in text.split('\n'))
+        return [number for number, line in lines if line.strip(self.sep) and not self._is_comment(line.encode())]
+
+    def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
+        yield from self._first_doubts(chunk) if opens_file and len(chunk) else ()
+        exempt = [] if self.sentence_by is None else [self.column_names()[self._id_position]]
+        yield from signs.odd_cells(self, chunk, exempt)
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        texts, tokens = text.split('\n'), self.token_lines(text)
+        lines = [self._line(texts[number]) for number in tokens]
+        for name in sorted(edits.keys() - {REST}, key=self._fixed_position):
+            position = self._fixed_position(name)
+            for line, value in zip(lines, token_values(edits[name], len(lines), name), strict=True):
+                if position > len(line) or (position < 0 and not self.varies):
+                    raise ValueError(f'column {name} cannot be added to a file of {len(line)} column(s).')
+                if self.sentence_by is not None and position == self._id_position and value != line[position]:
+                    raise ValueError(f'column {name} tells the sentences apart, and cannot be changed.')
+                line.set(position + len(line) if position < 0 else position, value, name)
+        for line, cells in zip(lines, chart_rows(edits[REST], len(lines)), strict=True) if REST in edits else ():
+            if cells and len(line) < self.n_leading:
+                raise ValueError(f'rest follows column {self.n_leading - 1}, which the file lacks. Assign that too.')
+            line.splice(self.n_leading, len(line) - max(self.width - self.n_leading, 0), cells, 'rest')
+        for number, line in zip(tokens, lines, strict=True):
+            texts[number] = str(line)
+            edited = texts[number].rstrip(TRAILING).encode()
+            if self._is_edge(edited) or self._is_comment(edited):
+                raise ValueError(f'{shorten(edited)} would not read back as a token.')
+        return '\n'.join(texts)
+
+    def render_header(self, text: str, added: Sequence[str]) -> str:
+        *above, last = text.removesuffix('\n').split('\n')
+        line = self._line(last)
+        for name in sorted(set(added) - {REST}, key=self._fixed_position):
+            line.set(len(line), name, name)
+        return '\n'.join([*above, str(line), ''])
+
+    def join(self, sentences: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
+        previous = None
+        for sentence in sentences:
+            if self.sentence_by is not None:
+                text = sentence.decode()
+                own = self._line(text.split('\n')[self.token_lines(text)[0]])[self._id_position]
+                if previous is not None and own in ('', previous):
+                    raise ValueError(
+                        f'Two neighbouring sentences have the id {previous!r}, and would read back as one.'
+                    )
+                previous = own
+            yield sentence + newline * (self.gap if self.sentence_by is None else 1)
+
+    @property
+    def _infers_comments(self) -> bool:
+        return self.comments is None and not self.comment_pattern
+
+    @property
+    def _id_position(self) -> int:
+        return self.sentence_by if isinstance(self.sentence_by, int) else self._fixed_position(str(self.sentence_by))
+
+    def _grid(self, text: bytes) -> Grid:
+        width = 0 if self.varies else self.width
+        if self.sep == '\t':
+            return Grid(text)
+        return SpacedGrid(text, width) if self.sep == ' ' else DelimitedGrid(text, str(self.sep), width)
+
+    def _line(self, text: str) -> Line:
+        return Line(text, self.sep or '\t', 0 if self.varies else self.width)
+
+    def _position(self, name: str) -> int | slice:
+        return slice(self.n_leading, self.n_leading - self.width) if name == REST else self._fixed_position(name)
+
+    def _fixed_position(self, name: str) -> int:
+        """Negative after the varying cells. A name that the header lacks comes after the file's columns."""
+        if name in self.names:
+            return self.names.index(name)
+        if name in self.keys:
+            return self.width + [key for key in self.keys if type(key) is str and key not in self.names].index(name)
+        return int(name) - self.width if self.varies and int(name) >= self.n_leading else int(name)
+
+    def _with_header(self, head: bytes, grid: Grid) -> 'ColumnsFormat':
+        """The header is the first line with the first of the named keys or, without any, with more than one cell."""
+        numbers = (n for n in np.flatnonzero(~grid.is_blank).tolist() if not self._is_comment(grid.line(n)))
+        lines = {n: self._line(grid.line(n).decode(errors='replace')) for n in islice(numbers, _MOST_TITLE_LINES)}
+        keys = {key.strip().casefold(): key for key in (*self.keys, self.sentence_by) if isinstance(key, str)}
+        found = {n: [keys.get(cell.strip().casefold(), cell) for cell in line] for n, line in lines.items()}
+        if not found:
+            return self
+        candidates = [n for n in found if next(iter(keys.values()), None) in found[n]]
+        number = (candidates or [n for n in found if grid.n_cells[n] > 1 or self.width == 1] or list(found))[0]
+        names = found[number]
+        for key in keys.values():
+            if names.count(key) > 1 or (key not in names and key in (*self.required, self.sentence_by)):
+                sep = signs.likely_separator(head, ',;|') if len(names) == 1 else None
+                remedy = f'Pass sep={sep!r}.' if sep else 'Correct the key, or give the column by its position.'
+                raise ValueError(f'the header must name the column {key!r} once, and has {names}. {remedy}')
+        if len(names) != self.width and not self.ragged:
+            raise ValueError(
+                f'the header {shorten(grid.line(number))} has {len(names)} column(s), and most lines have '
+                f'{self.width}. Correct it or, if it is a title, remove it or give its start as comments=.'
+            )
+        names = [name if name and names.count(name) == 1 else str(n) for n, name in enumerate(names)]
+        size = min(int(grid.ends[number]) + 1, len(head))
+        return replace(self, names=names, header_size=size, opening=head[: size + 200].decode('latin-1'))
+
+    def _with_rest(self, most_cells: int) -> 'ColumnsFormat':
+        keys = [key for key in (*self.keys, self.sentence_by) if key is not None]
+        positions = [self._fixed_position(key) if isinstance(key, str) else key for key in keys]
+        n_leading, n_trailing = max(0, *positions) + 1, -min(0, *positions)
+        # A file that is yet to be labelled may stop short of the fixed columns.
+        if most_cells < n_leading and not n_trailing:
+            return replace(self, n_leading=n_leading)
+        return replace(self, n_leading=n_leading, width=n_leading + n_trailing, varies=True)
+
+    def _edges(self, grid: Grid) -> Array:
+        """Whether each line is a document's edge, or a header, or a title above that."""
+        is_edge, sizes = np.zeros(len(grid.starts), bool), grid.stops - grid.starts
+        suspects = np.isin(grid.first_bytes, list(b'-#"')) & (sizes >= len('-DOCSTART-'))
+        is_edge[[line for line in np.flatnonzero(suspects).tolist() if self._is_edge(grid.line(line))]] = True
+        if self.header_size:
+            opening = self.opening.encode('latin-1')
+            is_edge |= (grid.starts < self.header_size) & opening.startswith(grid.text[: len(opening)])
+            # Files that were joined end to end repeat their header.
+            header = opening[: self.header_size].rstrip(b' \t\r\n').rpartition(b'\n')[2]
+            alike = np.flatnonzero((sizes == len(header)) & (grid.first_bytes == header[0]) & (self.width > 1))
+            is_edge[[line for line in alike.tolist() if grid.line(line) == header]] = True
+        return is_edge & ~grid.is_faulty
+
+    def _is_edge(self, line: bytes) -> bool:
+        if _DOCUMENT_EDGE.match(line):
+            return self.comments is not False and (self._infers_comments or not self._is_comment(line))
+        return DOCUMENT_START.match(line) is not None
+
+    def _comment_lines(self, grid: Grid, among: Array) -> list[int]:
+        if not self.comment_pattern:
+            among = among & (grid.first_bytes == (self.comments if type(self.comments) is str else '#').encode()[0])
+        return [line for line in np.flatnonzero(among).tolist() if self._is_comment(grid.line(line))]
+
+    def _is_comment(self, line: bytes) -> bool:
+        if self.comment_pattern:
+            return _compiled(*self.comment_pattern).match(line.decode(errors='replace')) is not None
+        if isinstance(self.comments, str):
+            # The line has lost its trailing spaces.
+            return (line + b' ').startswith(self.comments.encode())
+        if self.comments is not None or not line.startswith(b'# '):
+            return bool(self.comments) and line.startswith(b'#')
+        if _KEY_AND_VALUE.match(line):
+            return True
+        if self.sep != ' ' and self.width > 1:
+            return len(Line(line.decode(errors='replace'), str(self.sep))) == 1
+        n_cells = len(re.findall(rb'[^ \t]+', line)) if self.sep == ' ' else line.count(b' ') + 1
+        return n_cells > self.width and not self.varies
+
+    def _sentences(self, grid: Grid, is_edge: Array, tokens: Array) -> Paragraphs:
+        if self.sentence_by is None:
+            paragraphs = Paragraphs.between(is_edge | grid.is_blank)
+        else:
+            has_id = tokens[grid.n_cells[tokens] > self._id_position]
+            column = grid.column(has_id, self._id_position, np.array([len(has_id)]))
+            is_filled = np.diff(column.types.offsets).take(column.ids) > 0
+            firsts = has_id[is_filled][np.diff(column.ids[is_filled].astype(np.int64), prepend=-1) != 0]
+            before = tokens.searchsorted(firsts) - 1
+            paragraphs = Paragraphs.between(is_edge).cut_after(tokens[before[before >= 0]], grid.is_blank)
+        if self.split_at is None:
+            return paragraphs
+        counts = spread(1, np.bincount(paragraphs.of_line[tokens]))
+        return paragraphs.cut_after(tokens[counts % self.split_at == 0], grid.is_blank)
+
+    def _misfit(self, grid: Grid, line: int, is_like_its_sentence: bool) -> str:
+        text, found = grid.line(line), int(grid.n_cells[line])
+        message = signs.wrong_width(text, found, self.width, str(self.sep))
+        if text.startswith(b'#'):
+            return f'{message} If it is a comment, pass {signs.comments_option(text, self.sep)}.'
+        if (sep := _likely_separator(grid.text[:4096])) and sep != self.sep and self.sep == ' ':
+            return f'{message} If {sep!r} separates the columns, pass sep={sep!r}.'
+        if line < _MOST_TITLE_LINES and grid.is_blank[:line].all() and not self.has_header and found == 1:
+            return f'{message} If it is a title above a header, pass header=True.'
+        return f'{message} {signs.MAY_BE_RAGGED}' if is_like_its_sentence and not self.ragged else message
+
+    def _first_doubts(self, chunk: Chunk) -> Iterator[Doubt]:
+        """What the file's first lines say against the options that it was read with."""
+        text, rows, openers = chunk.text[: 1 << 16], list[Line](), list[tuple[int, int, bytes]]()
+        for start, stop in zip(chunk.starts[:_LINES_LOOKED_AT].tolist(), chunk.stops.tolist(), strict=False):
+            own = text[start:stop].decode(errors='replace').split('\n')[: _LINES_LOOKED_AT - len(rows)]
+            tokens = self.token_lines('\n'.join(own))
+            rows += (self._line(own[number]) for number in tokens)
+            openers += [(len(openers), number, own[number].encode()) for number in tokens[:1]]
+            if not tokens:
+                break
+        if not rows:
+            return
+        is_named = any(isinstance(key, str) for key in self.keys)
+        first, line, last_column = list(rows[0]), openers[0][1], [row[-1] for row in rows[1:]]
+        marked = [opener for opener in openers if re.match(rb'#+ ', opener[2])] if self._infers_comments else []
+        for row, number, opener in marked:
+            if self.sep != ' ' or b'\t' in opener or len(marked) == len(openers) > 1:
+                remedy = f'If it is a comment, pass {signs.comments_option(opener, self.sep)}, or else comments=False.'
+                yield row, number, None, f'{shorten(opener)} is read as a token. {remedy}'
+                return
+        if self.has_header is not False and not is_named and signs.looks_like_header(first, last_column):
+            remedy = 'Remove the title.' if self.has_header else 'If it is one, pass header=True, or else header=False.'
+            yield 0, line, None, f'{first} is read as a token, and looks like a header. {remedy}'
+        elif self.names and not is_named and self.width > 1 and self.names[-1] in (first[-1], *last_column):
+            yield 0, line - 1, None, f'the header {self.names} looks like a token. If it is one, pass header=False.'
+        if self.width == 1 and len(rows) > 1 and (sep := _likely_separator(text[:4096])) and sep != self.sep:
+            yield 0, line, None, f'each line is read as one token. If {sep!r} separates columns, pass sep={sep!r}.'
+        has_ids = any('sent' in name.lower() for name in chain(self.names, first if self.has_header is None else ()))
+        if chunk.n_found == 1 and self.boundary and (chunk.lengths[0] > _LONGEST_LIKELY_SENTENCE or has_ids):
+            yield 0, line, None, f'the file is read as one sentence of {chunk.lengths[0]:,} tokens. {_NO_BREAKS}'
+
+
+_compiled = cache(re.compile)
+
+
+def _likely_separator(head: bytes) -> str | None:
+    return signs.likely_separator(head, ',;|/')
+
+
+def _starts_with_hash(line: bytes) -> bool:
+    return line.startswith(b'#')
+
+
+def _unbalanced(grid: Grid, line: int) -> str:
+    return (
+        f'a quote is left open in {shorten(grid.line(line))}. '
+        'Put a cell that holds a quote in quotes, and double that. A cell cannot hold a line break.'
+    )
