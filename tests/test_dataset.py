@@ -162,8 +162,8 @@ def test_errors_in_a_fn_name_the_sentence(small, mode):
             raise ValueError('no f')
         return 1
 
-    for fn in (per_token(refuse), lambda words: list(map(refuse, words))):
-        with pytest.raises(FormatError, match=r"small.conllu:7: field 'w'.*no f"):
+    for fn, line in ((per_token(refuse), 8), (lambda words: list(map(refuse, words)), 7)):
+        with pytest.raises(FormatError, match=rf"small.conllu:{line}: field 'w'.*no f"):
             Dataset(CoNLL(FORM=Field('w', use_vocab=False, fn=fn)), small, n_jobs=2, **mode).build(9, chunk_size=1)
     for fn in (per_token(lambda word: next(iter(()))), lambda words: next(iter(()))):
         with pytest.raises(RuntimeError, match='StopIteration'):

@@ -229,8 +229,8 @@ class Numericalizer:
         if isinstance(error, TypeError) and field.fn is None and (item := self._nested_item(field, row)) is not None:
             key = self.corpus.column_key(field.name)
             raise FormatError(
-                f'{where}: the items of {key[0] if isinstance(key, list) else field.name!r} are not tokens, but such as '
-                f'{shorten(repr(item))}. Make tokens of them with fn= or, for a chart, use a ChartField.'
+                f'{where}: the items of {key[0] if isinstance(key, list) else field.name!r} are not tokens, '
+                f'but such as {shorten(repr(item))}. Make tokens of them with fn= or, for a chart, use a ChartField.'
             ) from error
         if isinstance(error, ValueError) and not isinstance(error, BucketDataError):
             raise FormatError(f"{where}: {error}. Correct the sentence, or the field's fn.") from error

@@ -61,7 +61,7 @@ def _explaining(name: str) -> Iterator[None]:
 def _open_raw(path: Path, name: str, stack: ExitStack) -> Any:
     # By descriptor, since xopen would trust a name's suffix.
     raw = stack.enter_context(open(os.open(path, os.O_RDONLY | getattr(os, 'O_BINARY', 0)), 'rb'))  # noqa: SIM115
-    if name.lower().endswith(COMPRESSIONS) and (size := len(raw.peek(10))) < 9:
+    if name.partition('::')[0].lower().endswith(COMPRESSIONS) and (size := len(raw.peek(10))) < 9:
         raise FormatError(f'{name}:1: the archive ends after {size} bytes. Download or copy it again.')
     return raw
 
@@ -88,7 +88,9 @@ def _only_member(members: Iterable[str], kind: str, name: str) -> str:
         raise FormatError(f'{name}:1: this is a spreadsheet or a document. Save it as CSV or as text.')
     if not found:
         raise FormatError(f'{name}:1: the archive holds no file. Download or copy it again.')
+    # fsspec tells a tar's compression by the last suffix, and does not know this one.
+    options = " with storage_options={'tar': {'compression': 'gzip'}}" if name.lower().endswith('.tgz') else ''
     raise FormatError(
         f'{name}:1: the archive holds several files, such as {", ".join(found)}. '
-        f"Name one as '{kind}://{found[0]}::{name}', or several by a pattern in its place."
+        f"Name one as '{kind}://{found[0]}::{name}'{options}, or several by a pattern in its place."
     )

@@ -107,6 +107,9 @@ class Url:
             raise ImportError(f'{self.name} needs a package that is not installed. {error}.') from error
         except ValueError as error:
             raise ValueError(f'{self.name} is not a URL that fsspec can open. {error}.') from error
+        except Exception:
+            with self.explaining('opened'):  # An archive is opened here already.
+                raise
 
     def find(self) -> tuple[bool, dict[str, Remote]]:
         """Whether this is a folder, and the files that it holds, matches or is, by name."""

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, spread
-from bucketdata.formats import signs
+from bucketdata.formats import first_tokens, signs
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.delimited import DelimitedGrid
 from bucketdata.formats.editing import Line, chart_rows, token_values
@@ -21,10 +21,8 @@ from bucketdata.formats.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
 DOCUMENT_START = re.compile(rb'"?-DOCSTART-"?($|[ \t,;|])')
 _DOCUMENT_EDGE = re.compile(rb'#(begin|end) document\b')
 _KEY_AND_VALUE = re.compile(rb'# [^\s=][^\t=]* =( |$)')
-_NO_BREAKS = 'If nothing parts the sentences, pass split_at=N, or sentence_by= with the column that numbers them.'
 _MOST_TITLE_LINES = 10
 _LINES_LOOKED_AT = 300
-_LONGEST_LIKELY_SENTENCE = 1000
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ class ColumnsFormat(Format):
         if self.varies:
             grid.reject(grid.odd_widths(lines, paragraphs), partial(signs.uneven_sentence, grid))
         columns = {name: self._position(name) for name in self.column_names() if wanted is None or name in wanted}
-        return grid.to_chunk(paragraphs, lines[fits], columns, f'{TOO_LONG} {_NO_BREAKS}')
+        return grid.to_chunk(paragraphs, lines[fits], columns, f'{TOO_LONG} {first_tokens.NO_BREAKS}')
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
         if column == REST and not self.varies:
@@ -171,14 +169,20 @@ class ColumnsFormat(Format):
     def _id_position(self) -> int:
         return self.sentence_by if isinstance(self.sentence_by, int) else self._fixed_position(str(self.sentence_by))
 
-    def _grid(self, text: bytes) -> Grid:
-        width = 0 if self.varies else self.width
+    @property
+    def _least_width(self) -> int:
+        """The width that empty cells, or a space as a token, may make up."""
         if self.sep == '\t':
-            return Grid(text)
-        return SpacedGrid(text, width) if self.sep == ' ' else DelimitedGrid(text, str(self.sep), width)
+            return self.width if self.varies or self.has_header else 0
+        return 0 if self.sep == ' ' and self.varies else self.width
+
+    def _grid(self, text: bytes) -> Grid:
+        if self.sep in ('\t', ' '):
+            return (Grid if self.sep == '\t' else SpacedGrid)(text, self._least_width)
+        return DelimitedGrid(text, str(self.sep), self._least_width)
 
     def _line(self, text: str) -> Line:
-        return Line(text, self.sep or '\t', 0 if self.varies else self.width)
+        return Line(text, self.sep or '\t', self._least_width)
 
     def _position(self, name: str) -> int | slice:
         return slice(self.n_leading, self.n_leading - self.width) if name == REST else self._fixed_position(name)
@@ -284,49 +288,35 @@ class ColumnsFormat(Format):
         message = signs.wrong_width(text, found, self.width, str(self.sep))
         if text.startswith(b'#'):
             return f'{message} If it is a comment, pass {signs.comments_option(text, self.sep)}.'
-        if (sep := _likely_separator(grid.text[:4096])) and sep != self.sep and self.sep == ' ':
+        if (sep := signs.likely_separator(grid.text, ',;|')) and sep != self.sep and self.sep == ' ':
             return f'{message} If {sep!r} separates the columns, pass sep={sep!r}.'
         if line < _MOST_TITLE_LINES and grid.is_blank[:line].all() and not self.has_header and found == 1:
             return f'{message} If it is a title above a header, pass header=True.'
         return f'{message} {signs.MAY_BE_RAGGED}' if is_like_its_sentence and not self.ragged else message
 
     def _first_doubts(self, chunk: Chunk) -> Iterator[Doubt]:
-        """What the file's first lines say against the options that it was read with."""
-        text, rows, openers = chunk.text[: 1 << 16], list[Line](), list[tuple[int, int, bytes]]()
-        for start, stop in zip(chunk.starts[:_LINES_LOOKED_AT].tolist(), chunk.stops.tolist(), strict=False):
-            own = text[start:stop].decode(errors='replace').split('\n')[: _LINES_LOOKED_AT - len(rows)]
-            tokens = self.token_lines('\n'.join(own))
-            rows += (self._line(own[number]) for number in tokens)
-            openers += [(len(openers), number, own[number].encode()) for number in tokens[:1]]
-            if not tokens:
+        text, tokens = chunk.text[: 1 << 16], list[first_tokens.Token]()
+        for row in range(len(chunk)):
+            lines = text[chunk.starts[row] : chunk.stops[row]].decode(errors='replace').split('\n')[:_LINES_LOOKED_AT]
+            own = self.token_lines('\n'.join(lines))
+            tokens += (first_tokens.Token(row, n, lines[n], list(self._line(lines[n]))) for n in own)
+            if not own or len(tokens) >= _LINES_LOOKED_AT:
                 break
-        if not rows:
+        if not tokens:
             return
-        is_named = any(isinstance(key, str) for key in self.keys)
-        first, line, last_column = list(rows[0]), openers[0][1], [row[-1] for row in rows[1:]]
-        marked = [opener for opener in openers if re.match(rb'#+ ', opener[2])] if self._infers_comments else []
-        for row, number, opener in marked:
-            if self.sep != ' ' or b'\t' in opener or len(marked) == len(openers) > 1:
-                remedy = f'If it is a comment, pass {signs.comments_option(opener, self.sep)}, or else comments=False.'
-                yield row, number, None, f'{shorten(opener)} is read as a token. {remedy}'
-                return
-        if self.has_header is not False and not is_named and signs.looks_like_header(first, last_column):
-            remedy = 'Remove the title.' if self.has_header else 'If it is one, pass header=True, or else header=False.'
-            yield 0, line, None, f'{first} is read as a token, and looks like a header. {remedy}'
-        elif self.names and not is_named and self.width > 1 and self.names[-1] in (first[-1], *last_column):
-            yield 0, line - 1, None, f'the header {self.names} looks like a token. If it is one, pass header=False.'
-        if self.width == 1 and len(rows) > 1 and (sep := _likely_separator(text[:4096])) and sep != self.sep:
-            yield 0, line, None, f'each line is read as one token. If {sep!r} separates columns, pass sep={sep!r}.'
-        has_ids = any('sent' in name.lower() for name in chain(self.names, first if self.has_header is None else ()))
-        if chunk.n_found == 1 and self.boundary and (chunk.lengths[0] > _LONGEST_LIKELY_SENTENCE or has_ids):
-            yield 0, line, None, f'the file is read as one sentence of {chunk.lengths[0]:,} tokens. {_NO_BREAKS}'
+        if self._infers_comments and (doubt := first_tokens.comment_doubt(tokens, self.sep)):
+            yield doubt
+            return
+        doubts = [first_tokens.separator_doubt(tokens, text, self.sep)]
+        if self.has_header is not False and not any(isinstance(key, str) for key in self.keys):
+            doubts.append(first_tokens.header_doubt(tokens, self.names))
+        if self.boundary is not None:
+            names = self.names or (tokens[0].cells if self.has_header is None else ())
+            doubts.append(first_tokens.break_doubt(tokens, names, chunk))
+        yield from filter(None, doubts)
 
 
 _compiled = cache(re.compile)
-
-
-def _likely_separator(head: bytes) -> str | None:
-    return signs.likely_separator(head, ',;|/')
 
 
 def _starts_with_hash(line: bytes) -> bool:

@@ -13,7 +13,7 @@ from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array, spread, sum_rows
 from bucketdata.formats import dependencies, signs
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.editing import cell_text, chart_rows, checked_line, column_texts
+from bucketdata.formats.editing import Line, chart_rows, column_texts, token_values
 from bucketdata.formats.format import Check, Doubt, Failure, Format, shorten
 from bucketdata.formats.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
 
@@ -57,7 +57,7 @@ class CoNLLFormat(Format):
         return [*self.columns, REST] if self._varies else self.columns
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        grid = Grid(text)
+        grid = Grid(text, len(self.columns) if self._varies else 0)
         paragraphs, is_comment = Paragraphs.between(grid.is_blank), grid.first_bytes == ord('#')
         if self.columns[0] != 'ID':
             # A token may start with '#' here, so a comment is told by its shape.
@@ -125,33 +125,24 @@ class CoNLLFormat(Format):
         return {'edge(s) that come from an empty node or repeat a head': counts}
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        lines = text.split('\n')
-        words, columns = self.token_lines(text), [*self.columns, *self.absent]
-        rows = [lines[number].rstrip(TRAILING).split('\t') for number in words]
-        if not edits.keys() <= set(self.columns):
-            rows = [cells + ['_'] * len(self.absent) for cells in rows]
+        texts, words, columns = text.split('\n'), self.token_lines(text), [*self.columns, *self.absent]
+        lines = [Line(texts[number], '\t', len(self.columns)) for number in words]
+        for line in lines if self.absent and not edits.keys() <= set(self.columns) else ():
+            line.splice(len(line), len(line), [None] * len(self.absent), 'extra')
         for name, values in edits.items():
             if name == REST:
-                for cells, varying in zip(rows, chart_rows(values, len(words)), strict=True):
-                    cells[len(columns) :] = (cell_text(cell, 'rest') for cell in varying)
-                continue
-            if name not in columns:
-                raise ValueError(f'{name} is not among {" ".join(self.columns)}. Add the column to the file first.')
-            texts = column_texts(values, len(words), name)
-            if name == 'HEAD':
-                texts = ['_' if head == '-1' else head for head in texts]
-                if not all(-1 <= _head_number(head) <= len(words) for head in texts):
-                    raise ValueError(f'heads must be numbers from 0 to {len(words)}, found {values}.')
-            if name == 'ID' and texts != [str(number) for number in range(1, len(words) + 1)]:
-                raise ValueError('the ids must count from 1.')
-            for cells, cell in zip(rows, texts, strict=True):
-                cells[columns.index(name)] = cell
-        for number, cells in zip(words, rows, strict=True):
-            line = checked_line('\t'.join(cells))
-            if self._is_comment(line.encode()):
-                raise ValueError(f'{shorten(line)} would read back as a comment.')
-            lines[number] = line + lines[number][len(lines[number].rstrip(TRAILING)) :]
-        return '\n'.join(lines)
+                for line, cells in zip(lines, chart_rows(values, len(words)), strict=True):
+                    line.splice(len(columns), len(line), cells, 'rest')
+            elif name in columns:
+                for line, value in zip(lines, _checked_values(values, len(words), name), strict=True):
+                    line.set(columns.index(name), value, name)
+            else:
+                raise ValueError(f'{name} is not among {" ".join(columns)}. Add the column to the file first.')
+        for number, line in zip(words, lines, strict=True):
+            texts[number] = str(line)
+            if self._is_comment(texts[number].rstrip(TRAILING).encode()):
+                raise ValueError(f'{shorten(texts[number])} would read back as a comment.')
+        return '\n'.join(texts)
 
     @property
     def _varies(self) -> bool:
@@ -174,6 +165,8 @@ class CoNLLFormat(Format):
             message = signs.wrong_width(grid.line(line), found, width)
             if paragraphs.of_line[line] in uneven and found < width:
                 return message
+            if self._varies and found >= len(COLUMNS):
+                return f'{message} The columns of extra= must be in every sentence.'
             return f'{message} {signs.MAY_BE_RAGGED if found > width else _MAY_BE_COLUMNS}'
 
         grid.reject(lines[~fits], explain)
@@ -214,6 +207,17 @@ class CoNLLFormat(Format):
             ),
         )
         return words
+
+
+def _checked_values(values: Any, length: int, name: str) -> list[Any]:
+    if name not in ('HEAD', 'ID'):
+        return token_values(values, length, name)
+    texts = ['_' if text == '-1' else text for text in column_texts(values, length, name)]
+    if name == 'HEAD' and not all(-1 <= _head_number(head) <= length for head in texts):
+        raise ValueError(f'heads must be numbers from 0 to {length}, found {values}.')
+    if name == 'ID' and texts != [str(number) for number in range(1, length + 1)]:
+        raise ValueError('the ids must count from 1.')
+    return texts
 
 
 def _word_number(text: bytes) -> int:

@@ -21,7 +21,7 @@ def quoted(text: str) -> str:
 
 
 class DelimitedGrid(Grid):
-    """Empty cells at a line's end count only where they make up `width`. `n_written` counts them all."""
+    """`n_written` counts a line's cells with all the empty ones at its end."""
 
     def __init__(self, text: bytes, sep: str, width: int = 0) -> None:
         super().__init__(text)

@@ -17,6 +17,8 @@ class Line:
     def __init__(self, text: str, sep: str, width: int = 0) -> None:
         self._sep, self._is_quoting = sep, sep in QUOTED_SEPARATORS
         body = text.rstrip(TRAILING)
+        if sep == '\t' and text.startswith(padded := body + '\t' * (width - 1 - body.count('\t'))):
+            body = padded
         spans = self._spans(body, width)
         while len(spans) > max(width, 1) and spans[-1][0] == spans[-1][1]:
             spans.pop()
@@ -35,7 +37,9 @@ class Line:
 
     def __str__(self) -> str:
         """Raises `ValueError` if the reader would trim or refuse it."""
-        return checked_line(''.join(map(str.__add__, self._gaps, self._cells))) + self._end
+        body = ''.join(map(str.__add__, self._gaps, self._cells))
+        checked_line(body.rstrip('\t'))
+        return body + self._end
 
     def set(self, position: int, value: Any, column: str) -> None:
         """Replace a cell, or add one at the end."""

@@ -29,9 +29,12 @@ _TAB, _LF, _CR, _SPACE = b'\t\n\r '
 
 
 class Grid:
-    """Line `i` is `text[starts[i]:stops[i]]`, without trailing whitespace, and has `n_cells[i]` tab-separated cells."""
+    """Line `i` is `text[starts[i]:stops[i]]`, without trailing whitespace, and has `n_cells[i]` tab-separated cells.
 
-    def __init__(self, text: bytes) -> None:
+    Empty cells at a line's end count only where they make up `width`.
+    """
+
+    def __init__(self, text: bytes, width: int = 0) -> None:
         self.text = text
         self.bytes = np.frombuffer(text or b'\n', np.uint8)
         marks = np.flatnonzero(self.bytes <= _LF)
@@ -49,6 +52,13 @@ class Grid:
         self._trim()
         self.first_bytes = self.bytes.take(self.starts, mode='clip')
         self.is_blank = self.starts == self.stops
+        if width:
+            short = np.flatnonzero(
+                (self.n_cells < width) & (line_ends - self._first_marks >= width - 1) & ~self.is_blank
+            )
+            stops = self.stops[short] + width - self.n_cells[short]
+            are_tabs = marks[self._first_marks[short] + width - 2] == stops - 1
+            self.stops[short[are_tabs]], self.n_cells[short[are_tabs]] = stops[are_tabs], width
         self.is_faulty = np.zeros(len(self.starts), bool)
         self.faults: list[tuple[int, str]] = []
         self._check_bytes()

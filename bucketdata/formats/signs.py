@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -23,7 +23,6 @@ _FOREIGN = {
     'discontinuous brackets': re.compile(rb'\A(?=[^\n]* 0=)(\s*\([^\s()]*( \d+=[^\s()]+\))?\)*[ \t\r]*)+$', re.M),
 }
 _WORD_AND_TAG = re.compile(rb'\S+([/|_])[^\s/|_]+')
-_COLUMN_NAME = re.compile(r'(token|word|form|char|tag|label|sentence)s?([\W_]\D*)?|u?pos|ner', re.IGNORECASE)
 
 
 def refuse_foreign(head: bytes) -> None:
@@ -64,14 +63,6 @@ def not_plain_text(head: bytes) -> str | None:
     else:
         return None
     return f'it is read as a sentence to a line, but {cause}. If it is plain text, pass tokenizer=str.split.'
-
-
-def looks_like_header(first: Sequence[str], last_column: Sequence[str]) -> bool:
-    """`last_column` is that of the lines below. A label recurs there, and a name does not."""
-    if first[-1] in last_column or any(cell.isdigit() for cell in first):
-        return False
-    is_closed = len(first) > 1 and len(last_column) >= max(100, 10 * len(set(last_column)))
-    return is_closed or any(map(_COLUMN_NAME.fullmatch, first))
 
 
 def comments_option(line: bytes, sep: str | None) -> str:

@@ -189,18 +189,8 @@ class Source:
         while len(head) < _HEAD_BYTES and (more := stream.read(_HEAD_BYTES)):
             head += more
         origin = Origin(self._settled(head, stream.name), number, stream.encoding, stream.mark_size > 0)
-        pieces: Iterator[bytes | tuple[Path, int, int]]
-        if origin.format.boundary is None:
-            pieces = cut_by_parsing(head, stream, origin.format, CHUNK_BYTES)
-        elif stream.is_verbatim:
-            path = self.files[number].path.absolute()
-            pieces = ((path, start, stop) for start, stop in ranges(stream, origin.format, CHUNK_BYTES))
-        else:
-            pieces = cut_stream(head, stream, origin.format, CHUNK_BYTES)
-        for data in islice(pieces, 1):
-            yield Block(origin, self.checks, data, opens_file=True)
-        for data in pieces:
-            yield Block(origin, self.checks, data)
+        pieces = _pieces(head, stream, origin.format, self.files[number].path.absolute())
+        return (Block(origin, self.checks, data, opens_file=not count) for count, data in enumerate(pieces))
 
     def _settled(self, text: bytes, name: str) -> Format:
         head = text if len(text) < _HEAD_BYTES else text[: text.rfind(b'\n', 0, _HEAD_BYTES) + 1 or _HEAD_BYTES]
@@ -247,6 +237,14 @@ def _cut_table(file: File, format: TableFormat) -> Iterator[bytes]:
             yield from format.cut(opened)
         except ValueError as error:
             raise FormatError(f'{file.name}:1: {error}') from error
+
+
+def _pieces(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:
+    if format.boundary is None:
+        return cut_by_parsing(head, stream, format, CHUNK_BYTES)
+    if stream.is_verbatim:
+        return ((path, start, stop) for start, stop in ranges(stream, format, CHUNK_BYTES))
+    return cut_stream(head, stream, format, CHUNK_BYTES)
 
 
 def _gather(sentences: Iterable[bytes]) -> Iterator[bytes]:

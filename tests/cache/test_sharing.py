@@ -82,7 +82,9 @@ def test_so_is_one_under_a_custom_load_or_an_embedding(tmp_path, monkeypatch):
 
     with pytest.raises(FormatError, match='changed while'):
         Dataset(pairs(Meddling), write(tmp_path / 'x', 'a ||| b\n'))
-    monkeypatch.setattr(Embedding, '_read_line', lambda *arguments: write(tmp_path / 'x', 'b 1'))
+    monkeypatch.setattr(
+        'bucketdata.fields.vector_files.VectorReader._report', lambda *arguments: write(tmp_path / 'x', 'b 1')
+    )
     with pytest.raises(FormatError, match='changed while'):
         Embedding(write(tmp_path / 'x', 'a 1.0\n'))
 

@@ -1,3 +1,5 @@
+import copy
+
 import conllu
 import pytest
 
@@ -28,7 +30,7 @@ COUNTS = {
 
 
 @pytest.mark.parametrize('name', COUNTS)
-def test_every_corpus_gives_its_counts_and_saves_back(name, corpora, mode, tmp_path):
+def test_every_corpus_gives_its_counts_and_saves_back(name, corpora, mode, tmp_path, caplog):
     words = RawField('words')
     transform = {'brackets': Tree(words), 'columns': Columns({int('uner' in name): words})}.get(
         name.split('/')[0], CoNLL(FORM=words)
@@ -36,6 +38,7 @@ def test_every_corpus_gives_its_counts_and_saves_back(name, corpora, mode, tmp_p
     options = {**mode, 'traces': 'icepahc' in name}
     dataset = Dataset(transform, corpora / name, **options)
     assert (len(dataset), sum(map(len, dataset.words))) == COUNTS[name]
+    assert 'is read as' not in caplog.text and 'looks like' not in caplog.text
     for path in [file.path for file in find_files(corpora / name, suffixes_of(transform))]:
         with open(path, 'rb') as file:
             assert saved_bytes(Dataset(transform, path, **options), tmp_path) == file.read()
@@ -66,3 +69,24 @@ def test_the_validators_cases_load_rightly_or_are_refused(corpora):
             assert path.parent.name != 'valid', path
         else:
             assert words == conll_words(path.read_bytes()), path
+
+
+@pytest.mark.parametrize(
+    ('name', 'counts'), [('propositions', (2_002, 25_148)), ('columns/klue-ner', (5_000, 285_929))]
+)
+def test_propositions_and_characters_come_back_after_every_label_is_reassigned(name, counts, corpora, mode, tmp_path):
+    words, labels = RawField('words'), RawField('labels')
+    if name == 'propositions':
+        transform, options, remedy = CoNLL(FORM=words, extra={'FRAME': None}, rest=labels), {}, 'ragged=True'
+    else:
+        transform, options, remedy = Columns({0: words, 1: labels}), {'comments': '## '}, "comments='## '"
+    (file,) = find_files(corpora / name, suffixes_of(transform))
+    with pytest.raises(FormatError, match=remedy):
+        Dataset(transform if options else CoNLL(), file.path)
+    dataset = Dataset(transform, file.path, **options, **mode).build(5000)
+    assert (len(dataset), sum(map(len, dataset.words))) == counts
+    with dataset.writer(tmp_path / 'out') as writer:
+        for batch in dataset.loader:
+            batch.labels = copy.deepcopy(batch.labels)
+            writer.write(batch)
+    assert (tmp_path / 'out').read_bytes() == file.path.read_bytes()
