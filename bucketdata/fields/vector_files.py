@@ -74,6 +74,8 @@ class VectorReader:
         return self._has_header
 
     def _add_line(self, line: str) -> None:
+        if '\r' in line.partition(' ')[2]:
+            raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
         sep = self.sep or ' '
         line = line.rstrip(f' \t{sep}') if self.sep else line.rstrip(' \t').replace('\t', ' ')
         dim = self.dim or _n_final_numbers(line.split(sep)[1:])

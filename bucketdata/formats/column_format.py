@@ -193,6 +193,8 @@ class ColumnsFormat(Format):
             return self.names.index(name)
         if name in self.keys:
             return self.width + [key for key in self.keys if type(key) is str and key not in self.names].index(name)
+        if name == self.sentence_by:  # The file is empty.
+            return 0
         return int(name) - self.width if self.varies and int(name) >= self.n_leading else int(name)
 
     def _with_header(self, head: bytes, grid: Grid) -> 'ColumnsFormat':
@@ -307,7 +309,7 @@ class ColumnsFormat(Format):
         if self._infers_comments and (doubt := first_tokens.comment_doubt(tokens, self.sep)):
             yield doubt
             return
-        doubts = [first_tokens.separator_doubt(tokens, text, self.sep)]
+        doubts = [first_tokens.separator_doubt(tokens, text, self.sep), first_tokens.quote_doubt(tokens, self.sep)]
         if self.has_header is not False and not any(isinstance(key, str) for key in self.keys):
             doubts.append(first_tokens.header_doubt(tokens, self.names))
         if self.boundary is not None:

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.delimited import QUOTED_SEPARATORS
 from bucketdata.formats.format import Doubt, shorten
 from bucketdata.formats.signs import comments_option, likely_separator
 
@@ -56,6 +57,16 @@ def separator_doubt(tokens: Sequence[Token], head: bytes, sep: str | None) -> Do
     if likely in (None, sep):
         return None
     return tokens[0].doubt(f'each line is read as one token. If {likely!r} separates columns, pass sep={likely!r}.')
+
+
+def quote_doubt(tokens: Sequence[Token], sep: str | None) -> Doubt | None:
+    """R quotes every string, and a spreadsheet those that hold a quote."""
+    quoted = [token for token in tokens if any(re.fullmatch('".+"', cell) for cell in token.cells)]
+    odd = quoted if len(quoted) == len(tokens) > 1 else [token for token in quoted if '""""' in token.cells]
+    if sep in QUOTED_SEPARATORS or not odd:
+        return None
+    remedy = 'If they are no part of the cells, save the file without them, or as CSV.'
+    return odd[0].doubt(f'the quotes in {shorten(odd[0].text.rstrip())} are read as they stand. {remedy}')
 
 
 def break_doubt(tokens: Sequence[Token], names: Sequence[str], chunk: Chunk) -> Doubt | None:

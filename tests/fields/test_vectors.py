@@ -55,6 +55,7 @@ def test_tokens_may_hold_spaces(tmp_path, caplog):
     [
         (b'2 2\n\xe9\x9b 1 2\nthe 0.5 -1\n', 'x:2'),
         (b'the 0.5 -1\nbad 1 x\n', 'x:2'),
+        (b'the 0.5 -1\na 1 2\rb 3 4\r', 'x:2'),
         (binary(tokens=['the', '\udce9']), 'x:3'),
         (binary()[:-1], 'x:3'),
     ],

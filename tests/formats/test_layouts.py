@@ -194,3 +194,14 @@ def test_empty_and_padded_cells_are_reported_where_a_field_takes_them(tmp_path, 
     assert not caplog.text
     Dataset(CoNLL(FORM=RawField('words')), write(path, '#\n1\t' + '\t_' * 8), **mode)
     assert 'x.tsv:2: column FORM has an empty cell' in caplog.text
+
+
+def test_quotes_that_are_not_removed_are_reported(tmp_path, caplog):
+    for text in ('"a"\t"O"\n"b"\t"O"\n', 'a\tO\n""""\tO\n'):
+        caplog.clear()
+        Dataset(tagger(), write(tmp_path / 'x.tsv', text))
+        assert 'the quotes in' in caplog.text
+
+
+def test_an_empty_sheet_is_an_empty_dataset(tmp_path, mode):
+    assert len(Dataset(tagger('Word', 'Tag'), write(tmp_path / 'x.csv', ''), sentence_by='Id', **mode)) == 0
