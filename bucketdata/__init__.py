@@ -5,7 +5,9 @@ from bucketdata.dataset import Dataset
 from bucketdata.errors import BucketDataError, CacheError, FormatError, StateError
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.embedding import Embedding
+from bucketdata.fields.encoding import Encoding
 from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.label import LabelField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import TransformerTokenizer
 from bucketdata.fields.tokenwise import per_token
@@ -47,6 +49,7 @@ __all__ = [
     'DataLoader',
     'Dataset',
     'Embedding',
+    'Encoding',
     'EpochSchedule',
     'Field',
     'Filter',
@@ -54,6 +57,7 @@ __all__ = [
     'FormatError',
     'FormatTransform',
     'JSONLines',
+    'LabelField',
     'LengthFilter',
     'Mixture',
     'Pipeline',

@@ -204,7 +204,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             strict: With `False`, `batch_size` is each bucket's average, as in SuPar.
             max_sentences: A cap on rows.
             quadratic_length: Makes a row of padded length L cost L + L² / `quadratic_length`.
-            size_by: The field whose ids are counted as size, such as subwords.
+            size_by: The field whose ids are counted as size, such as subwords. The default is an encoder, or the words.
             pad_to_multiple_of: Round the padded length up to a multiple of this, within the cap.
             rank: This process's rank, in place of the one that is found.
             world_size: The number of ranks, in place of the one that is found.
@@ -335,6 +335,9 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     def _token_counts(self, field: Field) -> list[TokenCounts]:
         return [self._rows.token_counts(field)]
+
+    def _class_names(self, field: Field) -> list[str] | None:
+        return next(filter(None, (member.corpus.class_names(field.name) for member in self._rows.members)), None)
 
     def _make_build(self, options: BuildOptions) -> Build:
         multiple = options.pad_to_multiple_of or 1

@@ -18,7 +18,7 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.cache.digests import json_digest
 from bucketdata.corpus.patches import Patcher
 from bucketdata.corpus.rows import Rows
-from bucketdata.corpus.writing import checked_origin, write_rows
+from bucketdata.corpus.writing import require_writable, write_rows
 from bucketdata.errors import BucketDataError, StateError
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
@@ -97,7 +97,7 @@ class Writer:
         self._part: IO[bytes] | None = None
 
     def __enter__(self) -> Writer:
-        checked_origin(self._rows, self._output)
+        require_writable(self._rows, self._output)
         run = uuid.uuid4().hex
         if self._in_group:
             run = exchange('writer()', run)[0]
@@ -276,6 +276,8 @@ def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
             rank, world_size = rank + 1, facts['world_size']
         write_rows(rows, output, partial(_written_patch, joined, spans), slots)
     parts.remove()
+    if slots and (left_out := len(rows) - len(served)):
+        logger.warning("%s: the %d sentence(s) that max_len left out keep the source's labels.", output.name, left_out)
     if missing := np.count_nonzero(~is_written[served.numbers]):
         logger.warning('%s: %d sentence(s) were in no batch, and are written unchanged.', output.name, missing)
 

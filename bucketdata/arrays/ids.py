@@ -113,6 +113,16 @@ class Sequences(IdColumn):
         return self.arrays['values'].take(spread(self.starts[rows], self.lengths[rows]))
 
 
+class Scalars(Sequences):
+    """One id for each sentence."""
+
+    def row(self, row: int) -> Array:
+        return super().row(row).reshape(())
+
+    def pad(self, gather: Gather) -> Array:
+        return self.flat(gather.rows)
+
+
 class Pieces(Sequences):
     """Several ids for each token. `values` holds type ids, and each type's pieces are stored once.
 
@@ -126,6 +136,23 @@ class Pieces(Sequences):
     def pad(self, gather: Gather) -> Array:
         widths = self.arrays['shapes'].take(gather.rows, axis=0)[:, 1]
         return self._pieces(super().pad(gather), int(widths.max(initial=0)))
+
+    def unpadded(self, rows: Array) -> tuple[Array, Array]:
+        """The pieces of some sentences end to end, and each token's number of them. No piece may equal the padding."""
+        types, (pieces, starts, sizes) = self.flat(rows), self._table
+        sizes = sizes.take(types)
+        return pieces.take(spread(starts.take(types), sizes)), sizes
+
+    @cached_property
+    def _table(self) -> tuple[Array, Array, Array]:
+        """Every type's pieces end to end, where each starts, and how many it has."""
+        head, tail, long_types = (self.arrays[name] for name in ('head', 'tail', 'long_types'))
+        is_piece = head != self.meta['pad']
+        sizes = is_piece.sum(1)
+        places = np.repeat(np.cumsum(sizes)[long_types], self.arrays['tail_lengths'])
+        pieces = np.insert(head[is_piece].astype(np.result_type(head, tail)), places, tail)
+        sizes[long_types] += self.arrays['tail_lengths']
+        return pieces, offsets_of(sizes), narrow(sizes)
 
     @cached_property
     def _tail_offsets(self) -> Array:
@@ -193,4 +220,10 @@ class Charts(IdColumn):
         return charts
 
 
-COLUMN_KINDS: dict[str, type[IdColumn]] = {'sequences': Sequences, 'pieces': Pieces, 'blocks': Dense, 'charts': Charts}
+COLUMN_KINDS: dict[str, type[IdColumn]] = {
+    'scalars': Scalars,
+    'sequences': Sequences,
+    'pieces': Pieces,
+    'blocks': Dense,
+    'charts': Charts,
+}

@@ -60,5 +60,7 @@ def _read(args: argparse.Namespace, report: _Report) -> None:
             if (unlisted := info.n_faulty - len(info.faults)) > 0:
                 report.errors.append(f'{info.name}: and at least {unlisted:,} more faulty sentences after that line')
     report.errors += doubts_in(source, infos)
+    if report.errors and not report.sentences and args.format is None:
+        logger.warning('%s was read with %s. For another format, pass --format.', source.name, type(transform).__name__)
     if not any(info.n_found for info in infos):
         logger.warning('%s holds no sentences.', source.name)

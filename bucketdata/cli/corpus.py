@@ -57,7 +57,7 @@ def reader_options(args: argparse.Namespace, transform: Transform) -> dict[str, 
         try:
             options[name] = ast.literal_eval(text.capitalize() if text in ('true', 'false') else text)
         except (ValueError, SyntaxError):
-            options[name] = text
+            options[name] = str.split if text == 'str.split' else text
     return options
 
 

@@ -13,6 +13,7 @@ from bucketdata.arrays.ragged import Array, by_segment, offsets_of
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.files.reading import file_signature
+from bucketdata.formats.arrow import ArrowFormat, class_names_in
 from bucketdata.formats.cells import Cells, ChunkReader
 from bucketdata.formats.chunk_transform import ChunkTransform, column_names
 from bucketdata.formats.format import TableFormat, as_lists
@@ -107,6 +108,10 @@ class Corpus:
     def column_key(self, name: str) -> Any:
         """What a field reads, for the key of its layers."""
         return slots_of(self.transform)[name]
+
+    def class_names(self, name: str) -> list[str] | None:
+        """What a field's column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
+        return None
 
     def check(self, field: RawField, rows: Array | None) -> list[str]:
         """Raise `FormatError` for a cell that the field cannot read. Returns what the user should be told."""
@@ -212,6 +217,12 @@ class ChunkCorpus(Corpus):
     def column_key(self, name: str) -> Any:
         slot = slots_of(self.transform)[name]
         return sorted({column_names(self.transform, info.origin.format)[slot] for info in self.infos})
+
+    def class_names(self, name: str) -> list[str] | None:
+        slot = slots_of(self.transform)[name]
+        if slot >= self._n_slots or not isinstance(self.infos[0].origin.format, ArrowFormat):
+            return None
+        return class_names_in(self.readers[0].chunk, self.readers[0].names[slot])
 
     def check(self, field: RawField, rows: Array | None) -> list[str]:
         slot, losses = slots_of(self.transform)[field.name], Counter[str]()

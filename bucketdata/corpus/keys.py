@@ -13,6 +13,7 @@ from typing import Any
 
 from bucketdata.cache.store import DiskStore
 from bucketdata.checks import overrides
+from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import Field, RawField, numeric_specials
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab, default_id
@@ -70,6 +71,8 @@ def describe_field(field: Field, printer: Fingerprinter) -> dict[str, Any]:
         description['vocabulary'] = digest(_lookup_table(attributes.pop('vocab')))
     if not overrides(field, 'preprocess', 'transform'):
         attributes.pop('embed', None)
+    if isinstance(field, EncoderField):
+        del attributes['windows']  # They are cut when a batch is gathered.
     description['other attributes'] = digest(sorted(attributes.items()))
     return description
 

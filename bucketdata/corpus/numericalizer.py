@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from bucketdata.corpus.sentence_tasks import EXAMPLES_SHOWN, SentenceJob, summar
 from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields import by_type
 from bucketdata.fields.by_sentence import ObjectColumn, RawColumn
+from bucketdata.fields.encoder import EncodedColumn, EncoderField
 from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
+from bucketdata.fields.label import LabelField
 from bucketdata.fingerprint import Fingerprinter, Unfingerprintable, cache_key_of
 from bucketdata.formats.format import shorten
 from bucketdata.formats.transform import all_fields, slots_of
@@ -73,7 +76,10 @@ class Numericalizer:
                 f'{self.corpus.name}: field {field.name!r} is built from predictions that were assigned to batches, '
                 "and not from the source's values. To keep those, predict on a copy: Dataset(transform, dataset)."
             )
-        layer = self._ids_layer(field, rows, chunk_size)
+        if isinstance(field, LabelField) and field.fn is None:
+            self._require_same_classes(field)
+        has_context = isinstance(field, EncoderField) and field.windows.context > 0
+        layer = self._ids_layer(field, None if has_context else rows, chunk_size)
         for remark in layer.meta['remarks']:
             # Not stored as text, since the same layer serves the file under any name.
             is_placed = 'first_unseen' in layer.meta and remark == layer.meta['remarks'][-1]
@@ -81,11 +87,27 @@ class Numericalizer:
             self._say_once(f'{place}: field {field.name!r} {remark}')
         if layer.meta['kind'] == 'objects':
             return ObjectColumn(layer, self._codec)
-        return COLUMN_KINDS[layer.meta['kind']](layer)
+        column = COLUMN_KINDS[layer.meta['kind']](layer)
+        if isinstance(field, EncoderField):
+            return EncodedColumn(layer, column, field.windows, self._document_starts() if has_context else None)
+        return column
 
     def forget_types(self) -> None:
         """Free what only counting and numericalising use."""
         self._merged.clear()
+
+    def _document_starts(self) -> Array:
+        documents = self.corpus.documents(np.arange(len(self.corpus)))
+        changes = (row for row, (before, own) in enumerate(pairwise(documents), 1) if before != own)
+        return np.array([0, *changes, len(documents)])
+
+    def _require_same_classes(self, field: LabelField) -> None:
+        names = self.corpus.class_names(field.name)
+        if names is not None and names != field.labels[: len(names)]:
+            raise FormatError(
+                f'{self.corpus.name}: field {field.name!r} has the classes {field.labels}, and this data numbers them '
+                f'as {names}. Give it those as labels, or turn the numbers into names with fn=.'
+            )
 
     def _ids_layer(self, field: Field, rows: Array | None, chunk_size: int) -> NamedArrays:
         key = self._cache_key('ids', field)
@@ -166,13 +188,7 @@ class Numericalizer:
             meta['first_unseen'] = [int(self._listed(rows)[places[0][0]]), places[0][1]]
         if total := sum(count for count, *_ in summaries):
             examples = sorted({label for _, labels, *_ in summaries for label in labels})[:EXAMPLES_SHOWN]
-            remarks.append(
-                f'has no unk, and gives id {field.unk_index} to {total} label(s) that its vocabulary has never seen, '
-                f'such as {", ".join(examples)}. Give it an unk, or build it on this data too.'
-                if field.unk is None
-                else f'gives unk to {total} piece(s) that its vocabulary lacks, such as {", ".join(examples)}. '
-                'If tokens were added to the tokenizer, set field.vocab = tokenizer.vocab.'
-            )
+            remarks.append(_unseen_remark(field, total, ', '.join(examples)))
         arrays = stage.spool.finish()
         stage.add('ids', arrays if rows is None else _among_empty_rows(arrays, rows, len(self.corpus)))
         return {**meta, 'remarks': remarks}
@@ -239,6 +255,23 @@ class Numericalizer:
         else:
             logger.error(where)
         raise error
+
+
+def _unseen_remark(field: Field, total: int, examples: str) -> str:
+    if isinstance(field, LabelField):
+        return (
+            f'gives -100, which a loss ignores, to {total} label(s) that are not among its classes, such as '
+            f'{examples}. Add them to its labels, or build it on this data too.'
+        )
+    if field.unk is None:
+        return (
+            f'has no unk, and gives id {field.unk_index} to {total} label(s) that its vocabulary has never seen, '
+            f'such as {examples}. Give it an unk, or build it on this data too.'
+        )
+    return (
+        f'gives unk to {total} piece(s) that its vocabulary lacks, such as {examples}. '
+        'If tokens were added to the tokenizer, set field.vocab = tokenizer.vocab.'
+    )
 
 
 def rows_digest(rows: Array) -> str:

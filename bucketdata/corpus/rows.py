@@ -14,11 +14,13 @@ import numpy as np
 
 from bucketdata.arrays.ids import Column, Gather, IdColumn
 from bucketdata.arrays.ragged import Array, by_segment, narrow, promote
+from bucketdata.arrays.windows import Passages
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.numericalizer import Numericalizer, rows_digest
 from bucketdata.corpus.watched import watched_values
 from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.by_type import sorted_counts
+from bucketdata.fields.encoder import EncodedColumn
 from bucketdata.fields.field import Field, RawField, TokenCounts
 from bucketdata.formats.sentence import Edits, RowFields, Sentence
 from bucketdata.formats.source import IN_MEMORY
@@ -142,6 +144,19 @@ class Rows:
             return {name: (array, column.dtype) for name, (array, column) in shares[0][1].items()}
         whole = [name for name in names if shares and all(name in arrays for _, arrays in shares)]
         return {name: self._merged([(where, *arrays[name]) for where, arrays in shares]) for name in whole}
+
+    def passages(self, name: str) -> Passages | None:
+        """An encoder's sentences with their context, unless they were given as objects."""
+        groups = [(member.columns[name], where, rows) for member, where, rows in self.by_member()]
+        parts = [column.passages(rows) for column, _, rows in groups if isinstance(column, EncodedColumn)]
+        if len(parts) < len(groups):
+            return None
+        if len(parts) == 1:
+            return parts[0]
+        joined = Passages.join(parts)
+        return joined._replace(
+            bounds=joined.bounds[np.argsort([at for _, where, _ in groups for at in np.array(where)])]
+        )
 
     def checksum(self) -> str:
         """Tells these rows from others. Loader states store it."""

@@ -70,7 +70,7 @@ class SentenceJob:
                     raise TypeError(
                         f'Field {field.name!r} must give all sentences tensors with equally many axes, or none.'
                     )
-                if len(metas) == 1 and meta['kind'] in ('sequences', 'blocks'):
+                if len(metas) == 1 and meta['kind'] in ('scalars', 'sequences', 'blocks'):
                     stage.spool.append({'values': narrow(np.array([field.pad_index]))})
                 stage.spool.append(arrays)
         dtype = promote([np.dtype(name) for meta in metas for name in meta.get('dtypes', ())])

@@ -3,6 +3,7 @@
 import codecs
 import json
 import shutil
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -104,6 +105,12 @@ def _with_placeholders(rows: Rows, patches: Patches, added: list[int], number: i
         return patch
     reader, local = corpus.place(row)
     return reader.render(local, {slot: reader.cell(local, slot) for slot in added}, reader.text(local)).encode()
+
+
+def require_writable(rows: Rows, output: Output) -> None:
+    """Raise before a pass what would be raised after it, whatever is predicted."""
+    if checked_origin(rows, output).format.boundary is None:
+        deque(_texts(rows, _chunks_of(rows), lambda number: None, []), maxlen=0)
 
 
 def checked_origin(rows: Rows, output: Output) -> Origin:

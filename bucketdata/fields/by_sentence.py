@@ -8,8 +8,10 @@ import torch
 
 from bucketdata.arrays.ids import NamedArrays
 from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of
+from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.label import LabelField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.tagged_json import TaggedJSON
 
@@ -58,6 +60,11 @@ def numericalize(field: RawField, value: Any) -> Any:
 
 def to_shard(field: Field, values: list[Any], codec: TaggedJSON | None) -> Shard:
     """Numericalised values as a shard of a column. Other values than tensors stay objects, or go through `codec`."""
+    if isinstance(field, LabelField) and any(getattr(value, 'ndim', 1) == 0 for value in values):
+        if any(value.ndim for value in values):
+            raise FormatError(f'Field {field.name!r} has a label for some sentences, and a list for others.')
+        shard = {'shapes': np.ones((len(values), 1), np.uint8), 'values': narrow(torch.stack(values).numpy())}
+        return shard, {'kind': 'scalars', 'rank': 0, 'dtypes': ['int64']}
     is_tensor = all(type(value) is torch.Tensor and value.dtype in _NUMPY_TYPES and value.dim() for value in values)
     ranks = {value.dim() for value in values if value.numel() or value.dim() > 1} if is_tensor else set()
     if not is_tensor or len(ranks) > 1:

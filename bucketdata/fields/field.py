@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import compress, repeat
@@ -49,9 +49,19 @@ class Countable:
         """The counts of each dataset that this is or holds."""
         raise NotImplementedError
 
+    def _class_names(self, field: Field) -> list[str] | None:
+        """What the field's column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
+        raise NotImplementedError
+
 
 class GivesKnownPieces(Sized):
     """A tokenizer that has an id for each piece that it gives."""
+
+    def split_words(self, words: Sequence[str]) -> list[list[str]]:
+        raise NotImplementedError
+
+    def split_text(self, text: str) -> list[list[str]]:
+        raise NotImplementedError
 
 
 class RawField:
@@ -233,6 +243,10 @@ class Field(RawField, PartlyKeyed):
         tokens: Iterable[Any] = self.preprocess(value)
         return tokens
 
+    def _spellings(self, tokens: Any) -> Any:
+        """The tokens as the vocabulary has them."""
+        return tokens
+
     def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
         return list(self.preprocess(tokens))
 
@@ -287,6 +301,14 @@ def token_counts(data: Any, field: Field) -> list[TokenCounts]:
     return [(list(counts), np.array(list(counts.values()), np.int64))]
 
 
+def class_names(data: Any, field: Field) -> list[str] | None:
+    """Those of the first dataset in `data` that has any."""
+    if isinstance(data, Countable):
+        return data._class_names(field)
+    datasets = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else ()
+    return next(filter(None, (class_names(dataset, field) for dataset in datasets)), None)
+
+
 def require_vocab(field: Field) -> None:
     if field.use_vocab and not hasattr(field, 'vocab'):
         raise StateError(
@@ -300,7 +322,7 @@ def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
     if not field.use_vocab:
         return numbers_of(tokens)
     require_vocab(field)
-    tokens = tokens.tolist() if hasattr(tokens, 'tolist') else tokens
+    tokens = field._spellings(tokens.tolist() if hasattr(tokens, 'tolist') else tokens)
     ids = field.vocab.stoi if type(field.vocab) is Vocab else field.vocab
     if isinstance(ids, dict):
         default = default_id(ids)

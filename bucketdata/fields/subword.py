@@ -23,7 +23,7 @@ class SubwordField(Field):
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
-            words = [list(self.preprocess(token)) for token in sequence]
+            words = self._words(sequence)
             ids, start = ids_of(self, [piece for word in words for piece in word]).tolist(), 0
             rows = [] if self.bos is None else [[self.bos_index]]
             for word in words:
@@ -36,6 +36,9 @@ class SubwordField(Field):
                 raise ValueError(f'its words are padded to {width:,} pieces, which takes gigabytes. Pass fix_len=')
             padded = numbers_of([row + [pad] * (width - len(row)) for row in rows])
             yield torch.from_numpy(padded.reshape(len(rows), width))
+
+    def _words(self, sequence: Any) -> list[list[Any]]:
+        return [list(self.preprocess(token)) for token in sequence]
 
     def _tokens(self, value: Any) -> Iterable[Any]:
         return (piece for token in value for piece in self.preprocess(token))

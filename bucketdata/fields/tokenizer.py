@@ -2,35 +2,56 @@
 
 import hashlib
 import json
+import os
+import sys
+import warnings
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from contextlib import suppress
+from functools import cache
+from itertools import chain, groupby
 from types import MappingProxyType
 from typing import Any
 
-from bucketdata.checks import import_extra, reraise_from_property
+from bucketdata.arrays.windows import Frame, Windows
+from bucketdata.checks import import_extra, reraise_from_property, whole_number
+from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
 from bucketdata.fingerprint import fingerprint
 
 _WORDS_PER_CALL = 1000
+_NO_LIMIT = 1 << 30
+_INPUTS = ('input_ids', 'token_type_ids', 'attention_mask')
+# Their positions start after the pad token's id.
+_OFFSET_POSITIONS = ('roberta', 'camembert', 'longformer', 'mpnet')
 
 
 class TransformerTokenizer(GivesKnownPieces):
     """Splits a word as a pretrained model's tokenizer splits it in pre-split text. Needs the `transformers` extra.
 
-    `name` is a model's name or folder, and `kwargs` go to `AutoTokenizer.from_pretrained`. Attributes that this
-    lacks, such as `padding_side`, are those of the wrapped `tokenizer`.
+    `name` is a tokenizer of that package, or a model's name or folder for `AutoTokenizer.from_pretrained`, which also
+    gets the `kwargs`. Attributes that this lacks, such as `padding_side`, are those of the wrapped `tokenizer`.
     """
 
-    def __init__(self, name: str, **kwargs: Any) -> None:
-        load = import_extra('transformers', 'transformers').AutoTokenizer.from_pretrained
-        self.name = str(name)
-        self.tokenizer = load(name, **kwargs)
-        backend = getattr(self.tokenizer, 'backend_tokenizer', None)
-        if backend is None or 'ByteLevel' in repr(backend.pre_tokenizer):
-            # A byte-level tokenizer marks a word's start by the space before it.
-            self.tokenizer = load(name, **{'add_prefix_space': True, **kwargs})
+    # A byte-level tokenizer marks a word's start by the space before it. The user's own object is not changed for that.
+    _word_prefix = ''
+
+    def __init__(self, name: Any, **kwargs: Any) -> None:
+        transformers = import_extra('transformers', 'transformers')
+        if isinstance(name, str | os.PathLike):
+            load = transformers.AutoTokenizer.from_pretrained
+            self.name, self.tokenizer = str(name), load(name, **kwargs)
+            if not hasattr(self.tokenizer, 'backend_tokenizer') or _is_byte_level(self.tokenizer):
+                self.tokenizer = load(name, **{'add_prefix_space': True, **kwargs})
+        elif isinstance(name, transformers.PreTrainedTokenizerBase) and not kwargs:
+            self.name, self.tokenizer = name.name_or_path, name
+            if _is_byte_level(name) and name.tokenize('a') != name.tokenize(' a'):
+                self._word_prefix = ' '
+        else:
+            raise TypeError(
+                f"Give a model's name or folder, or a transformers tokenizer without options; got {name!r}."
+            )
         self.unk: str = self.tokenizer.unk_token or self.tokenizer.eos_token
         self.pad: str = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.bos: str | None = self.tokenizer.cls_token or self.tokenizer.bos_token
@@ -68,7 +89,9 @@ class TransformerTokenizer(GivesKnownPieces):
         known: dict[str, int] | None = vars(self).get('vocab')
         if known is None:
             ids = self.tokenizer.get_vocab()
-            known = vars(self)['vocab'] = id_mapping(dict(sorted(ids.items(), key=lambda item: item[1])), ids[self.unk])
+            known = vars(self)['vocab'] = id_mapping(
+                dict(sorted(ids.items(), key=lambda item: item[1])), ids.get(self.unk, 0)
+            )
         known.update({token: index for token, index in self.tokenizer.get_added_vocab().items() if token not in known})
         return known
 
@@ -96,6 +119,53 @@ class TransformerTokenizer(GivesKnownPieces):
         field.vocab = self.vocab
         return field
 
+    def encoder(
+        self,
+        name: str,
+        *,
+        max_pieces: int | None = None,
+        stride: int | None = None,
+        context: int = 0,
+        root: bool = False,
+    ) -> EncoderField:
+        """A field that composes to an `Encoding`. It takes a list of words, or a string as running text.
+
+        Args:
+            max_pieces: The longest row, with the specials. The default is the model's limit. A longer sentence is cut
+                between words into windows.
+            stride: About how many pieces two windows share. The default is a quarter of a row, and at most 128.
+            context: Add up to this many pieces of the sentence's document on each side, as far as a row has room.
+            root: Make the model's first special token word 0.
+        """
+        frame, limit = self._frame(), piece_limit(self)
+        max_pieces = limit if max_pieces is None else whole_number('max_pieces', max_pieces)
+        room, specials = max_pieces - len(frame.before) - len(frame.after), (*frame.before, *frame.after)
+        stride = min(128, max_pieces // 4, max(room - 1, 0)) if stride is None else whole_number('stride', stride, 0)
+        if room <= stride:
+            raise ValueError(
+                f'max_pieces={max_pieces} leaves no room for a word beside {len(specials)} special token(s) and '
+                f'stride={stride}. Raise max_pieces, or lower stride.'
+            )
+        if root and not specials:
+            raise ValueError(f'{self.name} adds no special token that could be the root. Leave root out.')
+        if max_pieces > limit:
+            warnings.warn(f'max_pieces={max_pieces} is over the limit of {self.name}, {limit}.', stacklevel=2)
+        windows = Windows(frame, max_pieces, stride, whole_number('context', context, 0), bool(root))
+        first_special = self.tokenizer.convert_ids_to_tokens(specials[0]) if root else None
+        field = EncoderField(name, self, windows, self.unk, first_special)
+        field.vocab = self.vocab
+        return field
+
+    def split_text(self, text: str) -> list[list[str]]:
+        """The pieces of running text, by what the tokenizer takes for words."""
+        encoded = self.tokenizer(text, add_special_tokens=False, verbose=False)
+        pieces = self.tokenizer.convert_ids_to_tokens(encoded['input_ids'])
+        if not all(map(vars(self).get('vocab', ()).__contains__, pieces)):
+            self._catch_up()
+        words = encoded.word_ids() if encoded.is_fast else range(len(pieces))
+        groups = groupby(zip(words, pieces, strict=True), lambda pair: pair[0])
+        return [[piece for _, piece in group] for _, group in groups] or [[self.unk]]
+
     def decode(self, ids: Any) -> str:
         """The text of some ids, without the special ones."""
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
@@ -109,10 +179,29 @@ class TransformerTokenizer(GivesKnownPieces):
 
     def split_words(self, words: Sequence[str]) -> list[list[str]]:
         """Each word's pieces. A word that the tokenizer erases, such as a zero-width space, becomes `unk`."""
+        if self._word_prefix:
+            added = self.tokenizer.get_added_vocab()
+            words = [word if word in added else self._word_prefix + word for word in words]
         pieces = self._split(words)
         if not all(map(vars(self).get('vocab', ()).__contains__, chain.from_iterable(pieces))):
             self._catch_up()
         return pieces
+
+    def _frame(self) -> Frame:
+        """Found by encoding one word, since a tokenizer need not add the specials that it has."""
+        options = {'return_special_tokens_mask': True, 'return_token_type_ids': True}
+        sample, names = self.tokenizer('a', **options), self.tokenizer('a').keys()
+        ids, types, is_special = sample['input_ids'], sample['token_type_ids'], sample['special_tokens_mask']
+        start, stop = is_special.index(0), len(ids) - is_special[::-1].index(0)
+        return Frame(
+            before=tuple(ids[:start]),
+            after=tuple(ids[stop:]),
+            pad=self.vocab.get(self.pad, 0),
+            pads_left=self.tokenizer.padding_side == 'left',
+            inputs=tuple(name for name in _INPUTS if name in names),
+            types=(*types[: start + 1], *types[stop:]),
+            pad_type=self.tokenizer.pad_token_type_id,
+        )
 
     def _catch_up(self) -> None:
         """Give the fields that hold our vocabulary the tokens that were added since."""
@@ -133,3 +222,26 @@ class TransformerTokenizer(GivesKnownPieces):
                 for word, index in zip(encoding.word_ids, encoding.ids, strict=True):
                     pieces[start + word].append(tokens(index))
         return [word or [self.unk] for word in pieces]
+
+
+def piece_limit(tokenizer: Any) -> int:
+    """The longest row that a field's tokenizer says its model takes."""
+    if not isinstance(tokenizer, TransformerTokenizer):
+        return _NO_LIMIT
+    return int(min(tokenizer.tokenizer.model_max_length, _positions_of(tokenizer.name), _NO_LIMIT))
+
+
+@cache
+def _positions_of(name: str) -> int:
+    """A tokenizer's own limit is often unset. Its model's config was fetched with it, if there is one."""
+    with suppress(OSError, ValueError, AttributeError, TypeError):
+        config = sys.modules['transformers'].AutoConfig.from_pretrained(
+            name, local_files_only=True, trust_remote_code=False
+        )
+        offset = config.pad_token_id + 1 if any(kind in config.model_type for kind in _OFFSET_POSITIONS) else 0
+        return int(config.max_position_embeddings - offset) if config.max_position_embeddings > 0 else _NO_LIMIT
+    return _NO_LIMIT
+
+
+def _is_byte_level(tokenizer: Any) -> bool:
+    return 'ByteLevel' in repr(getattr(getattr(tokenizer, 'backend_tokenizer', None), 'pre_tokenizer', None))

@@ -3,9 +3,10 @@
 import logging
 import re
 from array import array
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import IO
 
 import numpy as np
@@ -17,6 +18,7 @@ from bucketdata.files.reading import File, not_utf8, open_bytes, open_text
 logger = logging.getLogger(__name__)
 
 _LINE_LIMIT = 1 << 20
+_LINES_AHEAD = 9
 _HEADER = re.compile(rb'(\d+)[ \t,;](\d+)[ \t\r]*')
 _FASTTEXT_MODEL = (793712314).to_bytes(4, 'little')
 _DECIMAL = re.compile(r'-?\d+(\.\d+|(\.\d+)?[eE][-+]?\d+)')
@@ -59,7 +61,9 @@ class VectorReader:
                 if not self._take_header(first[1]) and not self.skip_first:
                     lines = chain([first], lines)  # type: ignore[assignment]
                 break
-            for number, line in lines:
+            ahead = list(islice(lines, _LINES_AHEAD))
+            self.dim = self.dim or self._usual_width(line for _, line in ahead)
+            for number, line in chain(ahead, lines):
                 try:
                     self._add_line(line.decode())
                 except ValueError as error:
@@ -73,24 +77,30 @@ class VectorReader:
         self._has_header = header is not None
         return self._has_header
 
+    def _usual_width(self, lines: Iterable[bytes]) -> int:
+        """That of most of these lines, since a token may end in a number."""
+        rows = (self._tidied(line.decode(errors='replace')).split(self.sep or ' ') for line in lines)
+        widths = Counter(filter(None, (_n_final_numbers(cells[1:]) for cells in rows)))
+        return widths.most_common(1)[0][0] if widths else 0
+
+    def _tidied(self, line: str) -> str:
+        return line.rstrip(f' \t{self.sep}') if self.sep else line.rstrip(' \t').replace('\t', ' ')
+
     def _add_line(self, line: str) -> None:
         if '\r' in line.partition(' ')[2]:
             raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
-        sep = self.sep or ' '
-        line = line.rstrip(f' \t{sep}') if self.sep else line.rstrip(' \t').replace('\t', ' ')
-        dim = self.dim or _n_final_numbers(line.split(sep)[1:])
+        line, sep, dim = self._tidied(line), self.sep or ' ', self.dim
         # From the right, since some tokens hold spaces.
         token, *numbers = line.rsplit(sep, dim)
         try:
-            if len(numbers) != dim or not dim or (not self._has_header and _ends_in_decimal(token, sep)):
+            if len(numbers) != dim or not dim or _holds_decimal(token, sep, self._has_header):
                 raise ValueError(f'found {line.count(sep)}')
             self.values += array('f', map(float, numbers))
         except ValueError as error:
-            cause = 'Is the line cut short?' if self.dim else 'For a title pass skip_first=True, or name the sep=.'
+            cause = 'Is the line cut short?' if self.tokens else 'For a title pass skip_first=True, or name the sep=.'
             raise ValueError(
                 f'expected a token and {dim or "some"} numbers ({error}): {line[:60]!r}. {cause}'
             ) from None
-        self.dim = dim
         self.tokens.append(token)
 
     def _read_binary(self, head: bytes, opened: IO[bytes]) -> None:
@@ -98,7 +108,15 @@ class VectorReader:
             raise ValueError(f'{self.file.name} is binary, so sep= cannot apply. Leave it out.')
         first, _, rest = head.partition(b'\n')
         self._take_header(first)
+        has_line_feeds = False
         for number, (token, vector) in enumerate(self._records(rest, opened), 2):
+            has_line_feeds |= token.startswith(b'\n')
+            if vector and (has_line_feeds != token.startswith(b'\n') or re.search(rb'[\0-\x08]', token)):
+                raise FormatError(
+                    f'{self.file.name}:{number}: the vectors are out of step from here. Does the token before hold '
+                    "a space, or is the header's width wrong? Save the vectors as text."
+                )
+            token = token.lstrip(b'\n')
             try:
                 if len(vector) < 4 * self.dim:
                     raise ValueError('the file ends in the middle of a vector. Download or copy it again.')
@@ -115,7 +133,7 @@ class VectorReader:
         while True:
             space = buffer.find(b' ', position)
             if space >= 0 and (stop := space + 1 + 4 * self.dim) <= len(buffer):
-                yield buffer[position:space].lstrip(b'\n'), buffer[space + 1 : stop]
+                yield buffer[position:space], buffer[space + 1 : stop]
                 position = stop
             elif len(buffer) - position < _LINE_LIMIT and (more := self._more(opened)):
                 buffer, position = buffer[position:] + more, 0
@@ -178,6 +196,11 @@ def _n_final_numbers(cells: list[str]) -> int:
         except ValueError:
             return count
     return len(cells)
+
+
+def _holds_decimal(token: str, sep: str, has_header: bool) -> bool:
+    """Such a token has swallowed numbers. With a header, its last part may be one."""
+    return sep in token and any(map(_DECIMAL.fullmatch, token.split(sep)[1 : -1 if has_header else None]))
 
 
 def _ends_in_decimal(token: str, sep: str) -> bool:

@@ -4,6 +4,7 @@ A chunk's `text` is its rows in Arrow's stream format, in small batches. A row's
 """
 
 import errno
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import starmap
@@ -109,6 +110,14 @@ class ArrowFormat(TableFormat):
                     writer.write_table(table.combine_chunks())
         except (ValueError, OverflowError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise FormatError(f"The values do not fit the table's columns: {error}. Assign that type.") from error
+
+
+def class_names_in(chunk: Chunk, column: str) -> list[str] | None:
+    """The names of a `ClassLabel`, or of a list of those, which Hugging Face keeps in the schema."""
+    metadata = pa.ipc.open_stream(chunk.text[:]).schema.metadata or {}
+    feature = json.loads(metadata.get(b'huggingface', '{}')).get('info', {}).get('features', {}).get(column, {})
+    feature = feature[0] if isinstance(feature, list) else feature.get('feature', feature)
+    return feature.get('names') if isinstance(feature, dict) and feature.get('_type') == 'ClassLabel' else None
 
 
 def _table_of(text: bytes) -> Any:

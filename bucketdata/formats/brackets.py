@@ -37,8 +37,8 @@ _TREE_START = re.compile(rb'\n(?=\()')
 _TAGGED, _OPEN, _CLOSE = 2, 3, 4
 _METADATA = ('ID', 'CODE')
 NOT_WORDS = (*_METADATA, '-NONE-')
-# Between trees: a line of a Penn copyright header, an element with its text, or a tag alone.
-_MARKUP = re.compile(r'\*x\*.*|<(\w+)[^<>\n]*>(?!\s*\()[^<]*</\1>|</?[A-Za-z?!][^<>\n]*>')
+# Between trees: a line of a Penn copyright header, an element with its text on one line, or a tag alone.
+_MARKUP = re.compile(r'\*x\*.*|<(\w+)[^<>\n]*>(?!\s*\(|.*\)\s*\))[^<\n]*</\1>|</?[A-Za-z?!][^<>\n]*>')
 _FUNCTION_TAGS = re.compile(r'^([^-=]+)[-=].*')
 
 
@@ -211,9 +211,9 @@ class BracketsFormat(Format):
         for item in _ITEM.finditer(text):
             kind = item.lastindex
             if not stack:
-                if item.start() >= markup_end and (markup := _MARKUP.match(text, item.start())):
+                while item.end() > markup_end and (markup := _MARKUP.match(text, max(item.start(), markup_end))):
                     markup_end = markup.end()
-                if item.start() < markup_end:
+                if item.end() <= markup_end:
                     continue
                 start, tags = item.start(), []
             if kind == _TAGGED:

@@ -112,9 +112,10 @@ class ChunkReader:
                 raise ValueError(f'{name!r} needs a value, found None.')
             if kind == 'list' and (not isinstance(value, list) or None in value):
                 raise ValueError(f'{name!r} needs a list without None, found {shorten(repr(value))}.')
-            if kind == 'aligned' and len(value) != (length := len(self.format.cell(self.chunk, row, other[0]))):
+            tokens = self.format.cell(self.chunk, row, other[0]) if kind == 'aligned' else None
+            if isinstance(value, list) and isinstance(tokens, list | tuple) and len(value) != len(tokens):
                 raise ValueError(
-                    f'{name!r} got {len(value)} values for {length} tokens. Leave out bos, eos and padding.'
+                    f'{name!r} got {len(value)} values for {len(tokens)} tokens. Leave out bos, eos and padding.'
                 )
         return value
 

@@ -12,7 +12,9 @@ from typing import Any
 from bucketdata.checks import skips_faults
 from bucketdata.errors import FormatError
 from bucketdata.fields.by_type import reads_tokens
+from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import RawField
+from bucketdata.fields.label import LabelField
 from bucketdata.files.paths import Remote, find_files, local_copies
 from bucketdata.files.reading import File
 from bucketdata.formats.cells import ChunkReader
@@ -113,9 +115,11 @@ class KeyedTransform(ChunkTransform):
         key = self._keys[slots_of(self)[field.name]]
         if not reads_tokens(field, 'preprocess', 'transform'):
             return [('present', key)]
+        # These two also take one value for the whole sentence.
+        shape = 'present' if isinstance(field, EncoderField | LabelField) else 'list'
         if self._aligned and any(reads_tokens(first, 'preprocess', 'transform') for first in fields_in(self[0])):
-            return [('list', key), ('aligned', key, self._keys[0])]
-        return [('list', key)]
+            return [(shape, key), ('aligned', key, self._keys[0])]
+        return [(shape, key)]
 
     def _check_keys(self) -> None:
         if not all(isinstance(key, str) for key in self._keys):

@@ -21,6 +21,8 @@ from bucketdata.formats.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
 DOCUMENT_START = re.compile(rb'"?-DOCSTART-"?($|[ \t,;|])')
 _DOCUMENT_EDGE = re.compile(rb'#(begin|end) document\b')
 _KEY_AND_VALUE = re.compile(rb'# [^\s=][^\t=]* =( |$)')
+# How R, pandas and databases spell an empty cell.
+_NO_ID = ('', 'NA', 'N/A', 'NaN', 'nan', 'NULL', 'null')
 _MOST_TITLE_LINES = 10
 _LINES_LOOKED_AT = 300
 
@@ -154,9 +156,10 @@ class ColumnsFormat(Format):
             if self.sentence_by is not None:
                 text = sentence.decode()
                 own = self._line(text.split('\n')[self.token_lines(text)[0]])[self._id_position]
-                if previous is not None and own in ('', previous):
+                if previous is not None and own in (*_NO_ID, previous):
                     raise ValueError(
-                        f'Two neighbouring sentences have the id {previous!r}, and would read back as one.'
+                        f'Two neighbouring sentences have the id {previous!r}, and would read back as one. '
+                        'Write each file alone, or give them other ids.'
                     )
                 previous = own
             yield sentence + newline * (self.gap if self.sentence_by is None else 1)
@@ -202,7 +205,7 @@ class ColumnsFormat(Format):
         numbers = (n for n in np.flatnonzero(~grid.is_blank).tolist() if not self._is_comment(grid.line(n)))
         lines = {n: self._line(grid.line(n).decode(errors='replace')) for n in islice(numbers, _MOST_TITLE_LINES)}
         keys = {key.strip().casefold(): key for key in (*self.keys, self.sentence_by) if isinstance(key, str)}
-        found = {n: [keys.get(cell.strip().casefold(), cell) for cell in line] for n, line in lines.items()}
+        found = {n: [keys.get(cell.strip(' "').casefold(), cell) for cell in line] for n, line in lines.items()}
         if not found:
             return self
         candidates = [n for n in found if next(iter(keys.values()), None) in found[n]]
@@ -216,7 +219,7 @@ class ColumnsFormat(Format):
         if len(names) != self.width and not self.ragged:
             raise ValueError(
                 f'the header {shorten(grid.line(number))} has {len(names)} column(s), and most lines have '
-                f'{self.width}. Correct it or, if it is a title, remove it or give its start as comments=.'
+                f'{self.width}. Give each column a name, row numbers too. If it is a title, remove it.'
             )
         names = [name if name and names.count(name) == 1 else str(n) for n, name in enumerate(names)]
         size = min(int(grid.ends[number]) + 1, len(head))
@@ -276,7 +279,7 @@ class ColumnsFormat(Format):
         else:
             has_id = tokens[grid.n_cells[tokens] > self._id_position]
             column = grid.column(has_id, self._id_position, np.array([len(has_id)]))
-            is_filled = np.diff(column.types.offsets).take(column.ids) > 0
+            is_filled = np.array([cell not in _NO_ID for cell in column.types.tolist()], bool).take(column.ids)
             firsts = has_id[is_filled][np.diff(column.ids[is_filled].astype(np.int64), prepend=-1) != 0]
             before = tokens.searchsorted(firsts) - 1
             paragraphs = Paragraphs.between(is_edge).cut_after(tokens[before[before >= 0]], grid.is_blank)
@@ -311,7 +314,7 @@ class ColumnsFormat(Format):
             return
         doubts = [first_tokens.separator_doubt(tokens, text, self.sep), first_tokens.quote_doubt(tokens, self.sep)]
         if self.has_header is not False and not any(isinstance(key, str) for key in self.keys):
-            doubts.append(first_tokens.header_doubt(tokens, self.names))
+            doubts.append(first_tokens.header_doubt(tokens, self.names, chunk.text[:]))
         if self.boundary is not None:
             names = self.names or (tokens[0].cells if self.has_header is None else ())
             doubts.append(first_tokens.break_doubt(tokens, names, chunk))

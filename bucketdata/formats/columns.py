@@ -94,14 +94,20 @@ class Columns(KeyedTransform):
         )
         if has_names or is_ragged:
             format = replace(format, keys=keys, required=[key for key in keys if key not in self._targets])
+        warnings = []
         if are_files(data):
             has_names |= isinstance(sentence_by, str)
             if has_names and header is not None and not header:
                 raise ValueError('Columns are given by name, so header=False cannot apply. Give their positions.')
             has_header = True if has_names else None if header is None else bool(header)
-            format = replace(format, sep=sep or _separator_of(data[0], encoding), has_header=has_header)
+            if sep is None:
+                sep, may_be_spaced = _separator_of(data[0], encoding)
+                if may_be_spaced and not has_header and sentence_by is None:
+                    remedy = f"Pass sep={sep!r} or sep=' '."
+                    warnings.append(f'{data[0].name}:1: it is split at {sep!r}, and spaces would fit too. {remedy}')
+            format = replace(format, sep=sep, has_header=has_header)
             format = replace(format, sentence_by=sentence_by, **_comment_options(comments))
-        return self._open(data, format, encoding, on_error)
+        return replace(self._open(data, format, encoding, on_error), warnings=warnings)
 
     def _fixed_keys(self) -> list[Any]:
         return [key for key in self._keys if key != REST]
@@ -139,13 +145,14 @@ def _width(positions: Sequence[int]) -> int:
     return max(0, max(positions) + 1) - min(0, min(positions))
 
 
-def _separator_of(file: File, encoding: str) -> str | None:
-    """The comma or the semicolon of a `.csv` file. Other separators are left to each file's first lines."""
+def _separator_of(file: File, encoding: str) -> tuple[str | None, bool]:
+    """The comma or the semicolon of a `.csv` file, and whether spaces fit as well. Others are left to the format."""
     if member_suffix(file) != '.csv':
-        return None
+        return None, False
     with open_text(file, encoding) as stream:
-        sep = likely_separator(stream.read(1 << 16), '\t;, ')
-    return sep if sep in (',', ';') else None
+        head = stream.read(1 << 16)
+    sep = likely_separator(head, '\t;, ')
+    return (sep, likely_separator(head, f' {sep}') == ' ') if sep in (',', ';') else (None, False)
 
 
 def _comment_options(comments: Any) -> dict[str, Any]:

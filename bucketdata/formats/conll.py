@@ -29,6 +29,7 @@ class CoNLL(TreebankTransform):
     Each slot takes a field or a tuple of them, under its CoNLL-X name or its UD name. `extra` binds further columns
     of a CoNLL-U Plus file by name, as targets. In a ragged file without such a header, it names those after the
     tenth, in order. `rest` binds a words × columns chart of all later cells, as a target, and implies `ragged=True`.
+    `targets` names the columns that a model predicts, in place of `HEAD` and those after it. The others are inputs.
 
     Reader options, given to `Dataset`: `encoding`; `on_error='skip'`; `proj=True`, which leaves out non-projective
     sentences in training mode; `ragged=True`, if sentences differ in their number of columns; and `tokenizer`,
@@ -36,6 +37,7 @@ class CoNLL(TreebankTransform):
     """
 
     _format, _own_text, _has_rest = CoNLLFormat(), _STARTS_AS_CONLL, False
+    _targets: list[str] | None = None
     fields = list(COLUMNS)
     UPOS, XPOS, DEPS, MISC = map(_alias, UD_NAMES.values())
 
@@ -66,6 +68,7 @@ class CoNLL(TreebankTransform):
         MISC: Slot = None,
         extra: Mapping[str, Slot] | None = None,
         rest: Slot = None,
+        targets: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
         self.ID, self.FORM, self.LEMMA, self.CPOS, self.POS = ID, FORM, LEMMA, CPOS, POS
@@ -84,13 +87,21 @@ class CoNLL(TreebankTransform):
         if rest is not None:
             self.fields, self._has_rest = [*self.fields, REST], True
             vars(self)[REST] = rest
+        if targets is not None:
+            self._targets = [UD_NAMES.get(name, name) for name in ([targets] if isinstance(targets, str) else targets)]
+            if unbound := [name for name in self._targets if name not in self.fields or getattr(self, name) is None]:
+                raise ValueError(f"targets must name columns that have a field, such as 'UPOS'; got {unbound}.")
 
     @property
     def src(self) -> tuple[Any, ...]:
-        return self.FORM, self.LEMMA, self.CPOS, self.POS, self.FEATS
+        if self._targets is None:
+            return self.FORM, self.LEMMA, self.CPOS, self.POS, self.FEATS
+        return tuple(getattr(self, name) for name in self._keys[1:] if name not in (*self._targets, REST))
 
     @property
     def tgt(self) -> tuple[Any, ...]:
+        if self._targets is not None:
+            return tuple(getattr(self, name) for name in self._keys if name in (*self._targets, REST))
         return (
             self.HEAD,
             self.DEPREL,

@@ -21,6 +21,8 @@ COLUMNS = ('ID', 'FORM', 'LEMMA', 'CPOS', 'POS', 'FEATS', 'HEAD', 'DEPREL', 'PHE
 UD_NAMES = {'UPOS': 'CPOS', 'XPOS': 'POS', 'DEPS': 'PHEAD', 'MISC': 'PDEPREL'}
 
 _HEADER = re.compile(rb'\s*#[ \t]*global\.columns[ \t]*=([^\r\n]*)\r*\n?')
+# Its ninth and tenth columns are heads.
+_CONLL_2009 = re.compile(rb'^1\t([^\t\n]*\t){7}(\d+\t(\d+|_)|_\t\d+)\t[^\t\n]*\t', re.MULTILINE)
 _WORD_ID = re.compile(rb'[1-9][0-9]{0,8}')
 _OTHER_ID = re.compile(rb'[1-9][0-9]*-[1-9][0-9]*|(0|[1-9][0-9]*)\.[1-9][0-9]*')
 _NOT_A_WORD, _INVALID = 0, -2
@@ -49,6 +51,8 @@ class CoNLLFormat(Format):
             columns = [UD_NAMES.get(column, column) for column in header[1].decode(errors='replace').split()]
             if not columns or len(set(columns)) < len(columns):
                 raise ValueError(f'global.columns must name each column once, found {shorten(header[1])}.')
+        elif self.ragged and _CONLL_2009.search(head[:4096]):
+            raise ValueError('this looks like CoNLL-2009, whose columns are others. Read it with Columns.')
         elif self.ragged and Grid(head).n_cells.max() <= len(COLUMNS) < len(columns):
             return replace(self, columns=list(COLUMNS), absent=columns[len(COLUMNS) :])
         return replace(self, columns=columns)

@@ -12,6 +12,7 @@ from bucketdata.formats.signs import comments_option, likely_separator
 
 NO_BREAKS = 'If no blank lines part the sentences, pass split_at=N, or sentence_by= with the column that numbers them.'
 _COLUMN_NAME = re.compile(r'(token|word|form|char|tag|label|sentence)s?([\W_]\D*)?|u?pos|ner', re.IGNORECASE)
+_LABEL = re.compile(r'[BIESLU]-.*|[^a-z]*')
 _ID_NAME = re.compile(r'sent(ence)?([\W_]\D*|id)?', re.IGNORECASE)
 _LONGEST_LIKELY_SENTENCE = 1000
 
@@ -39,15 +40,15 @@ def comment_doubt(tokens: Sequence[Token], sep: str | None) -> Doubt | None:
     return None
 
 
-def header_doubt(tokens: Sequence[Token], header: Sequence[str]) -> Doubt | None:
-    """A label recurs in the last column, and that column's name does not."""
-    first, below = tokens[0].cells, [token.cells[-1] for token in tokens[1:]]
-    is_closed = len(first) > 1 and len(below) >= max(100, 10 * len(set(below)))
-    is_unique = first[-1] not in below and not any(cell.isdigit() for cell in first)
-    if is_unique and ((is_closed and not header) or any(map(_COLUMN_NAME.fullmatch, first))):
+def header_doubt(tokens: Sequence[Token], header: Sequence[str], text: bytes) -> Doubt | None:
+    """A label ends many lines of the chunk's `text`, and its column's name only lines that are alike."""
+    first, below = tokens[0].cells, {token.cells[-1] for token in tokens[1:]}
+    is_closed = len(first) > 1 and len(tokens) > max(100, 10 * len(below)) and not header
+    is_named = any(map(_COLUMN_NAME.fullmatch, first)) or (is_closed and not _LABEL.fullmatch(first[-1]))
+    if is_named and not any(map(str.isdigit, first)) and first[-1] not in below and not _ends_other_lines(first, text):
         remedy = 'Remove the title above it.' if header else 'If it is one, pass header=True, or else header=False.'
         return tokens[0].doubt(f'{first} is read as a token, and looks like a header. {remedy}')
-    if len(header) > 1 and header[-1] in (first[-1], *below):
+    if len(header) > 1 and _ends_other_lines(header, text):
         return tokens[0].doubt(f'the header above, {header}, looks like a token. If it is one, pass header=False.')
     return None
 
@@ -79,6 +80,14 @@ def break_doubt(tokens: Sequence[Token], names: Sequence[str], chunk: Chunk) -> 
                 remedy = f'If it does, pass sentence_by={position}.'
                 return sentence[0].doubt(f'the column {names[position]!r} seems to number other sentences. {remedy}')
     return None
+
+
+def _ends_other_lines(cells: Sequence[str], text: bytes) -> bool:
+    for match in re.finditer(re.escape(cells[-1].encode()) + rb'"?[ \t\r,;]*(\n|$)', text):
+        before = text[text.rfind(b'\n', 0, match.start()) + 1 : match.start()]
+        if before and not before[-1:].isalnum() and not before.lstrip(b'"').startswith((cells[0].encode(), b'#')):
+            return True
+    return False
 
 
 def _sentences(tokens: Sequence[Token]) -> list[list[Token]]:

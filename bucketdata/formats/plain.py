@@ -87,6 +87,10 @@ class TreebankTransform(ChunkTransform):
 
 
 def split_line(line: str, tokenizer: Tokenizer | None) -> list[str]:
+    if tokenizer is not None and not callable(tokenizer):
+        raise TypeError(
+            f'tokenizer must be one function from a line to its words, such as str.split; got {tokenizer!r}.'
+        )
     # Not `str.split`, which would also split at a no-break space.
     return re.findall('[^ \t]+', line) if tokenizer is None else list(tokenizer(line))
 

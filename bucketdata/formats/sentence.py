@@ -16,6 +16,7 @@ from bucketdata.checks import reraise_from_property
 from bucketdata.errors import FormatError
 from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.label import LabelField, as_stored
 from bucketdata.fields.vocab import Vocab
 from bucketdata.formats.transform import Transform, fields_in, length_field, slots_of
 
@@ -167,7 +168,10 @@ class Sentence:
         slot = self.maps.get(name) if name not in OWN_ATTRIBUTES and 'values' in own else None
         key: int | str = name
         if slot is not None and slot < len(self.values):
-            _refuse_ids(self, slot, name, value)
+            field = next(field for field in fields_in(self.transform[slot]) if field.name == name)
+            if isinstance(field, LabelField) and field.fn is None and _holds_integers(self.values[slot]):
+                value = as_stored(field, value)
+            _refuse_ids(self, slot, field, value)
             set_slot(self, slot, value)
             key = slot
             if isinstance(own.get('fields'), RowFields):
@@ -198,19 +202,19 @@ class Sentence:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
 
 
-def _refuse_ids(sentence: Sentence, slot: int, name: str, value: Any) -> None:
+def _refuse_ids(sentence: Sentence, slot: int, field: RawField, value: Any) -> None:
     """A model's ids would be written as if they were labels."""
     if not _holds_integers(value):
         return
-    field = next(field for field in fields_in(sentence.transform[slot]) if field.name == name)
     if not isinstance(field, Field) or not field.use_vocab or _holds_integers(sentence.values[slot]):
         return
     tokens = (token for token in getattr(field, 'vocab', ()) if token not in field.specials)
     if isinstance(next(tokens, None), str) and (field.fn is None or sentence.values[slot] is not None):
         call = 'field.vocab[ids]' if isinstance(field.vocab, Vocab) else 'tokenizer.convert_ids_to_tokens(ids)'
+        call = 'field.decode(ids, lens)' if isinstance(field, LabelField) else call
         raise FormatError(
-            f'Field {name!r} holds strings, and was assigned numbers. If they are ids, decode those of each sentence '
-            f'with {call}, without bos, eos and padding. If they are the labels themselves, assign them as strings.'
+            f'Field {field.name!r} holds strings, and was assigned numbers. If they are ids, decode those of each '
+            f'sentence with {call}, without bos, eos and padding. If they are the labels, assign them as strings.'
         )
 
 

@@ -145,7 +145,9 @@ class Text(KeyedTransform):
             source = replace(source, warnings=plain_warnings({file.name: head_of(file, encoding) for file in data}))
         if len(self._keys) == 1 and tokenizer is None:
             return source
-        spelled = {n: partial(_joined_lines, data[n::n_files], encoding, tokenizer) for n in range(n_files)}
+        spelled = {
+            n: partial(_joined_lines, data[n::n_files], encoding, tokenizer, source.skip) for n in range(n_files)
+        }
         return replace(source, spelled=spelled, options={'tokenizer': tokenizer})
 
     def _of(self, sides: Sequence[str]) -> TextFormat:
@@ -179,11 +181,11 @@ def _line_of(value: Any, key: str) -> str:
     return checked_line(' '.join(cell_text(token, key) for token in tokens))
 
 
-def _joined_lines(files: Sequence[File], encoding: str, tokenizer: Tokenizer | None) -> Iterator[bytes]:
+def _joined_lines(files: Sequence[File], encoding: str, tokenizer: Tokenizer | None, skip: bool) -> Iterator[bytes]:
     """Blank lines at a file's end do not count."""
     with ExitStack() as stack:
         streams = [stack.enter_context(open_text(file, encoding)) for file in files]
-        sides = [_lines_of(stream.name, stream.byte_lines(MAX_LINE_BYTES), tokenizer) for stream in streams]
+        sides = [_lines_of(stream.name, stream.byte_lines(MAX_LINE_BYTES), tokenizer, skip) for stream in streams]
         counts, is_uneven = [0] * len(files), False
         for number, lines in enumerate(zip_longest(*sides), 1):
             if None not in lines:
@@ -197,14 +199,19 @@ def _joined_lines(files: Sequence[File], encoding: str, tokenizer: Tokenizer | N
         raise FormatError(f'Aligned files need equally many lines, but {sizes}. Is one cut short, or a line broken?')
 
 
-def _lines_of(name: str, lines: Iterable[tuple[int, bytes]], tokenizer: Tokenizer | None) -> Iterator[bytes]:
+def _lines_of(
+    name: str, lines: Iterable[tuple[int, bytes]], tokenizer: Tokenizer | None, skip: bool
+) -> Iterator[bytes]:
+    """Faults that are not to be skipped are raised here, where their own file is known."""
     for number, line in lines:
         line = line.replace(b'\t', b' ').strip(b' ')
         try:
-            text = line.decode() if tokenizer else ''
+            text = line.decode() if tokenizer or not skip else ''
         except UnicodeDecodeError as error:
             raise FormatError(f'{name}:{number}: {not_utf8(error)}') from error
-        if text:
+        if '\r' in text:
+            raise FormatError(f'{name}:{number}: found a carriage return inside the line. Use LF or CRLF.')
+        if text and tokenizer:
             tokens = split_line(text, tokenizer)
             if not tokens or split_line(text := ' '.join(tokens), None) != tokens or '\n' in text:
                 raise FormatError(f'{name}:{number}: the tokenizer must give tokens without spaces, and gave {tokens}.')

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.windows import Passages
 from bucketdata.checks import never_stopping, overrides, reraise_from_property
 from bucketdata.fields.chart import ChartField
+from bucketdata.fields.encoder import EncoderField, passages_of
+from bucketdata.fields.encoding import Encoding, encoding_of
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
-from bucketdata.formats.sentence import Sentence
+from bucketdata.fields.tokenizer import piece_limit
+from bucketdata.formats.sentence import RowFields, Sentence
 from bucketdata.formats.transform import Transform, all_fields, require_own_fields
 from bucketdata.loading.build import Selection
-from bucketdata.loading.device import HoldsTensors, OnObject, OnTensor, default_device, map_tensors, move, pinned, widen
+from bucketdata.loading.device import default_device, map_tensors, move, pinned
 from bucketdata.loading.pieces import OnHost, flatten_pieces
+from bucketdata.tensors import HoldsTensors, OnObject, OnTensor, Widen, widen
 
-Widen = Callable[[Array, np.dtype[Any]], torch.Tensor]
 _INT64 = np.dtype(np.int64)
 # Every sentence has these. Trainers probe a batch for such names, and must not find lists.
 _SENTENCE_INTERFACE = frozenset({'transform', 'values', 'maps', 'size', 'numericalize'})
@@ -151,7 +155,13 @@ class Batch(HoldsTensors):
         assert pieces is not None
         is_aligned, host = pieces.shape[1] == sum(padding_of(self._selection)), self._on_host.get(name)
         words = (self.mask, self._selection.lens) if is_aligned else None
-        return flatten_pieces(pieces, host, field.pad_index, words, self._selection.build.multiple)
+        flat = flatten_pieces(pieces, host, field.pad_index, words, self._selection.build.multiple)
+        if flat[0].shape[1] > (limit := piece_limit(field.tokenize)):
+            message = (
+                f"A row of {name!r} exceeds the model's limit of {limit} pieces. tokenizer.encoder() cuts windows."
+            )
+            warnings.warn(message, stacklevel=2)
+        return flat
 
     def shrink(self, batch_size: int | None = None, *, generator: torch.Generator | None = None) -> Batch:
         """An uncomposed batch of that many of these sentences, half by default, drawn by `generator` or torch's own."""
@@ -212,20 +222,35 @@ def padding_of(selection: Selection) -> tuple[int, int]:
 def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
     selection = batch._selection
     rows, extra = selection.rows(fields), padding_of(selection)[1]
-    padded = rows.padded([field.name for field in fields if not overrides(field, 'compose')], extra)
-    composed = {
-        f.name: widen(*padded[f.name]) if f.name in padded else compose_values(f, rows.values(f.name), extra)
-        for f in fields
-    }
+    own = [field for field in fields if not overrides(field, 'compose')]
+    padded = rows.padded([field.name for field in own if not isinstance(field, EncoderField)], extra)
+    composed: dict[str, Any] = {}
+    for field in fields:
+        if field.name in padded:
+            composed[field.name] = widen(*padded[field.name])
+        elif isinstance(field, EncoderField) and field in own and (passages := rows.passages(field.name)):
+            composed[field.name] = _encoded(field, passages, selection, widen)
+        else:
+            composed[field.name] = compose_values(field, rows.values(field.name), selection)
     vars(batch).update(fields=composed, _composed={f.name: f for f in fields}, _lens=widen(selection.lens, _INT64))
     subwords = (field.name for field in fields if isinstance(field, SubwordField) and field.name in padded)
     batch._on_host = {name: OnHost(composed[name], padded[name][0]) for name in subwords if not composed[name].is_cpu}
     return batch
 
 
-def compose_values(field: RawField, values: list[Any], extra: int) -> Any:
-    """`field.compose(values)` and, where that is a padded tensor, with `extra` more of its own padding."""
-    composed = field.compose(values)
+def _encoded(field: EncoderField, passages: Passages, selection: Selection, widen: Widen) -> Encoding:
+    laid = field.windows.lay_out(passages, padding_of(selection)[1], selection.build.multiple)
+    return encoding_of(laid, field.windows.root, widen)
+
+
+def compose_values(field: RawField, values: list[Any], selection: Selection) -> Any:
+    """`field.compose(values)` and, where that is a padded tensor, with as much of its own padding as the batch has."""
+    if isinstance(field, EncoderField) and not overrides(field, 'compose'):
+        homes = (each.fields for each in selection.sentences)
+        places = [(home.columns.get(field.name), home.row) if isinstance(home, RowFields) else None for home in homes]
+        parts = [passages_of(field, ids, place) for ids, place in zip(values, places, strict=True)]
+        return _encoded(field, Passages.join(parts), selection, widen)
+    composed, extra = field.compose(values), padding_of(selection)[1]
     if not extra or not isinstance(composed, torch.Tensor) or composed.dim() < 2:
         return composed
     # Only `compose` knows what it pads with and on which side, so it is given one more row that is longer.

@@ -18,9 +18,11 @@ from bucketdata.arrays.ids import IdColumn, Sequences
 from bucketdata.arrays.ragged import Array, narrow
 from bucketdata.corpus.rows import Rows, loose_rows
 from bucketdata.errors import StateError
+from bucketdata.fields.encoder import EncodedColumn, encoders_in
 from bucketdata.fields.field import Field, RawField
 from bucketdata.formats.sentence import RowFields, Sentence
 from bucketdata.formats.transform import Transform, length_field
+from bucketdata.loading.piece_checks import check_pieces
 from bucketdata.pickling import DillFallback
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.planner import Planner, Step
@@ -121,6 +123,7 @@ def build_rows(
         raise ValueError(f'size_by must name an active field that has ids, one of {counted}; got {size_by!r}.')
     rows, first = rows.with_ids(transform.flattened_fields, chunk_size), length_field(transform)
     lens, sizes = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
+    encoders = encoders_in(transform.flattened_fields)
     for member, where, own in rows.by_member():
         corpus, columns = member.corpus, cast(Mapping[str, IdColumn], member.columns)
         positions = np.arange(len(rows))[where]
@@ -132,6 +135,8 @@ def build_rows(
             ]
         if size_by is not None:
             sizes[where] = columns[size_by].sizes[own]
+        elif encoders:
+            sizes[where] = np.max([columns[field.name].sizes[own] for field in encoders], axis=0)
         elif corpus.overrides('size'):
             sizes[where] = [rows.sentence(position).size for position in positions.tolist()]
         else:
@@ -141,7 +146,9 @@ def build_rows(
         name = rows.members[0].corpus.name
         logger.warning('%s: max_len=%d left out %d of %d sentences.', name, max_len, left_out, len(rows))
     lens, sizes = narrow(lens[is_kept]), narrow(sizes[is_kept])
-    return Build(rows, is_kept, lens, lens if np.array_equal(lens, sizes) else sizes, multiple, chunk_size)
+    build = Build(rows, is_kept, lens, lens if np.array_equal(lens, sizes) else sizes, multiple, chunk_size)
+    check_pieces(build.rows, transform.flattened_fields)
+    return build
 
 
 def warn_of_huge_batches(build: Build, batch_size: int) -> None:
@@ -150,7 +157,8 @@ def warn_of_huge_batches(build: Build, batch_size: int) -> None:
     most_words = min(max(batch_size, longest), len(build) * longest)
     for member, _, rows in build.rows.by_member():
         for name, column in member.columns.items():
-            shapes = column.arrays['shapes'] if isinstance(column, IdColumn) else np.zeros((0, 1))
+            is_padded = isinstance(column, IdColumn) and not isinstance(column, EncodedColumn)
+            shapes = cast(IdColumn, column).arrays['shapes'] if is_padded else np.zeros((0, 1))
             if (
                 shapes.shape[1] < 2
                 or not len(rows)

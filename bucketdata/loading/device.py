@@ -12,17 +12,9 @@ import torch
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.checks import overrides
+from bucketdata.tensors import HoldsTensors, OnObject, OnTensor, mapped, widen
 
-OnTensor = Callable[[torch.Tensor], Any]
-OnObject = Callable[[Any], Any]
 _LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
-
-
-class HoldsTensors:
-    """One of our own containers, whose tensors can be moved without running any of the user's code."""
-
-    def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Any:
-        raise NotImplementedError
 
 
 class Transfer:
@@ -132,11 +124,6 @@ def on_cpu() -> AbstractContextManager[Any]:
     return nullcontext() if torch.get_default_device().type == 'cpu' else torch.device('cpu')
 
 
-def widen(array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
-    """Always a copy, so that no batch is a view of a column."""
-    return torch.from_numpy(array.astype(dtype, order='C'))
-
-
 def map_tensors(item: Any, on_tensor: OnTensor, on_object: OnObject) -> Any:
     """A like container with new tensors. `on_object` gets whatever has a `to` method of its own."""
     if type(item) in _LEAVES:
@@ -144,7 +131,7 @@ def map_tensors(item: Any, on_tensor: OnTensor, on_object: OnObject) -> Any:
     if isinstance(item, torch.Tensor):
         return on_tensor(item)
     if isinstance(item, HoldsTensors) and not overrides(item, 'to'):
-        return item._mapped(on_tensor, on_object)
+        return mapped(item, on_tensor, on_object)
     # A `BatchEncoding` is a plain mapping to us. Its own `to` would change the user's object, and pin nothing.
     is_encoding = isinstance(item, Mapping) and type(item).__module__.startswith('transformers.')
     if hasattr(type(item), 'to') and not is_encoding:

@@ -134,3 +134,13 @@ class Buildable(Countable):
 def make_build(data: Buildable, options: BuildOptions) -> Build:
     """A build of the data as it is now, which leaves its own `loader` alone."""
     return data._make_build(options)
+
+
+def loader_like(data: Buildable, **changes: Any) -> DataLoader:
+    """A new loader of the latest build, with other options for its plans or its device."""
+    if not isinstance(data, Buildable) or data._built is None:
+        raise TypeError(f'Give a Dataset on which build() was called; got {type(data).__name__} without a loader.')
+    build, options = data._built[0], replace(data._built[1], **changes)
+    sampler = options.make_sampler(build)
+    options.compare_ranks(data.transform, sampler)
+    return options.make_loader(data.transform, data._served(build), sampler)

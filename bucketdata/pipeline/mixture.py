@@ -17,7 +17,7 @@ from bucketdata.checks import whole_number
 from bucketdata.corpus.keys import vocab_digest
 from bucketdata.corpus.rows import Rows
 from bucketdata.dataset import Dataset
-from bucketdata.fields.field import Field, RawField, TokenCounts, token_counts
+from bucketdata.fields.field import Field, RawField, TokenCounts, class_names, token_counts
 from bucketdata.formats.transform import all_fields
 from bucketdata.loading.build import Build
 from bucketdata.loading.options import Buildable, BuildOptions, make_build
@@ -236,6 +236,9 @@ class Mixture(Buildable):
         chosen = BuildOptions(batch_size, n_buckets, shuffle, distributed, n_workers, pin_memory, chunk_size, **options)
         self._rebuild(chosen.resolved())
         return self
+
+    def _class_names(self, field: Field) -> list[str] | None:
+        return class_names(self.datasets, field)
 
     def _token_counts(self, field: Field) -> list[TokenCounts]:
         return token_counts(self.datasets, field)

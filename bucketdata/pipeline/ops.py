@@ -11,6 +11,7 @@ import torch
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.checks import overrides, whole_number
+from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import Field
 from bucketdata.formats.sentence import Sentence
 from bucketdata.loading.batch import Batch, selection_of
@@ -113,6 +114,8 @@ class WordDropout(BatchOp):
         super().__init__(mode=mode, ds_id=ds_id)
         if not isinstance(field, Field) or field.unk is None:
             raise ValueError(f'WordDropout needs a Field that has an unk token, got {field!r}.')
+        if isinstance(field, EncoderField):
+            raise ValueError('WordDropout cannot drop the pieces of an encoder. Replace words in a SentenceOp.')
         if (p is None) == (alpha is None) or not 0 <= (p or 0) <= 1 or (alpha is not None and not alpha > 0):
             raise ValueError(f'Give either p, from 0 to 1, or alpha, above 0; got {p=}, {alpha=}.')
         self.field, self.p, self.alpha = field, p or 0.0, alpha

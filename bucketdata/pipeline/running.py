@@ -13,11 +13,13 @@ import torch
 
 from bucketdata.checks import never_stopping
 from bucketdata.fields.by_sentence import numericalize, size_of
+from bucketdata.fields.encoder import encoded_size, encoders_in
+from bucketdata.fields.encoding import Encoding
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.formats.cells import Cells
 from bucketdata.formats.sentence import Sentence, scratch_copy
-from bucketdata.loading.batch import Batch, collate_fn, compose_values, composed_fields, padding_of, selection_of
+from bucketdata.loading.batch import Batch, collate_fn, compose_values, composed_fields, selection_of
 from bucketdata.loading.build import Selection
 from bucketdata.loading.prefetch import release
 from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
@@ -66,7 +68,12 @@ class OpRunner:
         sizes = {}
         for row in {row for by_row in edits.values() for row in by_row}:
             ids = {field.name: by_row[row] for field, by_row in edits.items() if row in by_row}
-            if self.size_by is None and type(copies[row]).size is not Sentence.size:
+            encoders = [field for field in encoders_in(list(edits)) if self.size_by in (None, field.name)]
+            if encoders:
+                sizes[row] = max(
+                    (encoded_size(each, ids[each.name]) for each in encoders if each.name in ids), default=0
+                )
+            elif self.size_by is None and type(copies[row]).size is not Sentence.size:
                 copies[row].fields.update({**batch.sentences[row].fields, **ids})
                 sizes[row] = copies[row].size
             elif self.size_by in ids:
@@ -145,7 +152,7 @@ def _recompose(batch: Batch, field: RawField, edited: dict[int, Any]) -> None:
                 f'{len(values[row])} to {len(value)}. The epoch is planned by length, so ops must keep it.'
             )
         values[row] = value
-    batch.fields[field.name] = compose_values(field, values, padding_of(selection_of(batch))[1])
+    batch.fields[field.name] = compose_values(field, values, selection_of(batch))
 
 
 def _most_cells(batch: Any, size_by: str | None) -> int:
@@ -153,6 +160,7 @@ def _most_cells(batch: Any, size_by: str | None) -> int:
     most = 0
     for field in (composed_fields(batch) or ()) if isinstance(batch, Batch) else ():
         tensor = batch.fields.get(field.name)
+        tensor = tensor['input_ids'] if isinstance(tensor, Encoding) else tensor
         if isinstance(tensor, torch.Tensor) and tensor.numel():
             most = max(most, tensor.shape[:2].numel())
             if field.name == size_by and isinstance(field, SubwordField) and tensor.dim() == 3:

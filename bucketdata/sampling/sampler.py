@@ -214,3 +214,8 @@ def keeping_position(sampler: Sampler) -> Iterator[None]:
         yield
     finally:
         sampler._progress = before
+
+
+def steps_left(sampler: Sampler) -> int:
+    """The steps of the next pass, which after `load_state_dict` is the rest of an epoch."""
+    return len(sampler._planner.resume(sampler._progress.next_start(), sampler._settings)[0])

@@ -9,12 +9,12 @@ from bucketdata import Batch, CoNLL, Field, SubwordField, TransformerTokenizer
 
 
 def make_transform(encoder: str | None) -> CoNLL:
-    """Position 0 of every field is `bos`, which stands for the root."""
+    """Position 0 of every field stands for the root."""
     if encoder is None:
         words = Field('words', pad='<pad>', unk='<unk>', bos='<bos>', lower=True)
         form = words, SubwordField('chars', pad='<pad>', unk='<unk>', bos='<bos>', fix_len=20)
     else:
-        form = (TransformerTokenizer(encoder).field('words', fix_len=20),)
+        form = (TransformerTokenizer(encoder).encoder('words', root=True),)
     arcs = Field('arcs', bos='<bos>', use_vocab=False, fn=CoNLL.get_arcs)
     return CoNLL(FORM=form, HEAD=arcs, DEPREL=Field('rels', bos='<bos>'))
 
@@ -63,7 +63,7 @@ class RecurrentEncoder(nn.Module):
 
 
 class PretrainedEncoder(nn.Module):
-    """A word is its first piece. A sentence beyond the model's reach is read in windows."""
+    """A word is its first piece."""
 
     def __init__(self, name: str) -> None:
         from transformers import AutoModel
@@ -74,20 +74,16 @@ class PretrainedEncoder(nn.Module):
         if getattr(self.transformer, 'pooler', None) is not None:
             self.transformer.pooler = None
         self.n_out = self.transformer.config.hidden_size
-        self.window = min(512, self.transformer.config.max_position_embeddings - 2)
 
     def forward(self, batch: Batch) -> Tensor:
-        input_ids, attention_mask, firsts = batch.flatten('words')
-        windows = zip(input_ids.split(self.window, 1), attention_mask.split(self.window, 1), strict=True)
-        x = torch.cat([self.transformer(ids, attention_mask=mask).last_hidden_state for ids, mask in windows], dim=1)
-        return x[torch.arange(len(x), device=x.device)[:, None], firsts]
+        pieces = batch.fields['words']
+        return pieces.to_words(self.transformer(**pieces).last_hidden_state)
 
 
 class BiaffineParser(nn.Module):
     def __init__(self, transform: CoNLL, encoder: str | None, n_arc: int = 256, n_rel: int = 64) -> None:
         super().__init__()
         self.encoder = RecurrentEncoder(*transform.FORM) if encoder is None else PretrainedEncoder(encoder)
-        self.n_eos = int(transform.FORM[0].eos is not None)
         self.sizes = [n_arc, n_arc, n_rel, n_rel]
         self.project = nn.Sequential(nn.Linear(self.encoder.n_out, sum(self.sizes)), nn.LeakyReLU(0.1), nn.Dropout(0.2))
         self.arc_weight = nn.Linear(n_arc, n_arc)
@@ -105,14 +101,14 @@ class BiaffineParser(nn.Module):
 
     def word_mask(self, batch: Batch) -> Tensor:
         """[B, 1 + words], true for words and false for the root and the padding."""
-        mask = batch.mask[:, self.n_eos :]
+        mask = batch.mask
         mask[:, 0] = False
         return mask
 
     def score_arcs(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """[B, dependent, head] scores, and the two views of each word that `score_rels` takes."""
         may_head = self.word_mask(batch)
-        x = self.encoder(batch)[:, : may_head.shape[1]]
+        x = self.encoder(batch)
         arc_dependents, arc_heads, dependents, heads = self.project(x).split(self.sizes, -1)
         scores = self.arc_weight(arc_dependents) @ arc_heads.mT
         may_head[:, 0] = True

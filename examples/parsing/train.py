@@ -48,7 +48,7 @@ class Trainer:
         for field in self.transform.flattened_fields:
             if field.use_vocab:
                 field.build(self.train, min_freq=2 if field.name == 'words' else 1)
-        self.epoch_tokens = sum(self.train.build(10**9).sizes)
+        self.epoch_tokens = sum(map(len, self.train.build(10**9)))
         # A small treebank needs small batches, or an epoch is too few updates to learn from.
         batch_size = args.batch_size or min(1000, max(100, self.epoch_tokens // 50))
         self.train.build(batch_size, n_buckets=32, shuffle=True, distributed=True, seed=args.seed)

@@ -80,3 +80,11 @@ def test_vectors_are_found_by_token_and_by_ids(tmp_path):
     assert (len(embedding), 'the' in embedding, embedding.unk_index) == (2, True, 1)
     assert embedding['the'].tolist() == embedding[0].tolist() == VECTORS[0]
     assert embedding[[1, 0]].tolist() == embedding[torch.tensor([[1, 0]])][0].tolist() == VECTORS[::-1]
+
+
+def test_numbers_are_not_swallowed_or_made_up(tmp_path):
+    assert Embedding(write(tmp_path / 'x', 'route 66 1 2\n' + TEXT), limit=1).tokens == ['route 66']
+    with pytest.raises(FormatError, match='x:3: '):
+        Embedding(write(tmp_path / 'x', TEXT + 'b 0.3 0.4 c 0.5 0.6\n'))
+    with pytest.raises(FormatError, match='out of step'):
+        Embedding(write(tmp_path / 'x', binary(b'\n', ['New York', 'a'])), on_error='skip', encoding='latin-1')

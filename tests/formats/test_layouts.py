@@ -205,3 +205,26 @@ def test_quotes_that_are_not_removed_are_reported(tmp_path, caplog):
 
 def test_an_empty_sheet_is_an_empty_dataset(tmp_path, mode):
     assert len(Dataset(tagger('Word', 'Tag'), write(tmp_path / 'x.csv', ''), sentence_by='Id', **mode)) == 0
+
+
+@pytest.mark.parametrize('first', ['Paris\tB-LOC', 'Oh\tINTJ'])
+def test_a_rare_first_label_is_no_header(first, tmp_path, caplog):
+    Dataset(tagger(), write(tmp_path / 'x', f'{first}\n' + 'a\tO\n\n' * 400))
+    assert not caplog.text
+    Dataset(tagger(), write(tmp_path / 'x', f'{first}\n' + 'a\tO\n\n' * 400 + f'Re{first}\n'), header=True)
+    assert 'looks like a token' in caplog.text
+
+
+def test_a_sheet_that_spaces_would_split_too_is_reported(tmp_path, caplog):
+    path = write(tmp_path / 'x.csv', 'Hund N;SG\nlief V;SG\n')
+    assert Dataset(tagger(), path, sep=' ').words == [('Hund', 'lief')] and not caplog.text
+    Dataset(tagger(), path)
+    assert "sep=' '" in caplog.text
+
+
+def test_ids_that_would_merge_are_refused_before_the_pass(tmp_path):
+    path = write(tmp_path / 'x.csv', '1,a,O\nNA,b,O\n')
+    dataset = Dataset(tagger(1), [path, path], sentence_by=0).build(9)
+    assert dataset.words == [('a', 'b')] * 2
+    with pytest.raises(ValueError, match='Write each file alone'):
+        dataset.writer(tmp_path / 'out').__enter__()

@@ -74,7 +74,9 @@ def test_the_validators_cases_load_rightly_or_are_refused(corpora):
 @pytest.mark.parametrize(
     ('name', 'counts'), [('propositions', (2_002, 25_148)), ('columns/klue-ner', (5_000, 285_929))]
 )
-def test_propositions_and_characters_come_back_after_every_label_is_reassigned(name, counts, corpora, mode, tmp_path):
+def test_propositions_and_characters_come_back_after_every_label_is_reassigned(
+    name, counts, corpora, mode, tmp_path, caplog
+):
     words, labels = RawField('words'), RawField('labels')
     if name == 'propositions':
         transform, options, remedy = CoNLL(FORM=words, extra={'FRAME': None}, rest=labels), {}, 'ragged=True'
@@ -84,7 +86,7 @@ def test_propositions_and_characters_come_back_after_every_label_is_reassigned(n
     with pytest.raises(FormatError, match=remedy):
         Dataset(transform if options else CoNLL(), file.path)
     dataset = Dataset(transform, file.path, **options, **mode).build(5000)
-    assert (len(dataset), sum(map(len, dataset.words))) == counts
+    assert (len(dataset), sum(map(len, dataset.words))) == counts and 'looks like' not in caplog.text
     with dataset.writer(tmp_path / 'out') as writer:
         for batch in dataset.loader:
             batch.labels = copy.deepcopy(batch.labels)

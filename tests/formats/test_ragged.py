@@ -122,3 +122,10 @@ def test_a_fixed_column_may_be_written_but_empty(newline, tmp_path, mode, caplog
         dataset[0].frames, dataset[0].roles = ['', 'b.01'], [['A0'], ['V']]
         dataset.save(tmp_path / 'out')
         assert Dataset(transform, tmp_path / 'out')[0].values[-2:] == [('', 'b.01'), [['A0'], ['V']]]
+
+
+def test_conll_2009_is_sent_to_columns(tmp_path):
+    path = write(tmp_path / 'x', '1\tGo\tgo\tgo\tVB\tVB\t_\t_\t0\t0\tROOT\tROOT\tY\tgo.01\t_\n')
+    with pytest.raises(FormatError, match='CoNLL-2009.*Columns'):
+        Dataset(CoNLL(), path, ragged=True)
+    assert Dataset(Columns({13: RawField('frames')}, rest=RawField('roles')), path)[0].values == [('go.01',), [['_']]]

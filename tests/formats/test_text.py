@@ -118,3 +118,17 @@ def test_columns_that_are_read_as_plain_text_are_reported(make, text, tmp_path, 
     assert not caplog.text
     Dataset(make(RawField('words')), path, **mode)
     assert 'x.txt:1: ' in caplog.text and 'Read it with Columns' in caplog.text
+
+
+def test_a_fault_names_its_own_file_and_kept_references_are_reported(paths, tmp_path, caplog):
+    dataset = with_vocabs(Dataset(translator(), paths, max_len=3)).build(9)
+    with dataset.writer(tmp_path / 'out') as writer:
+        for batch in dataset.loader:
+            batch.target = [['x']]
+            writer.write(batch)
+    assert "1 sentence(s) that max_len left out keep the source's labels" in caplog.text
+    for bad in (b'a\rb', b'\xf6'):
+        write(paths['en'], b'a\n\n' + bad)
+        with pytest.raises(FormatError, match='x.en:3: '):
+            Dataset(translator(), paths)
+        assert len(Dataset(translator(), paths, on_error='skip')) == 1

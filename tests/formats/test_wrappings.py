@@ -124,3 +124,9 @@ def test_kinds_that_are_not_read_point_to_format(kind, text, name, tmp_path, cap
         with pytest.raises(FormatError, match=f'{name}:1: .*{kind}.*write a Format'):
             Dataset(transform, path, on_error='skip')
     assert main(['check', str(path)]) == 1 and 'write a Format' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize('inner', ['\nIP (NP (NN b))\n  (VP (VV x)))\n', 'IP (NP (NN b)))', '\n2 ( (NP (NN b)))\n'])
+def test_a_damaged_tree_is_not_taken_for_an_elements_text(inner, tmp_path):
+    with pytest.raises(FormatError, match='outside any brackets'):
+        Dataset(Tree(), write(tmp_path / 'x', f'<S ID=1>\n( (IP (NN a)))\n</S>\n<S ID=2>{inner}</S>\n'))

@@ -1,0 +1,28 @@
+"""How arrays become tensors, and our own containers of those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+Widen = Callable[[np.ndarray[Any, Any], np.dtype[Any]], torch.Tensor]
+OnTensor = Callable[[torch.Tensor], Any]
+OnObject = Callable[[Any], Any]
+
+
+class HoldsTensors:
+    """Its tensors can be moved without running any of the user's code."""
+
+    def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Any:
+        raise NotImplementedError
+
+
+def widen(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> torch.Tensor:
+    """A narrow array as a tensor. Always a copy, so that no batch is a view of a column."""
+    return torch.from_numpy(array.astype(dtype, order='C'))
+
+
+def mapped(holder: HoldsTensors, on_tensor: OnTensor, on_object: OnObject) -> Any:
+    """A like container with new tensors."""
+    return holder._mapped(on_tensor, on_object)
