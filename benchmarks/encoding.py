@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from benchmarks.harness import ewt, print_ratios, seconds, side_by_side
-from bucketdata import CoNLL, Dataset, LabelField, RawField, TransformerTokenizer
+from benchmarks.peers import read_columns
+from bucketdata import CoNLL, Dataset, LabelField, TransformerTokenizer
 
 MODEL = 'google-bert/bert-base-cased'
 Batches = Callable[[], Iterable[Any]]
@@ -42,7 +43,7 @@ def ours() -> dict[str, Any]:
 
 
 def peer() -> dict[str, Any]:
-    """It is given the words, the tags' ids and the batches for nothing."""
+    """It reads the file as the other peers do, and is given its batches for nothing."""
     import datasets
     from transformers import AutoTokenizer, DataCollatorForTokenClassification
 
@@ -55,6 +56,9 @@ def peer() -> dict[str, Any]:
         return {**encoded, 'labels': labels}
 
     def prepare() -> Batches:
+        read = read_columns(ewt())
+        ids = {tag: index for index, tag in enumerate(sorted({tag for tags in read['upos'] for tag in tags}))}
+        columns = {'words': read['form'], 'tags': [[ids[tag] for tag in tags] for tags in read['upos']]}
         table = datasets.Dataset.from_dict(columns).map(encode, batched=True, remove_columns=list(columns))
 
         def batches() -> Iterator[Any]:
@@ -65,8 +69,6 @@ def peer() -> dict[str, Any]:
     datasets.disable_progress_bars()
     tokenizer, own = AutoTokenizer.from_pretrained(MODEL), built(TransformerTokenizer(MODEL))
     collate, plan = DataCollatorForTokenClassification(tokenizer), [list(step) for step in own.loader.batch_sampler]
-    words = Dataset(CoNLL(FORM=RawField('words')), ewt()).words
-    columns = {'words': list(map(list, words)), 'tags': [sentence.fields['tags'].tolist() for sentence in own]}
     return measured(prepare)
 
 

@@ -139,7 +139,7 @@ class Pieces(Sequences):
 
     def unpadded(self, rows: Array) -> tuple[Array, Array]:
         """The pieces of some sentences end to end, and each token's number of them. No piece may equal the padding."""
-        types, (pieces, starts, sizes) = self.flat(rows), self._table
+        types, (pieces, starts, sizes) = self.flat(rows).astype(np.intp), self._table
         sizes = sizes.take(types)
         return pieces.take(spread(starts.take(types), sizes)), sizes
 
@@ -152,7 +152,7 @@ class Pieces(Sequences):
         places = np.repeat(np.cumsum(sizes)[long_types], self.arrays['tail_lengths'])
         pieces = np.insert(head[is_piece].astype(np.result_type(head, tail)), places, tail)
         sizes[long_types] += self.arrays['tail_lengths']
-        return pieces, offsets_of(sizes), narrow(sizes)
+        return pieces, offsets_of(sizes), sizes
 
     @cached_property
     def _tail_offsets(self) -> Array:

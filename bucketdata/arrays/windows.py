@@ -110,14 +110,17 @@ class Windows:
         bodies = np.arange(len(sentences)) * width + len(self.frame.before)
         if self.frame.pads_left:
             bodies += width - n_specials - n_pieces
+        # Usually the rows take every word once and in order, and nothing need be picked out.
         is_all = len(row_of_word) == len(passages.sizes) and len(sentences) == len(n_words)
         is_all = is_all and bool((own_starts[1:] == own_stops[:-1]).all())
         words = slice(len(passages.sizes)) if is_all else spread(own_starts, n_words)
         pieces = passages.pieces if is_all else passages.pieces.take(spread(first, n_pieces))
 
-        is_word = np.arange(int(n_words.max(initial=0)) + extra_words) < n_words[:, None]
-        firsts, counts = np.full(is_word.shape, len(sentences) * width), np.zeros(is_word.shape, passages.sizes.dtype)
-        firsts[is_word], counts[is_word] = offsets[words] + (bodies - first).take(row_of_word), passages.sizes[words]
+        shape = len(n_words), int(n_words.max(initial=0)) + extra_words
+        firsts, counts = np.full(shape, len(sentences) * width), np.zeros(shape, passages.sizes.dtype)
+        places = spread(np.arange(shape[0]) * shape[1], n_words)
+        firsts.ravel()[places] = offsets[words] + (bodies - first).take(row_of_word)
+        counts.ravel()[places] = passages.sizes[words]
         if self.root and len(sentences):
             rows = sentences.searchsorted(np.arange(len(n_words)))
             firsts[:, 0] = bodies[rows] + (-len(self.frame.before) if self.frame.before else n_pieces[rows])
@@ -155,11 +158,8 @@ class Windows:
         frame, shape = self.frame, (len(bodies), width)
         specials = [bodies + offset for offset in range(-len(frame.before), 0)]
         specials += [bodies + n_pieces + offset for offset in range(len(frame.after))]
-        body_starts = (bodies - np.arange(len(bodies)) * width)[:, None]
-        is_body = np.arange(width) < body_starts + n_pieces[:, None]
-        is_body &= np.arange(width) >= body_starts
-        ids, mask = np.full(shape, frame.pad, np.int32), is_body.view(np.uint8)
-        ids[is_body] = pieces
+        ids, mask, places = np.full(shape, frame.pad, np.int32), np.zeros(shape, np.uint8), spread(bodies, n_pieces)
+        ids.ravel()[places], mask.ravel()[places] = pieces, 1
         for places, special in zip(specials, (*frame.before, *frame.after), strict=True):
             ids.ravel()[places], mask.ravel()[places] = special, 1
         inputs: dict[str, Array] = {

@@ -79,8 +79,9 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
             )
         labels = labels if labels.is_signed() else labels.long()
         # The padding goes to one more place, which is cut off.
-        pieces = labels.new_full((shape.numel() + 1, *labels.shape[2:]), IGNORED).index_put_((firsts,), labels)
-        return pieces[:-1].view(*shape, *labels.shape[2:])
+        pieces, labels = labels.new_full((shape.numel() + 1, *labels.shape[2:]), IGNORED), labels.flatten(0, 1)
+        pieces.scatter_(0, firsts.reshape(-1, *[1] * (labels.dim() - 1)).expand_as(labels), labels)
+        return pieces[:-1].view(*shape, *labels.shape[1:])
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Encoding:
         """The same on `device`."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain, groupby
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any
 
@@ -89,9 +90,7 @@ class TransformerTokenizer(GivesKnownPieces):
         known: dict[str, int] | None = vars(self).get('vocab')
         if known is None:
             ids = self.tokenizer.get_vocab()
-            known = vars(self)['vocab'] = id_mapping(
-                dict(sorted(ids.items(), key=lambda item: item[1])), ids.get(self.unk, 0)
-            )
+            known = vars(self)['vocab'] = id_mapping(dict(sorted(ids.items(), key=itemgetter(1))), ids.get(self.unk, 0))
         known.update({token: index for token, index in self.tokenizer.get_added_vocab().items() if token not in known})
         return known
 
