@@ -32,7 +32,7 @@ from bucketdata.sampling.sampler import Sampler, steps_left
 accelerate, transformers = import_extra('accelerate', 'trainer'), import_extra('transformers', 'trainer')
 Trainer: Any = object if TYPE_CHECKING else transformers.Trainer
 
-STATE_FILE = 'loader_state.json'
+STATE_FILE, STATE_FORMAT = 'bucketdata.json', 1
 # What `Dataset.build` decides in place of these, or what is not supported.
 _REFUSED = {
     'per_device_train_batch_size': 'Pass batch_size to build()',
@@ -54,13 +54,17 @@ class _Inputs:
         self._training = needs_labels or loader.transform.training
         fields, inputs = (active_fields(loader.transform, training) for training in (self._training, False))
         encoders = encoders_in(fields)
-        targets = [field.name for field in fields if isinstance(field, LabelField) and field not in inputs]
+        targets = [field for field in fields if isinstance(field, LabelField) and field not in inputs]
         if len(encoders) != 1 or len(targets) > 1 or (needs_labels and not targets):
             raise ValueError(
                 f'BucketTrainer needs one tokenizer.encoder(), and one LabelField as a target; got {fields}. '
                 "With CoNLL, name that column, as in targets=['UPOS']."
             )
-        self.encoder, self.target = encoders[0], targets[0] if targets else None
+        self.encoder, self.target = encoders[0], targets[0].name if targets else None
+        self.classes = list(targets[0].label2id) if targets else []
+        for field in active_fields(loader.transform, True):
+            if isinstance(field, LabelField) and field not in inputs and hasattr(field, 'vocab'):
+                _require_same_classes(field, model)
         arguments = inspect.signature(model.forward).parameters
         self._others = [field.name for field in inputs if field.name in arguments and field is not self.encoder]
 
@@ -129,7 +133,12 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
                 raise StateError(
                     f'{path} is missing, so the position in the data is unknown. Resume an earlier checkpoint.'
                 )
-            self._training.loader.load_state_dict(json.loads(path.read_bytes()))
+            state = json.loads(path.read_bytes())
+            if state['format'] != STATE_FORMAT:
+                raise StateError(f'{path} has format {state["format"]}, and this release reads 1. Upgrade bucketdata.')
+            if state['classes'] != self._training.classes:
+                raise StateError(f'{path.parent} was trained on other classes. Pass labels={state["classes"]}.')
+            self._training.loader.load_state_dict(state['loader'])
         return self._training
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -275,9 +284,23 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         if self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial), f'checkpoint-{self.state.global_step}')
             folder.mkdir(parents=True, exist_ok=True)
+            state = {'classes': self._training.classes, 'loader': self._training.loader.state_dict()}
             with atomic_file(folder / STATE_FILE) as file:
-                file.write(json.dumps(self._training.loader.state_dict()).encode())
+                file.write(json.dumps({'format': STATE_FORMAT, **state}).encode())
         super()._save_checkpoint(model, trial)
+
+
+def _require_same_classes(field: LabelField, model: Any) -> None:
+    """A config's made-up names, such as LABEL_0, say nothing of the order."""
+    names = getattr(getattr(model, 'config', None), 'id2label', None) or {}
+    own = [names[index] for index in sorted(names)]
+    is_named = not all(str(name).startswith('LABEL_') for name in own)
+    is_numbered = field.labels == list(range(len(field.labels)))
+    if is_named and not is_numbered and own[: len(field.labels)] != list(field.label2id):
+        raise ValueError(
+            f'The model has the classes {own}, and field {field.name!r} has {field.labels}. '
+            "Make the field with the model's as labels=, or the model with id2label=field.id2label."
+        )
 
 
 def _rows_of(tensor: torch.Tensor, lens: list[int] | None) -> list[Any]:

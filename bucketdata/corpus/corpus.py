@@ -13,9 +13,9 @@ from bucketdata.arrays.ragged import Array, by_segment, offsets_of
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.files.reading import file_signature
-from bucketdata.formats.arrow import ArrowFormat, class_names_in
-from bucketdata.formats.cells import Cells, ChunkReader
+from bucketdata.formats.cells import Cells, ChunkReader, DetachedSentence, copied_class_names
 from bucketdata.formats.chunk_transform import ChunkTransform, column_names
+from bucketdata.formats.class_labels import agreed_names
 from bucketdata.formats.format import TableFormat, as_lists
 from bucketdata.formats.places import Documents
 from bucketdata.formats.sentence import Edits, RowFields, Sentence, raw_length, set_slot
@@ -111,7 +111,10 @@ class Corpus:
 
     def class_names(self, name: str) -> list[str] | None:
         """What a field's column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
-        return None
+        first = self.sentence(0) if len(self) else None
+        return (
+            copied_class_names(first, slots_of(self.transform)[name]) if isinstance(first, DetachedSentence) else None
+        )
 
     def check(self, field: RawField, rows: Array | None) -> list[str]:
         """Raise `FormatError` for a cell that the field cannot read. Returns what the user should be told."""
@@ -220,9 +223,10 @@ class ChunkCorpus(Corpus):
 
     def class_names(self, name: str) -> list[str] | None:
         slot = slots_of(self.transform)[name]
-        if slot >= self._n_slots or not isinstance(self.infos[0].origin.format, ArrowFormat):
+        if slot >= self._n_slots or not self.is_table:
             return None
-        return class_names_in(self.readers[0].chunk, self.readers[0].names[slot])
+        firsts = (self.readers[info.number] for info in self.infos if info.first_in_file == 0)
+        return agreed_names((reader.class_names for reader in firsts), self.readers[0].names[slot])
 
     def check(self, field: RawField, rows: Array | None) -> list[str]:
         slot, losses = slots_of(self.transform)[field.name], Counter[str]()

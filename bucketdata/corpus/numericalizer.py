@@ -20,6 +20,7 @@ from bucketdata.checks import FailedAt, overrides
 from bucketdata.corpus.caching import Cache
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.keys import describe_field, needs_probe
+from bucketdata.corpus.objects import LoadedObjects
 from bucketdata.corpus.sentence_tasks import EXAMPLES_SHOWN, SentenceJob, summarize
 from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields import by_type
@@ -28,6 +29,7 @@ from bucketdata.fields.encoder import EncodedColumn, EncoderField
 from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
 from bucketdata.fields.label import LabelField
 from bucketdata.fingerprint import Fingerprinter, Unfingerprintable, cache_key_of
+from bucketdata.formats.cells import DetachedSentence
 from bucketdata.formats.format import shorten
 from bucketdata.formats.transform import all_fields, slots_of
 from bucketdata.parallel import Workers
@@ -97,7 +99,16 @@ class Numericalizer:
         self._merged.clear()
 
     def _document_starts(self) -> Array:
-        documents = self.corpus.documents(np.arange(len(self.corpus)))
+        rows = np.arange(len(self.corpus))
+        documents = self.corpus.documents(rows)
+        if isinstance(self.corpus, LoadedObjects) and DetachedSentence in self.corpus.classes:
+            # Copies are neighbours only where their originals were.
+            gaps = [(self.corpus.sentence(row).index or 0) - row for row in rows.tolist()]
+            documents = list(zip(documents, gaps, strict=True))
+            self._say_once(
+                'These sentences are copies, so their context is only what was copied with them. '
+                'For the context of the whole corpus, use a view.'
+            )
         changes = (row for row, (before, own) in enumerate(pairwise(documents), 1) if before != own)
         return np.array([0, *changes, len(documents)])
 
@@ -106,7 +117,7 @@ class Numericalizer:
         if names is not None and names != field.labels[: len(names)]:
             raise FormatError(
                 f'{self.corpus.name}: field {field.name!r} has the classes {field.labels}, and this data numbers them '
-                f'as {names}. Give it those as labels, or turn the numbers into names with fn=.'
+                f'as {names}. Give it those as labels, or renumber the data with align_labels_with_mapping.'
             )
 
     def _ids_layer(self, field: Field, rows: Array | None, chunk_size: int) -> NamedArrays:
@@ -261,7 +272,7 @@ def _unseen_remark(field: Field, total: int, examples: str) -> str:
     if isinstance(field, LabelField):
         return (
             f'gives -100, which a loss ignores, to {total} label(s) that are not among its classes, such as '
-            f'{examples}. Add them to its labels, or build it on this data too.'
+            f'{examples}. Make it with all the labels, or build a new one on a list of all the data.'
         )
     if field.unk is None:
         return (

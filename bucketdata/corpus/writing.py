@@ -19,7 +19,7 @@ from bucketdata.errors import FormatError
 from bucketdata.files.archives import ARCHIVES
 from bucketdata.files.outputs import Output
 from bucketdata.files.reading import content_suffix, file_signature, open_bytes
-from bucketdata.formats.cells import ChunkReader
+from bucketdata.formats.cells import ChunkReader, DetachedSentence
 from bucketdata.formats.chunk_transform import column_names
 from bucketdata.formats.format import EditedChunk, Format, TableFormat, gap_after, known_formats
 from bucketdata.formats.source import ChunkInfo, Origin
@@ -131,6 +131,8 @@ def checked_origin(rows: Rows, output: Output) -> Origin:
     foreign = {s for kind in known_formats() if issubclass(kind, TableFormat) != is_table for s in kind.suffixes}
     if infos and suffix in foreign.difference(origin.format.suffixes):
         raise ValueError(f'A corpus is written in its own format, which is not {suffix}. Choose another suffix.')
+    if not infos and suffix in foreign and DetachedSentence in rows.members[0].corpus.classes:
+        raise ValueError(f'Copied sentences are written as text, which {suffix} is not. Save a view, or choose .jsonl.')
     if is_table and output.takes_text:
         raise ValueError(f"A table is not text. Open {output.name} with mode 'wb'.")
     return origin

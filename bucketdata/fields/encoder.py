@@ -43,9 +43,9 @@ class EncoderField(SubwordField):
         assert isinstance(self.tokenize, GivesKnownPieces)
         if not isinstance(sequence, str):
             return self.tokenize.split_words(list(sequence))
-        # In a script without spaces, a "word" of running text may be a paragraph.
+        # In a script without spaces, a "word" of running text may be a paragraph. Its pieces then count as words.
         words, room = self.tokenize.split_text(sequence), self.windows.room
-        return [word[start : start + room] for word in words for start in range(0, len(word), room)]
+        return [part for word in words for part in ([word] if len(word) < room else ([piece] for piece in word))]
 
 
 class EncodedColumn(IdColumn):

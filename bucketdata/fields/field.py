@@ -333,7 +333,8 @@ def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
     has_models_ids = isinstance(field.tokenize, GivesKnownPieces) and type(field.vocab) is not Vocab
     if tally is not None and (field.unk is None or has_models_ids):
         for position, token in enumerate(tokens):
-            if token not in ids:
+            # -100 among a LabelField's labels is meant as it is.
+            if token not in ids and not (type(token) is int and token == field.unk_index < 0):
                 tally[token] += 1 if counts is None else int(counts[position])
     return np.fromiter(found, np.int64, len(tokens))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,7 @@ class LabelField(Field):
             totals: Counter[Any] = Counter()
             for tokens, counts in token_counts(data, self) if names is None else ():
                 totals.update(dict(zip(tokens, counts.tolist(), strict=True)))
+            del totals[IGNORED]
             self.vocab = _vocab_of(names or sorted(label for label, count in totals.items() if count >= min_freq))
         return self
 
@@ -79,7 +81,7 @@ class LabelField(Field):
     def decode(self, ids: Any, lens: Any = None) -> list[Any]:
         """The labels of `[B]` ids, or of the first `lens` of each row of `[B, words]`.
 
-        Without `lens`, a row loses the ids that are -100. With it, they become `None`.
+        -100 becomes `None`. Without `lens`, it is dropped at a row's end.
         """
         labels = {**dict(enumerate(self.labels)), IGNORED: None}
         rows: list[Any] = (
@@ -89,7 +91,7 @@ class LabelField(Field):
             if not rows or not isinstance(rows[0], list):
                 return [labels[index] for index in rows]
             if lens is None:
-                return [[labels[index] for index in row if index != IGNORED] for row in rows]
+                return [[labels[index] for index in dropwhile(IGNORED.__eq__, row[::-1])][::-1] for row in rows]
             pairs = list(zip(rows, _listed(lens), strict=True))
             if any(len(row) < length for row, length in pairs):
                 raise ValueError('lens exceeds the ids. If it counts a root or a bos, subtract that.')

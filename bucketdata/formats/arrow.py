@@ -4,7 +4,6 @@ A chunk's `text` is its rows in Arrow's stream format, in small batches. A row's
 """
 
 import errno
-import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import starmap
@@ -20,6 +19,7 @@ from bucketdata.arrays.ragged import Array, offsets_of, sum_rows
 from bucketdata.errors import FormatError
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.chunk_transform import KeyedTransform, instances_of
+from bucketdata.formats.class_labels import agreed_names, class_names_in
 from bucketdata.formats.format import (
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
@@ -97,6 +97,9 @@ class ArrowFormat(TableFormat):
         try:
             # A column that predictions add, or that was all null, gets its type from every chunk.
             schemas = [table.schema for table in starmap(_edited, chunks)]
+            classes = list(map(class_names_in, schemas))
+            for column in {column for names in classes for column in names}:
+                agreed_names(classes, column)
             schema = pa.unify_schemas(schemas, promote_options='permissive')
             tables: Iterable[Any] = (_conformed(_edited(chunk, edits), schema) for chunk, edits in chunks)
             if order is not None:
@@ -108,16 +111,10 @@ class ArrowFormat(TableFormat):
             with (pq.ParquetWriter if suffix in _PARQUET_SUFFIXES else pa.ipc.new_file)(file, schema) as writer:
                 for table in tables:
                     writer.write_table(table.combine_chunks())
+        except FormatError:
+            raise
         except (ValueError, OverflowError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise FormatError(f"The values do not fit the table's columns: {error}. Assign that type.") from error
-
-
-def class_names_in(chunk: Chunk, column: str) -> list[str] | None:
-    """The names of a `ClassLabel`, or of a list of those, which Hugging Face keeps in the schema."""
-    metadata = pa.ipc.open_stream(chunk.text[:]).schema.metadata or {}
-    feature = json.loads(metadata.get(b'huggingface', '{}')).get('info', {}).get('features', {}).get(column, {})
-    feature = feature[0] if isinstance(feature, list) else feature.get('feature', feature)
-    return feature.get('names') if isinstance(feature, dict) and feature.get('_type') == 'ClassLabel' else None
 
 
 def _table_of(text: bytes) -> Any:

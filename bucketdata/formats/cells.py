@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array
 from bucketdata.errors import FormatError
 from bucketdata.formats.attributes import ATTRIBUTES
 from bucketdata.formats.chunk import Chunk
+from bucketdata.formats.class_labels import class_names_in
 from bucketdata.formats.format import (
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
@@ -82,6 +85,10 @@ class ChunkReader:
     def line(self, row: int, line: int = 0) -> int:
         """The line in the file of a line of this sentence."""
         return self.info.line(int(self.chunk.numbers[row]), int(self._first_lines[row]) + line)
+
+    @cached_property
+    def class_names(self) -> dict[str, list[str]]:
+        return class_names_in(pa.ipc.open_stream(self.chunk.text[:]).schema) if self.format.name == 'arrow' else {}
 
     @cached_property
     def _first_lines(self) -> Array:
@@ -235,6 +242,12 @@ class DetachedSentence(Sentence):
             raise
 
 
+def copied_class_names(sentence: DetachedSentence, slot: int) -> list[str] | None:
+    origin = sentence._origin
+    names: list[str] | None = origin.get('class_names', {}).get(dict(enumerate(origin['columns'])).get(slot))
+    return names
+
+
 def _format_of(origin: Mapping[str, Any]) -> Format:
     return with_options({kind.name: kind for kind in known_formats()}[origin['format']], origin['reader'])
 
@@ -248,6 +261,7 @@ def detached_state(sentence: ChunkSentence) -> dict[str, Any]:
         'columns': list(reader.names),
         'values': [None if reader.hides(slot) else reader.cell(row, slot) for slot in range(len(reader.names))],
         **{name: sentence.values.place(name) for name in _PLACES},
+        **({'class_names': reader.class_names} if reader.class_names else {}),
     }
     return {**vars(sentence), 'values': list(sentence.values), '_origin': origin}
 

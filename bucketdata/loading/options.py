@@ -139,7 +139,7 @@ def make_build(data: Buildable, options: BuildOptions) -> Build:
 def loader_like(data: Buildable, **changes: Any) -> DataLoader:
     """A new loader of the latest build, with other options for its plans or its device."""
     if not isinstance(data, Buildable) or data._built is None:
-        raise TypeError(f'Give a Dataset on which build() was called; got {type(data).__name__} without a loader.')
+        raise TypeError(f'Give a Dataset or a Mixture on which build() was called. This {type(data).__name__} is none.')
     build, options = data._built[0], replace(data._built[1], **changes)
     sampler = options.make_sampler(build)
     options.compare_ranks(data.transform, sampler)

@@ -92,6 +92,16 @@ def test_what_cannot_take_effect_is_refused(two_ranks, tmp_path):
     with pytest.raises(ValueError, match='one LabelField as a target'):
         trainer.evaluate(Dataset(Columns({0: letters().encoder('p')}), [['a']]).build(9))
     assert trainer.train().global_step == 2
-    (tmp_path / 'checkpoint-1/loader_state.json').unlink()
+    (tmp_path / 'checkpoint-1/bucketdata.json').unlink()
     with pytest.raises(StateError, match='position in the data is unknown'):
         trainer.train(str(tmp_path / 'checkpoint-1'))
+
+
+def test_classes_in_another_order_than_the_models_or_the_checkpoints_are_refused(two_ranks, tmp_path):
+    trainer = trainer_for(tmp_path)
+    trainer.train_dataset.transform[1].vocab = LabelField('t', ['B', 'A']).vocab
+    with pytest.raises(StateError, match=r"labels=\['A', 'B'\]"):
+        trainer.train(str(two_ranks[0] / 'unbroken/checkpoint-3'))
+    trainer.model.config.id2label = {0: 'A', 1: 'B'}
+    with pytest.raises(ValueError, match='The model has the classes'):
+        trainer.predict(trainer.eval_dataset)

@@ -22,7 +22,7 @@ def test_the_tagger_learns_resumes_and_writes_its_predictions(tmp_path):
     assert 0 < sum(map(tuple.__ne__, gold, predicted)) < 10
 
     earlier, last = sorted(out.glob('checkpoint-*'), key=lambda each: int(each.name.split('-')[1]))
-    assert json.loads((earlier / 'loader_state.json').read_text())['legs']
+    assert json.loads((earlier / 'bucketdata.json').read_text())['loader']['legs']
     (last / 'trainer_state.json').unlink()
     shutil.move(out / 'model.safetensors', tmp_path)
     log_again, weights_again = run()

@@ -289,3 +289,38 @@ def test_the_older_field_warns_of_rows_over_the_models_limit(caplog):
     caplog.clear()
     Dataset(CoNLL(FORM=pretrained(MODELS[0]).field('p')), SAMPLE).build(999)
     assert not caplog.text
+
+
+def test_a_class_label_keeps_its_meaning_across_files_and_copies(tmp_path, mode):
+    for name in ('OB', 'BO'):
+        feature = datasets.ClassLabel(names=list(name))
+        datasets.Dataset.from_dict({'w': [['a']], 't': [1]}).cast_column('t', feature).to_parquet(tmp_path / name)
+    transform = Arrow({'w': None, 't': LabelField('t')})
+    both = Dataset(transform, [tmp_path / 'OB', tmp_path / 'BO'], **mode)
+    for use in (lambda: transform[1].build(both), lambda: both.save(tmp_path / 'out')):
+        with pytest.raises(FormatError, match='in one table'):
+            use()
+    copied = Dataset(transform, Dataset(transform, tmp_path / 'OB', **mode))
+    assert transform[1].build(copied).labels == ['O', 'B']
+    with pytest.raises(ValueError, match='written as text'):
+        copied.save(tmp_path / 'out.parquet')
+
+
+def test_copies_are_neighbours_only_where_their_originals_were(tmp_path, caplog):
+    transform = Columns({0: letters().encoder('p', context=3)})
+    view = Dataset(transform, as_file(tmp_path / 'x', [[['a'], ['b'], ['c'], ['d']]])).select([0, 1, 3])
+    (batch,) = Dataset(transform, view).build(99).loader
+    assert rows_of(batch[0]) == [[2, 4, 5, 3], [2, 4, 5, 3], [2, 7, 3]] and 'use a view' in caplog.text
+
+
+def test_an_ignored_label_keeps_its_place_and_is_no_class(caplog):
+    tags = LabelField('t')
+    dataset = Dataset(JSONLines({'w': None, 't': tags}), [{'t': [7, -100, 9]}, {'t': [9]}])
+    tags.build(dataset)
+    ((ids,),) = dataset.build(99).loader
+    assert (tags.labels, tags.decode(ids), caplog.text) == ([7, 9], [[7, None, 9], [9]], '')
+
+
+def test_running_text_without_spaces_loses_nothing(caplog):
+    (batch,) = Dataset(JSONLines({'w': letters().encoder('p', max_pieces=6)}), [{'w': LETTERS}]).build(99).loader
+    assert batch[0].to_words(batch[0].input_ids).tolist() == [pieces_of([LETTERS])] and not caplog.text
