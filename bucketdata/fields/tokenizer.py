@@ -8,10 +8,12 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from operator import itemgetter
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from bucketdata.arrays.windows import Frame, Windows
 from bucketdata.checks import import_extra, reraise_from_property, whole_number
@@ -210,17 +212,17 @@ class TransformerTokenizer(GivesKnownPieces):
     def _split(self, words: Sequence[str]) -> list[list[str]]:
         if not getattr(self.tokenizer, 'is_fast', False):
             return [self.tokenizer.tokenize(word) or [self.unk] for word in words]
-        pieces: list[list[str]] = [[] for _ in words]
-        starts = range(0, len(words), _WORDS_PER_CALL)
         # Many words to a sequence, because each sequence costs far more than a word.
-        sequences = [list(words[start : start + _WORDS_PER_CALL]) for start in starts]
-        if sequences:
-            encoded = self.tokenizer(sequences, is_split_into_words=True, add_special_tokens=False, verbose=False)
-            for start, encoding in zip(starts, encoded.encodings, strict=True):
-                tokens = self.tokenizer.backend_tokenizer.id_to_token
-                for word, index in zip(encoding.word_ids, encoding.ids, strict=True):
-                    pieces[start + word].append(tokens(index))
-        return [word or [self.unk] for word in pieces]
+        sequences = [list(words[start : start + _WORDS_PER_CALL]) for start in range(0, len(words), _WORDS_PER_CALL)]
+        if not sequences:
+            return []
+        encoded = self.tokenizer(sequences, is_split_into_words=True, add_special_tokens=False, verbose=False)
+        pieces: list[list[str]] = []
+        for sequence, encoding in zip(sequences, encoded.encodings, strict=True):
+            tokens = list(map(self.tokenizer.backend_tokenizer.id_to_token, encoding.ids))
+            bounds = np.searchsorted(encoding.word_ids, np.arange(len(sequence) + 1)).tolist()
+            pieces += [tokens[start:stop] or [self.unk] for start, stop in pairwise(bounds)]
+        return pieces
 
 
 def piece_limit(tokenizer: Any) -> int:

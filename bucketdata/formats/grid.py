@@ -50,6 +50,7 @@ class Grid:
         self.starts, self.stops = np.concatenate(([0], self.ends[:-1] + 1)), self.ends.copy()
         self.n_cells = line_ends - self._first_marks + 1
         self._trim()
+        self._is_trimmed = not np.array_equal(self.stops, self.ends)
         self.first_bytes = self.bytes.take(self.starts, mode='clip')
         self.is_blank = self.starts == self.stops
         if width:
@@ -72,7 +73,8 @@ class Grid:
         starts = self._marks.take(first - 1) + 1
         if len(first) and first[0] == 0:
             starts[0] = 0
-        return starts, np.minimum(self._marks.take(first), self.stops.take(lines))
+        stops = self._marks.take(first)
+        return starts, np.minimum(stops, self.stops.take(lines)) if self._is_trimmed else stops
 
     def column(self, lines: Array, position: Array | int, lengths: Array) -> TextColumn:
         """The cells at a position of these lines. A negative one counts from each line's end."""
