@@ -24,7 +24,7 @@ def binary(end=b'', tokens=TOKENS, count=2):
     [
         (binary(), {}),
         (binary(b'\n'), {}),
-        (gzip.compress(binary()), {}),
+        (gzip.compress(binary(), mtime=0), {}),
         (binary(count=9), {'limit': 2}),
         (f'\ufeff2 2\n\n{TEXT}'.replace('\n', ' \r\n'), {}),
         (f'2 2\n{TEXT}'.encode('utf-16'), {}),
