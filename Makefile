@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Compiling every installed module takes longer than installing it, so Python compiles those that are used.
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # The folder of public corpora. Tests that need it skip without it.
 ifdef CORPORA
 export BUCKETDATA_CORPORA := $(abspath $(CORPORA))
