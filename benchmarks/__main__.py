@@ -3,10 +3,10 @@ import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-from benchmarks import caching, encoding, gpu, overheads, quality, scale, speed
+from benchmarks import caching, encoding, gpu, overheads, packing, quality, scale, speed
 
 SUITES = [speed.reference, speed.small_batches, speed.views, speed.trees, speed.bert, quality.quality]
-SUITES += [encoding.encoding, caching.caching, overheads.overheads, scale.scale, gpu.gpu]
+SUITES += [packing.packing, encoding.encoding, caching.caching, overheads.overheads, scale.scale, gpu.gpu]
 BY_NAME = {suite.__name__: suite for suite in SUITES}
 
 parser = argparse.ArgumentParser('python -m benchmarks', description='Prints Markdown tables.')
@@ -17,7 +17,7 @@ if unknown := set(args.suites) - BY_NAME.keys():
     parser.error(f'unknown suite {unknown.pop()}')
 
 versions = [f'{os.cpu_count()} CPUs', f'Python {platform.python_version()}']
-for package in ('torch', 'numpy', 'pyarrow', 'supar', 'datasets', 'transformers', 'lhotse'):
+for package in ('torch', 'numpy', 'pyarrow', 'supar', 'datasets', 'transformers', 'lhotse', 'trl'):
     try:
         versions.append(f'{package} {version(package)}')
     except PackageNotFoundError:

@@ -27,6 +27,7 @@ from bucketdata.loading.batch import Batch, collate_fn
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.profiling import find_optimal_num_workers, optimize_dataloader, profile_dataloader
 from bucketdata.loading.wrappers import PrefetchDataLoader, PrefetchGenerator
+from bucketdata.packing import Packing
 from bucketdata.pipeline.mixture import Mixture
 from bucketdata.pipeline.ops import BatchOp, Filter, LengthFilter, SentenceOp, Sometimes, WordDropout
 from bucketdata.pipeline.pipeline import Pipeline
@@ -60,6 +61,7 @@ __all__ = [
     'LabelField',
     'LengthFilter',
     'Mixture',
+    'Packing',
     'Pipeline',
     'PrefetchDataLoader',
     'PrefetchGenerator',

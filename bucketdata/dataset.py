@@ -180,8 +180,11 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         strict: bool = True,
         max_sentences: int | None = None,
         quadratic_length: float | None = None,
-        size_by: str | Field | None = None,
+        size_by: str | Field | Sequence[str | Field] | None = None,
+        tokens_by: str | Field | None = None,
         pad_to_multiple_of: int | None = None,
+        packed: bool = False,
+        accumulate: int = 1,
         rank: int | None = None,
         world_size: int | None = None,
         device: torch.device | str | int | None = None,
@@ -192,7 +195,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         """Numericalise the active fields, and make a fresh `loader` at epoch 1. Earlier loaders keep working.
 
         Args:
-            batch_size: The cap on rows × padded length. A sentence over it gets a batch of its own.
+            batch_size: The cap on rows × padded length, or on packed tokens. A sentence over it gets its own batch.
             n_buckets: How many groups of like length to batch within.
             shuffle: Draw new batches, in a new order, in every epoch.
             distributed: Take this rank's part. Rank and world size come from the process group or the launcher.
@@ -205,7 +208,11 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             max_sentences: A cap on rows.
             quadratic_length: Makes a row of padded length L cost L + L² / `quadratic_length`.
             size_by: The field whose ids are counted as size, such as subwords. The default is an encoder, or the words.
-            pad_to_multiple_of: Round the padded length up to a multiple of this, within the cap.
+                With several fields, the cap holds for each.
+            tokens_by: The field whose ids `batch.step_tokens` counts. The default is `batch.lens`.
+            pad_to_multiple_of: Round the padded length, or that of a packed batch, up to a multiple, within the cap.
+            packed: Lay sentences of all lengths end to end, without padding. `batch.packing` says where each is.
+            accumulate: Make each step of the optimizer this many batches. `batch.ends_step` marks its last.
             rank: This process's rank, in place of the one that is found.
             world_size: The number of ranks, in place of the one that is found.
             device: Where batches arrive. The default is the current CUDA device, or else the CPU.
@@ -340,8 +347,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         return next(filter(None, (member.corpus.class_names(field.name) for member in self._rows.members)), None)
 
     def _make_build(self, options: BuildOptions) -> Build:
-        multiple = options.pad_to_multiple_of or 1
-        return build_rows(self.transform, self._rows, self.max_len, options.size_by, multiple, options.chunk_size)
+        counted = options.size_by, options.tokens_by
+        return build_rows(self.transform, self._rows, self.max_len, *counted, options.shaping, options.chunk_size)
 
     def _served(self, build: Build) -> Any:
         if not overrides(self, '__getitem__'):

@@ -1,7 +1,7 @@
 """How arrays become tensors, and our own containers of those."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,10 +9,18 @@ import torch
 Widen = Callable[[np.ndarray[Any, Any], np.dtype[Any]], torch.Tensor]
 OnTensor = Callable[[torch.Tensor], Any]
 OnObject = Callable[[Any], Any]
+Holder = TypeVar('Holder', bound='HoldsTensors')
 
 
 class HoldsTensors:
     """Its tensors can be moved without running any of the user's code."""
+
+    def to(self: Holder, device: torch.device | str | int, non_blocking: bool = False) -> Holder:
+        """The same on `device`."""
+        # Only CUDA keeps the source of such a copy alive.
+        non_blocking = non_blocking and torch.device(device).type == 'cuda'
+        moved: Holder = self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking), lambda other: other)
+        return moved
 
     def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Any:
         raise NotImplementedError

@@ -26,7 +26,7 @@ from bucketdata.files.outputs import atomic_file
 from bucketdata.formats.transform import active_fields
 from bucketdata.loading.batch import Batch
 from bucketdata.loading.loader import DataLoader
-from bucketdata.loading.options import loader_like
+from bucketdata.loading.options import loader_like, options_of
 from bucketdata.sampling.sampler import Sampler, steps_left
 
 accelerate, transformers = import_extra('accelerate', 'trainer'), import_extra('transformers', 'trainer')
@@ -65,6 +65,7 @@ class _Inputs:
         for field in active_fields(loader.transform, True):
             if isinstance(field, LabelField) and field not in inputs and hasattr(field, 'vocab'):
                 _require_same_classes(field, model)
+        self._model = model
         arguments = inspect.signature(model.forward).parameters
         self._others = [field.name for field in inputs if field.name in arguments and field is not self.encoder]
 
@@ -91,7 +92,7 @@ class _Inputs:
     def arguments(self, batch: Batch) -> dict[str, Any]:
         encoding = batch.fields[self.encoder.name]
         labels = {} if self.target is None else {'labels': encoding.to_pieces(batch.fields[self.target])}
-        return {**encoding, **{name: batch.fields[name] for name in self._others}, **labels}
+        return {**encoding.for_model(self._model), **{name: batch.fields[name] for name in self._others}, **labels}
 
     def n_batches(self, epoch: int) -> int:
         """Of the whole of an epoch. A mixture's may differ."""
@@ -127,7 +128,13 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         self._resumed_from: Path | None = None
 
     def get_train_dataloader(self) -> Any:
-        self._training = self._inputs(self.train_dataset, needs_labels=True, even=True)
+        accumulate = self.args.gradient_accumulation_steps
+        if (own := options_of(self.train_dataset).accumulate) not in (1, accumulate):
+            raise ValueError(
+                f'The data was built with accumulate={own}, and gradient_accumulation_steps is {accumulate}. '
+                'Set only the second.'
+            )
+        self._training = self._inputs(self.train_dataset, needs_labels=True, even=True, accumulate=accumulate)
         if self._resumed_from is not None:
             if not (path := self._resumed_from / STATE_FILE).exists():
                 raise StateError(
@@ -223,7 +230,11 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         logits = (logits[0] if isinstance(logits, tuple) else logits).float()
         labels = None if inputs.target is None else batch.fields[inputs.target]
         n_roots, is_by_word = int(inputs.encoder.windows.root), logits.dim() > 2
-        if is_by_word:
+        if encoding.packing is not None:
+            packing = batch.packing.of(inputs.encoder.name)
+            logits = packing.unpack(encoding.to_words(logits))[:, n_roots:]
+            labels = None if labels is None else packing.unpack(labels, IGNORED)[:, n_roots:]
+        elif is_by_word:
             logits = encoding.to_words(logits)[:, n_roots:]
         else:
             sums = logits.new_zeros(len(batch), logits.shape[1]).index_add(0, encoding.sentences, logits)
@@ -243,7 +254,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
             raise TypeError(
                 f'Evaluating and predicting take a built Dataset or a dict of those, got {type(data).__name__}.'
             )
-        return self._inputs(data, needs_labels, even=False, shuffle=False)
+        return self._inputs(data, needs_labels, even=False, shuffle=False, accumulate=1)
 
     def _n_steps(self, n_batches: int) -> int:
         return int(-(-n_batches // self.args.gradient_accumulation_steps))

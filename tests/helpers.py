@@ -34,6 +34,8 @@ def reference(data=SAMPLE, **kwargs):
 
 
 def plain(value):
+    if isinstance(value, tuple) and value and isinstance(value[0], torch.Tensor):
+        return tuple(map(plain, value))
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
@@ -77,19 +79,23 @@ def through_checkpoint(state):
 
 def check_resuming(make_loader, n_epochs=2):
     """Save at every step, restore each state into a fresh loader, and compare all that follows."""
+
+    def seen(batch):
+        return snapshot(batch), batch.step_sentences, batch.ends_step
+
     loader, stream, states = make_loader(), [], []
     states.append((0, loader.state_dict()))
     for _ in range(n_epochs):
         for batch in loader:
-            stream.append(snapshot(batch))
+            stream.append(seen(batch))
             states.append((len(stream), loader.state_dict()))
         states.append((len(stream), loader.state_dict()))
-    stream += epoch(loader)
+    stream += map(seen, loader)
     for done, state in states:
         resumed, rest = make_loader(), []
         resumed.load_state_dict(through_checkpoint(state))
         while done + len(rest) < len(stream):
-            batches = epoch(resumed)
+            batches = list(map(seen, resumed))
             assert batches
             rest += batches
         assert rest == stream[done:], f'after {done} steps'

@@ -7,9 +7,10 @@ import pytest
 from tests.helpers import ROOT
 
 MODULES = sorted((ROOT / 'bucketdata').rglob('*.py'))
-# Members of torch's tensors, loader and process group, of pathos's pool, of named tuples and of os.
+# Members of torch's tensors, loader and process group, of pathos's pool, of named tuples, of os and of a config.
 FOREIGN = {'_get_default_store', '_iterator', '_shutdown_workers', '_persistent_workers', '_shutdown', '_version'}
 FOREIGN |= {'_pool', '_inqueue', '_outqueue', '_rlock', '_wlock', '_ProcessPool', '_make', '_replace', '_exit'}
+FOREIGN |= {'_attn_implementation'}
 
 
 def is_private(name):

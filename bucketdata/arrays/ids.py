@@ -40,6 +40,7 @@ class Gather:
     def __init__(self, rows: Array, extra: int = 0) -> None:
         self.rows, self.extra = rows, extra
         self._positions: dict[bytes, Array] = {}
+        self._flat_positions: dict[bytes, Array] = {}
 
     def positions(self, column: Sequences) -> Array:
         """[rows, length] positions in a column's values. Beyond a row's end they are negative, to be clipped to 0.
@@ -54,6 +55,12 @@ class Gather:
             steps += column.starts.take(self.rows)[:, None]
             positions = self._positions[column.lengths_digest] = steps
         return positions
+
+    def flat_positions(self, column: Sequences) -> Array:
+        """The same with the rows end to end, and no padding."""
+        if (digest := column.lengths_digest) not in self._flat_positions:
+            self._flat_positions[digest] = spread(column.starts.take(self.rows), column.lengths.take(self.rows))
+        return self._flat_positions[digest]
 
 
 def _steps(lengths: Array, width: int) -> Array:
@@ -90,6 +97,16 @@ class IdColumn(ABC):
     def pad(self, gather: Gather) -> Array:
         """A batch, padded and narrow."""
 
+    def pack(self, gather: Gather) -> Array:
+        """A batch's tokens end to end, narrow. Only their further axes are padded."""
+        rows = [self.row(row) for row in gather.rows.tolist()]
+        rest = self.arrays['shapes'][gather.rows, 1:].max(axis=0, initial=0).tolist()
+        bounds, pad = offsets_of(list(map(len, rows))).tolist(), narrow(np.array(self.meta['pad']))
+        tokens = np.full((bounds[-1], *rest), pad, np.result_type(pad, *rows[:1]))
+        for start, row in zip(bounds, rows, strict=False):
+            tokens[start:][tuple(map(slice, row.shape))] = row
+        return tokens
+
 
 class Sequences(IdColumn):
     """One id for each token. Element 0 of `values` is the padding."""
@@ -107,6 +124,9 @@ class Sequences(IdColumn):
 
     def pad(self, gather: Gather) -> Array:
         return self.arrays['values'].take(gather.positions(self), mode='clip')
+
+    def pack(self, gather: Gather) -> Array:
+        return self.arrays['values'].take(gather.flat_positions(self))
 
     def flat(self, rows: Array) -> Array:
         """The values of some sentences, end to end."""
@@ -134,8 +154,10 @@ class Pieces(Sequences):
         return self._pieces(super().row(row), int(self.arrays['shapes'][row, 1]))
 
     def pad(self, gather: Gather) -> Array:
-        widths = self.arrays['shapes'].take(gather.rows, axis=0)[:, 1]
-        return self._pieces(super().pad(gather), int(widths.max(initial=0)))
+        return self._pieces(super().pad(gather), self._width(gather))
+
+    def pack(self, gather: Gather) -> Array:
+        return self._pieces(super().pack(gather), self._width(gather))
 
     def unpadded(self, rows: Array) -> tuple[Array, Array]:
         """The pieces of some sentences end to end, and each token's number of them. No piece may equal the padding."""
@@ -157,6 +179,9 @@ class Pieces(Sequences):
     @cached_property
     def _tail_offsets(self) -> Array:
         return offsets_of(self.arrays['tail_lengths'])
+
+    def _width(self, gather: Gather) -> int:
+        return int(self.arrays['shapes'].take(gather.rows, axis=0)[:, 1].max(initial=0))
 
     def _pieces(self, types: Array, width: int) -> Array:
         head = self.arrays['head'].take(types, axis=0)

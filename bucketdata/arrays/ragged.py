@@ -1,5 +1,6 @@
 """Narrow and ragged arrays."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -70,3 +71,14 @@ def promote(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
     """The type for a column of all these. As in torch, integers do not widen a float."""
     floats = [dtype for dtype in dtypes if dtype.kind == 'f']
     return np.result_type(*(floats or dtypes or [np.dtype(np.int64)]))
+
+
+def distinct_rows(array: Array) -> tuple[Array, Array]:
+    """The distinct vectors along the last axis, in ascending order, and where among them each of the array's is."""
+    rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    # `np.unique` with an axis compares rows as records, which is many times slower than a radix sort by columns.
+    order = np.lexsort(np.ascontiguousarray(rows.T[::-1])) if rows.size else np.arange(len(rows))
+    rows, is_new, index = rows.take(order, axis=0), np.ones(len(rows), bool), np.empty(len(rows), np.int32)
+    is_new[1:] = (rows[1:] != rows[:-1]).any(axis=1)
+    index[order] = np.cumsum(is_new) - 1
+    return rows[is_new], index.reshape(array.shape[:-1])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, offsets_of, spread
+from bucketdata.arrays.shaping import Shaping
 
 
 class Passages(NamedTuple):
@@ -39,14 +40,17 @@ class Passages(NamedTuple):
 
 
 class Laid(NamedTuple):
-    """`inputs` are [rows, pieces], and `sentences` gives each row's.
+    """`inputs` are [rows, pieces], and `sentences` and `lengths` give each row's.
 
     `firsts` and `counts` are [sentences, words]: each word's first place among all the rows' pieces end to end, and its
     number of pieces. Padding has none, and its place is one past the last.
+
+    Packed, `inputs` are [1, pieces] with the rows end to end, and `firsts` and `counts` are [words].
     """
 
     inputs: dict[str, Array]
     sentences: Array
+    lengths: Array
     firsts: Array
     counts: Array
 
@@ -97,35 +101,45 @@ class Windows:
         """Every window counts as full, since a batch may pad it to that."""
         return len(self.cut(sizes)[0]) * self.max_pieces
 
-    def lay_out(self, passages: Passages, extra_words: int, multiple: int) -> Laid:
+    def lay_out(self, passages: Passages, extra_words: int, shaping: Shaping) -> Laid:
         offsets, (_, own_starts, own_stops, _) = offsets_of(passages.sizes), passages.bounds.T
         n_words = own_stops - own_starts
         sentences, starts, stops, row_of_word = self._rows(passages, offsets)
         first, last = offsets.take(starts), offsets.take(stops)
         if self.context:
             first, last = self._with_context(offsets, passages.bounds[sentences], starts, stops)
-        n_pieces, n_specials = last - first, self.max_pieces - self.room
-        width = min(-(-(int(n_pieces.max(initial=0)) + n_specials) // multiple) * multiple, self.max_pieces)
-        # Where each row's own pieces start, among all the rows end to end.
-        bodies = np.arange(len(sentences)) * width + len(self.frame.before)
-        if self.frame.pads_left:
-            bodies += width - n_specials - n_pieces
+        n_pieces = last - first
+        lengths = n_pieces + (self.max_pieces - self.room)
+        shape, bodies = self._bodies(lengths, shaping)
         # Usually the rows take every word once and in order, and nothing need be picked out.
         is_all = len(row_of_word) == len(passages.sizes) and len(sentences) == len(n_words)
         is_all = is_all and bool((own_starts[1:] == own_stops[:-1]).all())
         words = slice(len(passages.sizes)) if is_all else spread(own_starts, n_words)
         pieces = passages.pieces if is_all else passages.pieces.take(spread(first, n_pieces))
 
-        shape = len(n_words), int(n_words.max(initial=0)) + extra_words
-        firsts, counts = np.full(shape, len(sentences) * width), np.zeros(shape, passages.sizes.dtype)
-        places = spread(np.arange(shape[0]) * shape[1], n_words)
+        by_word: tuple[int, ...]
+        if shaping.packed:
+            by_word, beginnings = (shaping.rounded(int(n_words.sum())),), offsets_of(n_words)[:-1]
+        else:
+            by_word = len(n_words), int(n_words.max(initial=0)) + extra_words
+            beginnings = np.arange(len(n_words)) * by_word[1]
+        firsts, counts = np.full(by_word, shape[0] * shape[1]), np.zeros(by_word, passages.sizes.dtype)
+        places = spread(beginnings, n_words)
         firsts.ravel()[places] = offsets[words] + (bodies - first).take(row_of_word)
         counts.ravel()[places] = passages.sizes[words]
         if self.root and len(sentences):
             rows = sentences.searchsorted(np.arange(len(n_words)))
-            firsts[:, 0] = bodies[rows] + (-len(self.frame.before) if self.frame.before else n_pieces[rows])
-            counts[:, 0] = 1
-        return Laid(self._inputs(pieces, bodies, n_pieces, width), sentences, firsts, counts)
+            to_special = -len(self.frame.before) if self.frame.before else n_pieces[rows]
+            firsts.ravel()[beginnings], counts.ravel()[beginnings] = bodies[rows] + to_special, 1
+        return Laid(self._inputs(pieces, bodies, n_pieces, shape), sentences, lengths, firsts, counts)
+
+    def _bodies(self, lengths: Array, shaping: Shaping) -> tuple[tuple[int, int], Array]:
+        """The shape of the inputs, and where each row's own pieces start once they are flattened."""
+        if shaping.packed:
+            return (1, shaping.rounded(int(lengths.sum()))), offsets_of(lengths)[:-1] + len(self.frame.before)
+        width = min(shaping.rounded(int(lengths.max(initial=0))), self.max_pieces)
+        bodies = np.arange(len(lengths)) * width + len(self.frame.before)
+        return (len(lengths), width), bodies + (width - lengths if self.frame.pads_left else 0)
 
     def _rows(self, passages: Passages, offsets: Array) -> tuple[Array, Array, Array, Array]:
         """Each row's sentence, and its range of words. Then, for each word, the row in which it is most central."""
@@ -154,8 +168,8 @@ class Windows:
         first = offsets.take(offsets.searchsorted(first - np.minimum(left, np.maximum(spare // 2, spare - right))))
         return first, offsets.take(offsets.searchsorted(np.minimum(last + right, first + self.room), 'right') - 1)
 
-    def _inputs(self, pieces: Array, bodies: Array, n_pieces: Array, width: int) -> dict[str, Array]:
-        frame, shape = self.frame, (len(bodies), width)
+    def _inputs(self, pieces: Array, bodies: Array, n_pieces: Array, shape: tuple[int, int]) -> dict[str, Array]:
+        frame = self.frame
         specials = [bodies + offset for offset in range(-len(frame.before), 0)]
         specials += [bodies + n_pieces + offset for offset in range(len(frame.after))]
         ids, mask, places = np.full(shape, frame.pad, np.int32), np.zeros(shape, np.uint8), spread(bodies, n_pieces)

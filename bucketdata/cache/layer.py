@@ -17,7 +17,7 @@ import torch
 
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.digests import file_digest, json_digest, read_json, write_json
-from bucketdata.cache.packing import PACKED, metas_in, unpack
+from bucketdata.cache.joining import PACKED, metas_in, unpack
 from bucketdata.errors import CacheError
 from bucketdata.files.outputs import atomic_file
 

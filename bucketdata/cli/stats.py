@@ -1,4 +1,4 @@
-"""`bucketdata stats`: a corpus's lengths, and what bucketing makes of them."""
+"""`bucketdata stats`: a corpus's lengths, and what bucketing and packing make of them."""
 
 import argparse
 import json
@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         'histogram': _histogram(lengths),
         'batch_size': args.batch_size,
         'buckets': trials,
+        'packed': _try_packing(lengths, args.batch_size),
         'recommended_buckets': next(trial['n_buckets'] for trial in trials if trial['padding'] <= least + _WORTHWHILE),
     }
     if args.plot:
@@ -72,8 +73,20 @@ def _try_buckets(lengths: Array, count: int, batch_size: int) -> dict[str, Any]:
         'n_buckets': count,
         'batches': len(sampler),
         'padding': 1 - int(lengths.sum()) / max(padded, 1),
+        'fill': _fill(lengths, len(sampler), batch_size),
         'edges': edges,
     }
+
+
+def _try_packing(lengths: Array, batch_size: int) -> dict[str, Any]:
+    sizes = lengths.clip(max=batch_size)
+    n_batches = len(Sampler(bucket_by_size(sizes, 1), batch_size, shuffle=True, sizes=sizes, packed=True))
+    return {'batches': n_batches, 'padding': 0.0, 'fill': _fill(lengths, n_batches, batch_size)}
+
+
+def _fill(lengths: Array, n_batches: int, batch_size: int) -> float:
+    """The share of the budget that real tokens take. A sentence over it fills its own batch."""
+    return int(lengths.clip(max=batch_size).sum()) / (n_batches * batch_size)
 
 
 def _histogram(lengths: Array) -> list[dict[str, int]]:
@@ -96,8 +109,9 @@ def _as_text(report: dict[str, Any]) -> str:
     for bar in report['histogram']:
         length = -(-bar['sentences'] * _BAR_WIDTH // tallest)
         lines.append(f'{bar["from"]:>5}-{bar["to"]:<5}{"#" * length} {bar["sentences"]:,}')
-    lines += ['', f'At batch_size={report["batch_size"]}, without bos or eos:', 'n_buckets  batches  padding']
-    lines += [f'{trial["n_buckets"]:>9}{trial["batches"]:>9,}{trial["padding"]:>9.1%}' for trial in report['buckets']]
+    lines += ['', f'At batch_size={report["batch_size"]}, without bos or eos:', 'n_buckets  batches  padding   filled']
+    for trial in (*report['buckets'], {'n_buckets': 'packed', **report['packed']}):
+        lines.append(f'{trial["n_buckets"]:>9}{trial["batches"]:>9,}{trial["padding"]:>9.1%}{trial["fill"]:>9.1%}')
     advice = f'the fewest within {100 * _WORTHWHILE:.0f} points of the least padding'
     return '\n'.join([*lines, '', f'Recommended: n_buckets={report["recommended_buckets"]}, {advice}.'])
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from bucketdata.arrays.ragged import Shard
 from bucketdata.cache.digests import SMALL_FILE, file_digest
+from bucketdata.cache.joining import metas_in, pack
 from bucketdata.cache.layer import COPY, Layer, MappedChunks
-from bucketdata.cache.packing import metas_in, pack
 from bucketdata.cache.probe import ANSWERS, probed
 from bucketdata.cache.stage import DiskStage
 from bucketdata.cache.store import BESIDE_SOURCE, DiskStore, Key, key_digest, user_cache_folder

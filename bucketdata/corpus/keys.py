@@ -15,6 +15,7 @@ from bucketdata.cache.store import DiskStore
 from bucketdata.checks import overrides
 from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import Field, RawField, numeric_specials
+from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab, default_id
 from bucketdata.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity, names_in
@@ -73,6 +74,8 @@ def describe_field(field: Field, printer: Fingerprinter) -> dict[str, Any]:
         attributes.pop('embed', None)
     if isinstance(field, EncoderField):
         del attributes['windows']  # They are cut when a batch is gathered.
+    if isinstance(field, SubwordField):
+        attributes.pop('distinct', None)  # It changes only how a batch is composed.
     description['other attributes'] = digest(sorted(attributes.items()))
     return description
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from bucketdata.arrays.ids import Column, Gather, IdColumn
-from bucketdata.arrays.ragged import Array, by_segment, narrow, promote
+from bucketdata.arrays.ragged import Array, by_segment, narrow, offsets_of, promote, spread
 from bucketdata.arrays.windows import Passages
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.numericalizer import Numericalizer, rows_digest
@@ -27,8 +27,8 @@ from bucketdata.formats.source import IN_MEMORY
 from bucketdata.formats.transform import Transform
 from bucketdata.parallel import Workers
 
-# A padded, narrow array and the type that it stands for.
-Padded = tuple[Array, np.dtype[Any]]
+# A batch's narrow array, and the type that it stands for.
+Gathered = tuple[Array, np.dtype[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,17 +133,32 @@ class Rows:
         groups = self.by_member()
         return self._in_order((where, map(member.columns[name].value, rows.tolist())) for member, where, rows in groups)
 
-    def padded(self, names: Sequence[str], extra: int) -> dict[str, Padded]:
-        """Those of the fields that are tensors, with `extra` padding beyond the longest row."""
+    def lengths(self, name: str) -> Array:
+        """Each row's number of tokens in a field that has ids."""
+        lengths = np.zeros(len(self), np.int64)
+        for member, where, rows in self.by_member():
+            lengths[where] = cast(IdColumn, member.columns[name]).lengths.take(rows)
+        return lengths
+
+    def gather(self, padded: Sequence[str], packed: Sequence[str], extra: int) -> dict[str, Gathered]:
+        """Those of the fields that are tensors: with `extra` padding beyond the longest row, or end to end."""
         shares = []
         for member, where, rows in self.by_member():
-            gather, columns = Gather(rows, extra), {name: member.columns[name] for name in names}
-            arrays = {name: (c.pad(gather), c) for name, c in columns.items() if isinstance(c, IdColumn)}
+            gather, arrays = Gather(rows, extra), {}
+            for name in (*padded, *packed):
+                if isinstance(column := member.columns[name], IdColumn):
+                    arrays[name] = column.pack(gather) if name in packed else column.pad(gather), column
             shares.append((where, arrays))
         if len(shares) == 1:
             return {name: (array, column.dtype) for name, (array, column) in shares[0][1].items()}
-        whole = [name for name in names if shares and all(name in arrays for _, arrays in shares)]
-        return {name: self._merged([(where, *arrays[name]) for where, arrays in shares]) for name in whole}
+        merged = {}
+        for name in (name for name in (*padded, *packed) if shares and all(name in arrays for _, arrays in shares)):
+            places = [where for where, _ in shares]
+            if name in packed:
+                starts = offsets_of(lengths := self.lengths(name))
+                places = [spread(starts[where], lengths[where]) for where in places]
+            merged[name] = _merged(places, *zip(*(arrays[name] for _, arrays in shares), strict=True))
+        return merged
 
     def passages(self, name: str) -> Passages | None:
         """An encoder's sentences with their context, unless they were given as objects."""
@@ -163,21 +178,22 @@ class Rows:
         corpora = ' '.join(member.corpus.checksum() for member in self.members)
         return corpora if self.index is None else f'{corpora} rows {rows_digest(self.index)[:16]}'
 
-    def _merged(self, shares: list[tuple[Array | slice, Array, IdColumn]]) -> Padded:
-        _, arrays, columns = zip(*shares, strict=True)
-        shape = np.max([array.shape[1:] for array in arrays], axis=0)
-        pad = narrow(np.array([columns[0].meta['pad']]))
-        merged = np.full((len(self), *shape), pad[0], np.result_type(pad, *arrays))
-        for where, array, _ in shares:
-            merged[(slice(None), *map(slice, array.shape[1:]))][where] = array
-        return merged, promote([column.dtype for column in columns])
-
     def _in_order(self, groups: Iterable[tuple[Array | slice, Iterable[Any]]]) -> list[Any]:
         values = np.empty(len(self), object)
         for where, group in groups:
             values[where] = np.fromiter(group, object)
         ordered: list[Any] = values.tolist()
         return ordered
+
+
+def _merged(places: Sequence[Array | slice], arrays: Sequence[Array], columns: Sequence[IdColumn]) -> Gathered:
+    """One array, with each of these at its places along the first axis."""
+    shape = np.max([array.shape[1:] for array in arrays], axis=0).astype(int)
+    pad = narrow(np.array([columns[0].meta['pad']]))
+    merged = np.full((sum(map(len, arrays)), *shape), pad[0], np.result_type(pad, *arrays))
+    for where, array in zip(places, arrays, strict=True):
+        merged[(slice(None), *map(slice, array.shape[1:]))][where] = array
+    return merged, promote([column.dtype for column in columns])
 
 
 def loose_rows(sentences: Sequence[Sentence]) -> Rows:

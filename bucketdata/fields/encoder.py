@@ -9,11 +9,16 @@ import numpy as np
 
 from bucketdata.arrays.ids import Gather, IdColumn, NamedArrays, Pieces
 from bucketdata.arrays.ragged import Array, offsets_of, spread
+from bucketdata.arrays.shaping import Shaping
 from bucketdata.arrays.windows import Passages, Windows
-from bucketdata.fields.encoding import Encoding, encoding_of
+from bucketdata.fields.encoding import Encoding
 from bucketdata.fields.field import GivesKnownPieces
+from bucketdata.fields.packed_encoding import PackedEncoding
 from bucketdata.fields.subword import SubwordField
-from bucketdata.tensors import widen
+from bucketdata.packing import packing_of
+from bucketdata.tensors import Widen, widen
+
+_INT64 = np.dtype(np.int64)
 
 
 class EncoderField(SubwordField):
@@ -37,7 +42,7 @@ class EncoderField(SubwordField):
 
     def compose(self, batch: Iterable[Any]) -> Encoding:
         passages = Passages.join([passages_of(self, ids, None) for ids in batch])
-        return encoding_of(self.windows.lay_out(passages, 0, 1), self.windows.root, widen)
+        return encoding_of(self, passages, 0, Shaping(), widen)
 
     def _words(self, sequence: Any) -> list[list[Any]]:
         assert isinstance(self.tokenize, GivesKnownPieces)
@@ -66,6 +71,11 @@ class EncodedColumn(IdColumn):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EncodedColumn, (self._layer, self._stored, self._windows, self._documents)
+
+    @property
+    def own_sizes(self) -> Array:
+        """Each sentence's pieces and specials, without any context or overlap."""
+        return self._n_pieces + (self._windows.max_pieces - self._windows.room)
 
     def row(self, row: int) -> Array:
         return self._stored.row(row)
@@ -100,6 +110,19 @@ class EncodedColumn(IdColumn):
             pieces = np.delete(pieces, offsets_of(sizes)[roots])
             sizes[roots] = 0
         return pieces, sizes
+
+
+def encoding_of(field: EncoderField, passages: Passages, extra_words: int, shaping: Shaping, widen: Widen) -> Encoding:
+    laid = field.windows.lay_out(passages, extra_words, shaping)
+    places = tuple(widen(array, _INT64) for array in (laid.sentences, laid.firsts, laid.counts))
+    # A mask of the padding alone would let packed sentences attend to each other.
+    names = [name for name in laid.inputs if not (shaping.packed and name == 'attention_mask')]
+    inputs = {name: widen(laid.inputs[name], _INT64) for name in names}
+    if not shaping.packed:
+        return Encoding(inputs, places, field.windows.root)
+    encoding = PackedEncoding(inputs, places, field.windows.root)
+    encoding.packing = packing_of(laid.lengths, laid.inputs['input_ids'].size, widen)
+    return encoding
 
 
 def passages_of(field: EncoderField, ids: Any, home: tuple[Any, int] | None) -> Passages:

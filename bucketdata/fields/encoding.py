@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from bucketdata.arrays.windows import Laid
-from bucketdata.tensors import HoldsTensors, OnObject, OnTensor, Widen
+from bucketdata.packing import Packing
+from bucketdata.tensors import HoldsTensors, OnObject, OnTensor, mapped
 
 IGNORED = -100
-_INT64 = np.dtype(np.int64)
 
 
 class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
     """A mapping of what the model takes, each `[rows, pieces]`, so that `model(**encoding)` works.
 
     A sentence has one row, or one for each of its windows. `sentences` is `[rows]`, with each row's place in the batch.
+
+    In a packed batch the rows lie end to end in `[1, pieces]`, `packing` says where, and words are `[T]`. A model then
+    takes it only through `for_model`.
     """
+
+    packing: Packing | None = None
 
     def __init__(self, inputs: dict[str, torch.Tensor], places: tuple[torch.Tensor, ...], has_root: bool) -> None:
         self._inputs, self._has_root = inputs, has_root
@@ -27,7 +31,7 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         self.sentences, self._firsts, self._counts = places
 
     def __repr__(self) -> str:
-        return f'Encoding({", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self.items())})'
+        return f'Encoding({", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self._inputs.items())})'
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._inputs[name]
@@ -42,6 +46,10 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         if name.startswith('_') or name not in self._inputs:
             raise AttributeError(f'An Encoding has no attribute {name!r}.')
         return self._inputs[name]
+
+    def for_model(self, model: Any) -> dict[str, Any]:
+        """The arguments for a Hugging Face model, as in `model(**encoding.for_model(model))`, packed or not."""
+        return dict(self)
 
     def to_words(self, x: torch.Tensor, pooling: str = 'first') -> torch.Tensor:
         """`[rows, pieces, ...]` as `[B, words, ...]`, each word from the window where it is most central.
@@ -67,7 +75,7 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
 
         Labels may lack the root. Labels of whole sentences, `[B]`, become `[rows]`.
         """
-        firsts, shape = self._firsts, self['input_ids'].shape
+        firsts = self._firsts
         if labels.shape == firsts.shape[:1]:
             return labels[self.sentences]
         if self._has_root and labels.dim() > 1 and labels.shape[1] == firsts.shape[1] - 1:
@@ -77,21 +85,21 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
                 f'to_pieces takes a label for each word, here {list(firsts.shape)}; got {list(labels.shape)}. '
                 'Leave bos and eos out of that field, as a LabelField does.'
             )
-        labels = labels if labels.is_signed() else labels.long()
-        # The padding goes to one more place, which is cut off.
-        pieces, labels = labels.new_full((shape.numel() + 1, *labels.shape[2:]), IGNORED), labels.flatten(0, 1)
-        pieces.scatter_(0, firsts.reshape(-1, *[1] * (labels.dim() - 1)).expand_as(labels), labels)
-        return pieces[:-1].view(*shape, *labels.shape[1:])
-
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Encoding:
-        """The same on `device`."""
-        # Only CUDA keeps the source of such a copy alive.
-        non_blocking = non_blocking and torch.device(device).type == 'cuda'
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking), lambda other: other)
+        return self._scattered(labels.flatten(0, 1), firsts)
 
     def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Encoding:
-        places = tuple(map(on_tensor, (self.sentences, self._firsts, self._counts)))
-        return Encoding({name: on_tensor(tensor) for name, tensor in self.items()}, places, self._has_root)
+        twin = copy.copy(self)
+        twin.sentences, twin._firsts, twin._counts = map(on_tensor, (self.sentences, self._firsts, self._counts))
+        twin._inputs = {name: on_tensor(tensor) for name, tensor in self._inputs.items()}
+        twin.packing = self.packing and mapped(self.packing, on_tensor, on_object)
+        return twin
+
+    def _scattered(self, labels: torch.Tensor, firsts: torch.Tensor) -> torch.Tensor:
+        labels, shape = labels if labels.is_signed() else labels.long(), self['input_ids'].shape
+        # The padding goes to one more place, which is cut off.
+        pieces = labels.new_full((shape.numel() + 1, *labels.shape[1:]), IGNORED)
+        pieces.scatter_(0, firsts.reshape(-1, *[1] * (labels.dim() - 1)).expand_as(labels), labels)
+        return pieces[:-1].view(*shape, *labels.shape[1:])
 
     def _word_of_piece(self) -> torch.Tensor:
         """For the rows' pieces end to end, the word among all the batch's, or one past the last."""
@@ -101,9 +109,3 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         starts = torch.where(words < len(firsts), places, 0).cummax(0).values
         words = words[starts]
         return torch.where(places - starts < counts[words.clamp(max=len(firsts) - 1)], words, len(firsts))[:-1]
-
-
-def encoding_of(laid: Laid, has_root: bool, widen: Widen) -> Encoding:
-    places: Any = (laid.sentences, laid.firsts, laid.counts)
-    inputs = {name: widen(array, _INT64) for name, array in laid.inputs.items()}
-    return Encoding(inputs, tuple(widen(array, _INT64) for array in places), has_root)

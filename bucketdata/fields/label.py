@@ -89,6 +89,11 @@ class LabelField(Field):
         )
         try:
             if not rows or not isinstance(rows[0], list):
+                if lens is not None and len(lens) != len(rows):
+                    raise ValueError(
+                        f'There are {len(rows)} ids for {len(lens)} sentences. '
+                        'If they are packed, decode batch.packing.unpack(ids).'
+                    )
                 return [labels[index] for index in rows]
             if lens is None:
                 return [[labels[index] for index in dropwhile(IGNORED.__eq__, row[::-1])][::-1] for row in rows]

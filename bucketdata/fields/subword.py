@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from bucketdata.arrays.ragged import distinct_rows
 from bucketdata.checks import whole_number
-from bucketdata.fields.field import Field, ids_of, numbers_of
+from bucketdata.fields.field import Field, RawField, ids_of, numbers_of
 
 _MOST_PIECES = 1 << 27
 
@@ -15,11 +16,19 @@ class SubwordField(Field):
     """Several ids for each token: its characters, or the pieces that `tokenize` makes of it.
 
     `fn` and `tokenize` each take one token. `fix_len` caps a token's pieces, and 0 means no cap.
+
+    With `distinct`, a batch is `(spellings, index)`, where `spellings[index]` is what it would be without. A model can
+    then read each spelling once.
     """
 
-    def __init__(self, *args: Any, fix_len: int = 0, **kwargs: Any) -> None:
+    distinct = False
+
+    def __init__(self, *args: Any, fix_len: int = 0, distinct: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.fix_len = whole_number('fix_len', max(fix_len or 0, 0), 0)
+        # Only where it is set, since a field's attributes may be part of a cache's key.
+        if distinct:
+            self.distinct = True
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
@@ -37,6 +46,10 @@ class SubwordField(Field):
             padded = numbers_of([row + [pad] * (width - len(row)) for row in rows])
             yield torch.from_numpy(padded.reshape(len(rows), width))
 
+    def compose(self, batch: Iterable[Any]) -> Any:
+        pieces = super().compose(batch)
+        return as_distinct(pieces) if self.distinct else pieces
+
     def _words(self, sequence: Any) -> list[list[Any]]:
         return [list(self.preprocess(token)) for token in sequence]
 
@@ -45,3 +58,14 @@ class SubwordField(Field):
 
     def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
         return self._lowered(tokens) if self.lower else tokens
+
+
+def as_distinct(pieces: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    spellings, index = distinct_rows(pieces.numpy(force=True))
+    return torch.from_numpy(spellings), torch.from_numpy(index).long()
+
+
+def spelled_out(field: RawField, composed: Any) -> Any:
+    """A composed field as it would be without `distinct`."""
+    is_pair = isinstance(field, SubwordField) and field.distinct and isinstance(composed, tuple)
+    return composed[0][composed[1]] if is_pair else composed

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from bucketdata.arrays.windows import Passages
-from bucketdata.checks import never_stopping, overrides, reraise_from_property
-from bucketdata.fields.chart import ChartField
-from bucketdata.fields.encoder import EncoderField, passages_of
-from bucketdata.fields.encoding import Encoding, encoding_of
+from bucketdata.checks import never_stopping, reraise_from_property
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import piece_limit
-from bucketdata.formats.sentence import RowFields, Sentence
+from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.transform import Transform, all_fields, require_own_fields
 from bucketdata.loading.build import Selection
+from bucketdata.loading.composer import Composer
 from bucketdata.loading.device import default_device, map_tensors, move, pinned
 from bucketdata.loading.pieces import OnHost, flatten_pieces
+from bucketdata.packing import Packing
+from bucketdata.sampling.planner import Totals
 from bucketdata.tensors import HoldsTensors, OnObject, OnTensor, Widen, widen
 
 _INT64 = np.dtype(np.int64)
@@ -33,10 +31,11 @@ _SENTENCE_INTERFACE = frozenset({'transform', 'values', 'maps', 'size', 'numeric
 class Batch(HoldsTensors):
     """Unpacks into its composed fields, while `len` counts its sentences.
 
-    `batch[i]` and `batch.fields[name]` are padded tensors. Reading `batch.<name>` gives each sentence's unpadded ids,
+    `batch[i]` and `batch.fields[name]` are padded or packed. Reading `batch.<name>` gives each sentence's unpadded ids,
     and assigning to it sets each sentence's raw value, which is how predictions are recorded.
 
-    `step_tokens` is the sum of `lens` over all ranks' batches at this step, where a `Sampler` planned it.
+    Where a `Sampler` planned the batch, `step_tokens` and `step_sentences` count those of all ranks' batches in this
+    step of the optimizer, and `ends_step` is true for this rank's last of them. `packing` is a `Packing`, or `None`.
     `device` is where its tensors are or, before `compose`, will be.
     """
 
@@ -46,14 +45,15 @@ class Batch(HoldsTensors):
     _composed: dict[str, RawField]
     # Once composed, the lengths on the batch's device.
     _lens: torch.Tensor | None
+    _packing: Packing | None = None
+    _totals = Totals()
     # What `flatten` needs of the fields that are on a device.
     _on_host: dict[str, OnHost]
 
     def __init__(self, sentences: Iterable[Sentence]) -> None:
         selection = sentences if isinstance(sentences, Selection) else Selection.of(list(sentences))
-        vars(self).update(
-            _selection=selection, _lens=None, _composed={}, _on_host={}, fields={}, step_tokens=selection.step.tokens
-        )
+        vars(self).update(_selection=selection, _lens=None, _composed={}, _on_host={}, fields={})
+        set_totals(self, selection.step.totals)
 
     def __repr__(self) -> str:
         shapes = (
@@ -81,8 +81,16 @@ class Batch(HoldsTensors):
             is_known = hasattr(type(first), name) or hasattr(first, name)
             if first is not None and is_known and name not in _SENTENCE_INTERFACE:
                 return [getattr(sentence, name) for sentence in self.sentences]
-            if name == 'device':
-                return default_device() if self._lens is None else self._lens.device
+            # These are no properties, so that a field or a sentence's attribute may have their names.
+            match name:
+                case 'device':
+                    return default_device() if self._lens is None else self._lens.device
+                case 'packing':
+                    return Composer(self._selection, []).packing() if self._lens is None else self._packing
+                case 'ends_step':
+                    return self._totals.ends
+                case 'step_sentences':
+                    return self._totals.sentences
         raise AttributeError(f'The batch has no field or sentence attribute {name!r}. Its fields are {self.names}.')
 
     def __setattr__(self, name: str, values: Any) -> None:
@@ -134,9 +142,10 @@ class Batch(HoldsTensors):
 
     @property
     def mask(self) -> torch.Tensor:
-        """[B, L], true for tokens. A new tensor at every access, so it may be edited."""
+        """[B, L], or [T] if packed, true for tokens. A new tensor at every access, so it may be edited."""
         lens = self.lens
-        return torch.arange(sum(padding_of(self._selection)), device=lens.device) < lens[:, None]
+        places = torch.arange(n_places(self._selection), device=lens.device)
+        return places < (lens.sum() if self._selection.build.shaping.packed else lens[:, None])
 
     def compose(self, transform: Transform) -> Batch:
         """Compose the transform's active fields, on the current CUDA device if there is one."""
@@ -150,12 +159,14 @@ class Batch(HoldsTensors):
         The first two are [B, pieces], and the third is [B, L] with 0 for padding.
         """
         pieces, field = self.fields.get(name), self._composed.get(name)
+        if self._selection.build.shaping.packed or getattr(field, 'distinct', False):
+            raise ValueError('flatten takes neither packed=True nor distinct=True. Use tokenizer.encoder() instead.')
         if not isinstance(field, Field) or field.pad is None or getattr(pieces, 'ndim', 0) != 3:
             raise ValueError(f'{name!r} is not a composed SubwordField with a pad token. The fields are {self.names}.')
         assert pieces is not None
-        is_aligned, host = pieces.shape[1] == sum(padding_of(self._selection)), self._on_host.get(name)
+        is_aligned, host = pieces.shape[1] == n_places(self._selection), self._on_host.get(name)
         words = (self.mask, self._selection.lens) if is_aligned else None
-        flat = flatten_pieces(pieces, host, field.pad_index, words, self._selection.build.multiple)
+        flat = flatten_pieces(pieces, host, field.pad_index, words, self._selection.build.shaping.multiple)
         if flat[0].shape[1] > (limit := piece_limit(field.tokenize)):
             message = (
                 f"A row of {name!r} exceeds the model's limit of {limit} pieces. tokenizer.encoder() cuts windows."
@@ -169,27 +180,29 @@ class Batch(HoldsTensors):
         if size <= 0:
             raise RuntimeError('The batch cannot shrink to no sentences. If one is too much, lower max_len.')
         order = torch.randperm(len(self), generator=generator, device='cpu' if generator is None else generator.device)
-        return Batch(self._selection.take(order[:size].numpy(force=True)))
+        smaller = Batch(self._selection.take(order[:size].numpy(force=True)))
+        smaller._totals = Totals(ends=self._totals.ends)
+        return smaller
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         """A batch of the same sentences with its tensors on `device`."""
-        return self._with(*move((self.fields, self._lens), device, non_blocking))
+        return self._with(*move((self.fields, self._lens, self._packing), device, non_blocking))
 
     def pin_memory(self) -> Batch:
         """A batch of the same sentences in pinned memory. Without CUDA, nothing is pinned."""
         return self._mapped(pinned if torch.cuda.is_available() else lambda tensor: tensor, lambda other: other)
 
     def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Batch:
-        return self._with(*map_tensors((self.fields, self._lens), on_tensor, on_object))
+        return self._with(*map_tensors((self.fields, self._lens, self._packing), on_tensor, on_object))
 
-    def _with(self, fields: dict[str, Any], lens: torch.Tensor | None) -> Batch:
+    def _with(self, fields: dict[str, Any], lens: torch.Tensor | None, packing: Packing | None) -> Batch:
         on_host = {name: host for name, host in self._on_host.items() if fields.get(name) is host.tensor}
         for name, before in self.fields.items():
             is_subword = isinstance(self._composed.get(name), SubwordField) and type(before) is torch.Tensor
             if is_subword and before.is_cpu and not fields[name].is_cpu:
                 on_host[name] = OnHost(fields[name], before)
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), fields=fields, _lens=lens, _on_host=on_host)
+        vars(twin).update(vars(self), fields=fields, _lens=lens, _packing=packing, _on_host=on_host)
         return twin
 
 
@@ -212,64 +225,24 @@ def composed_fields(batch: Batch) -> list[RawField] | None:
     return None if batch._lens is None else list(batch._composed.values())
 
 
-def padding_of(selection: Selection) -> tuple[int, int]:
-    """The longest length, and the extra padding that `pad_to_multiple_of` adds to it."""
-    longest = int(selection.lens.max(initial=0))
-    return longest, -longest % selection.build.multiple
+def n_places(selection: Selection) -> int:
+    """The padded length of a row or, if the batch is packed, of all its tokens."""
+    shaping, lens = selection.build.shaping, selection.lens
+    return shaping.rounded(int(lens.sum() if shaping.packed else lens.max(initial=0)))
+
+
+def set_totals(batch: Batch, totals: Totals) -> None:
+    batch.step_tokens, batch._totals = totals.tokens, totals
 
 
 @never_stopping
 def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
-    selection = batch._selection
-    rows, extra = selection.rows(fields), padding_of(selection)[1]
-    own = [field for field in fields if not overrides(field, 'compose')]
-    padded = rows.padded([field.name for field in own if not isinstance(field, EncoderField)], extra)
-    composed: dict[str, Any] = {}
-    for field in fields:
-        if field.name in padded:
-            composed[field.name] = widen(*padded[field.name])
-        elif isinstance(field, EncoderField) and field in own and (passages := rows.passages(field.name)):
-            composed[field.name] = _encoded(field, passages, selection, widen)
-        else:
-            composed[field.name] = compose_values(field, rows.values(field.name), selection)
-    vars(batch).update(fields=composed, _composed={f.name: f for f in fields}, _lens=widen(selection.lens, _INT64))
-    subwords = (field.name for field in fields if isinstance(field, SubwordField) and field.name in padded)
-    batch._on_host = {name: OnHost(composed[name], padded[name][0]) for name in subwords if not composed[name].is_cpu}
+    composer = Composer(batch._selection, fields, widen)
+    composed, lens = composer.compose(), widen(batch._selection.lens, _INT64)
+    vars(batch).update(fields=composed, _composed={f.name: f for f in fields}, _lens=lens, _packing=composer.packing())
+    subwords = (field.name for field in fields if isinstance(field, SubwordField) and field.name in composer.on_host)
+    batch._on_host = {n: OnHost(composed[n], composer.on_host[n]) for n in subwords if not composed[n].is_cpu}
     return batch
-
-
-def _encoded(field: EncoderField, passages: Passages, selection: Selection, widen: Widen) -> Encoding:
-    laid = field.windows.lay_out(passages, padding_of(selection)[1], selection.build.multiple)
-    return encoding_of(laid, field.windows.root, widen)
-
-
-def compose_values(field: RawField, values: list[Any], selection: Selection) -> Any:
-    """`field.compose(values)` and, where that is a padded tensor, with as much of its own padding as the batch has."""
-    if isinstance(field, EncoderField) and not overrides(field, 'compose'):
-        homes = (each.fields for each in selection.sentences)
-        places = [(home.columns.get(field.name), home.row) if isinstance(home, RowFields) else None for home in homes]
-        parts = [passages_of(field, ids, place) for ids, place in zip(values, places, strict=True)]
-        return _encoded(field, Passages.join(parts), selection, widen)
-    composed, extra = field.compose(values), padding_of(selection)[1]
-    if not extra or not isinstance(composed, torch.Tensor) or composed.dim() < 2:
-        return composed
-    # Only `compose` knows what it pads with and on which side, so it is given one more row that is longer.
-    # One that takes rows of a fixed width may refuse that row, and has no padding to extend.
-    with suppress(Exception):
-        longer = field.compose([*values, _lengthened(max(values, key=len), extra, isinstance(field, ChartField))])
-        if longer.shape[:2] == (len(values) + 1, composed.shape[1] + extra):
-            return longer[:-1]
-    return composed
-
-
-def _lengthened(value: Any, extra: int, on_both_axes: bool) -> Any:
-    """A value whose last entry is repeated `extra` times."""
-    if not isinstance(value, torch.Tensor):
-        return [*value, *[value[-1]] * extra]
-    for axis in (0, 1) if on_both_axes else (0,):
-        places = torch.arange(value.shape[axis] + extra, device=value.device)
-        value = value.index_select(axis, places.clamp(max=value.shape[axis] - 1))
-    return value
 
 
 def _named_fields(selection: Selection, names: Iterable[str]) -> list[RawField]:

@@ -7,7 +7,7 @@ import pickle
 import uuid
 import weakref
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -16,13 +16,14 @@ import torch
 
 from bucketdata.arrays.ids import IdColumn, Sequences
 from bucketdata.arrays.ragged import Array, narrow
+from bucketdata.arrays.shaping import Shaping
 from bucketdata.corpus.rows import Rows, loose_rows
 from bucketdata.errors import StateError
-from bucketdata.fields.encoder import EncodedColumn, encoders_in
 from bucketdata.fields.field import Field, RawField
 from bucketdata.formats.sentence import RowFields, Sentence
-from bucketdata.formats.transform import Transform, length_field
+from bucketdata.formats.transform import Transform
 from bucketdata.loading.piece_checks import check_pieces
+from bucketdata.loading.sizes import Counts, count, require_counted, warn_of_drift, warn_of_uncounted
 from bucketdata.pickling import DillFallback
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.planner import Planner, Step
@@ -30,25 +31,24 @@ from bucketdata.sampling.planner import Planner, Step
 logger = logging.getLogger(__name__)
 
 _ROWS_PER_COUNT = 1 << 16
-_HUGE = 1 << 30
 # A worker sends a batch's indices and not its sentences. A stock torch loader gives us no say in what happens to
 # that batch next, so it must find its build again as it is unpickled.
 _BY_TOKEN: weakref.WeakValueDictionary[str, Build] = weakref.WeakValueDictionary()
 
 
 class Build(DillFallback):
-    """The `rows` that a loader serves, with their ids, `lens` and `sizes`. A torch loader takes it as its dataset.
+    """The `rows` that a loader serves, with their ids and their counts. A torch loader takes it as its dataset.
 
-    `all_rows` also has those that `max_len` left out, for which `is_kept` is false. Padded lengths are a `multiple`.
+    `all_rows` also has those that `max_len` left out, for which `is_kept` is false.
     """
 
-    def __init__(
-        self, all_rows: Rows, is_kept: Array, lens: Array, sizes: Array, multiple: int, chunk_size: int
-    ) -> None:
+    def __init__(self, all_rows: Rows, is_kept: Array, counts: Counts, shaping: Shaping, chunk_size: int) -> None:
         self.transform, self.all_rows, self.is_kept = all_rows.members[0].corpus.transform, all_rows, is_kept
-        self.lens, self.sizes, self.multiple, self.chunk_size = lens, sizes, multiple, chunk_size
+        self.lens, self.sizes, self.tokens = counts
+        self.shaping, self.chunk_size = shaping, chunk_size
         self.token = uuid.uuid4().hex
         self._id_counts: dict[str, Array] = {}
+        self._widest: dict[str, list[int]] = {}
         _BY_TOKEN[self.token] = self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,6 +101,14 @@ class Build(DillFallback):
         """Each sentence's corpus, in a mixture."""
         return None
 
+    def widest(self, name: str) -> list[int]:
+        """A field's largest size on each axis after that of the tokens, or nothing if it has no such column."""
+        if name not in self._widest:
+            columns = [(member.columns.get(name), rows) for member, _, rows in self.rows.by_member()]
+            shapes = [column.arrays['shapes'][rows, 1:] for column, rows in columns if isinstance(column, IdColumn)]
+            self._widest[name] = np.concatenate(shapes).max(axis=0, initial=0).tolist() if shapes else []
+        return self._widest[name]
+
     def id_counts(self, field: Field) -> Array:
         """How often each of a field's ids occurs."""
         if field.name not in self._id_counts:
@@ -115,66 +123,31 @@ class Build(DillFallback):
 
 
 def build_rows(
-    transform: Transform, rows: Rows, max_len: int | None, size_by: str | None, multiple: int, chunk_size: int
+    transform: Transform,
+    rows: Rows,
+    max_len: int | None,
+    size_by: Sequence[str],
+    tokens_by: str | None,
+    shaping: Shaping,
+    chunk_size: int,
 ) -> Build:
     """Numericalise the active fields, and keep the rows that are shorter than `max_len`."""
-    counted = [field.name for field in transform.flattened_fields if isinstance(field, Field)]
-    if size_by is not None and size_by not in counted:
-        raise ValueError(f'size_by must name an active field that has ids, one of {counted}; got {size_by!r}.')
-    rows, first = rows.with_ids(transform.flattened_fields, chunk_size), length_field(transform)
-    lens, sizes = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
-    encoders = encoders_in(transform.flattened_fields)
-    for member, where, own in rows.by_member():
-        corpus, columns = member.corpus, cast(Mapping[str, IdColumn], member.columns)
-        positions = np.arange(len(rows))[where]
-        if corpus.overrides('__len__'):
-            lens[where] = [len(rows.sentence(position)) for position in positions.tolist()]
-        else:
-            lens[where] = (columns[first.name].lengths if first and first.name in columns else corpus.raw_lengths())[
-                own
-            ]
-        if size_by is not None:
-            sizes[where] = columns[size_by].sizes[own]
-        elif encoders:
-            sizes[where] = np.max([columns[field.name].sizes[own] for field in encoders], axis=0)
-        elif corpus.overrides('size'):
-            sizes[where] = [rows.sentence(position).size for position in positions.tolist()]
-        else:
-            sizes[where] = lens[where]
-    is_kept = lens < (max_len or np.inf)
+    require_counted(transform, 'size_by', size_by)
+    require_counted(transform, 'tokens_by', [tokens_by])
+    rows = rows.with_ids(transform.flattened_fields, chunk_size)
+    counts = count(transform, rows, size_by, tokens_by)
+    is_kept = counts.lens < (max_len or np.inf)
     if left_out := np.count_nonzero(~is_kept):
         name = rows.members[0].corpus.name
         logger.warning('%s: max_len=%d left out %d of %d sentences.', name, max_len, left_out, len(rows))
-    lens, sizes = narrow(lens[is_kept]), narrow(sizes[is_kept])
-    build = Build(rows, is_kept, lens, lens if np.array_equal(lens, sizes) else sizes, multiple, chunk_size)
+    lens = narrow(counts.lens[is_kept])
+    others = (lens if np.array_equal(each, counts.lens) else narrow(each[is_kept]) for each in counts[1:])
+    build = Build(rows, is_kept, Counts(lens, *others), shaping, chunk_size)
     check_pieces(build.rows, transform.flattened_fields)
+    if shaping.packed:
+        warn_of_uncounted(build.rows, build.sizes, transform.flattened_fields)
+        warn_of_drift(build.rows, transform.flattened_fields)
     return build
-
-
-def warn_of_huge_batches(build: Build, batch_size: int) -> None:
-    """The budget counts words, so it does not see one long word, or a long sentence's chart."""
-    longest = int(build.lens.max(initial=0))
-    most_words = min(max(batch_size, longest), len(build) * longest)
-    for member, _, rows in build.rows.by_member():
-        for name, column in member.columns.items():
-            is_padded = isinstance(column, IdColumn) and not isinstance(column, EncodedColumn)
-            shapes = cast(IdColumn, column).arrays['shapes'] if is_padded else np.zeros((0, 1))
-            if (
-                shapes.shape[1] < 2
-                or not len(rows)
-                or 8 * most_words * float(shapes.max()) ** (shapes.shape[1] - 1) < _HUGE
-            ):
-                continue
-            widths = shapes[rows, 1:].prod(axis=1, dtype=np.float64)
-            if (size := 8 * most_words * widths.max()) >= _HUGE:
-                logger.warning(
-                    '%s: field %r has %d entries for each word here, so a batch may take %.1f GB. Cap the pieces of a '
-                    'word with fix_len, or leave long sentences out with max_len or filter().',
-                    member.corpus.locate(int(rows[widths.argmax()])),
-                    name,
-                    widths.max(),
-                    size / 1e9,
-                )
 
 
 class Selection(Sequence[Sentence]):
@@ -190,12 +163,14 @@ class Selection(Sequence[Sentence]):
         self.home: Build | None = build
 
     @staticmethod
-    def of(sentences: list[Sentence], indices: Array | None = None, multiple: int = 1) -> Selection:
+    def of(sentences: list[Sentence], indices: Array | None = None, shaping: Shaping | None = None) -> Selection:
         """The selection of sentences that are given as objects."""
         lens = np.array(list(map(len, sentences)), np.int64)
         if indices is None:
             indices = np.array([_position(sentence, number) for number, sentence in enumerate(sentences)], np.int64)
-        build = Build(loose_rows(sentences), np.ones(len(lens), bool), lens, lens, multiple, 1)
+        build = Build(
+            loose_rows(sentences), np.ones(len(lens), bool), Counts(lens, lens, lens), shaping or Shaping(), 1
+        )
         selection = Selection(build, np.arange(len(sentences)), Step(), indices)
         selection.sentences, selection.home = sentences, None
         return selection
@@ -213,7 +188,7 @@ class Selection(Sequence[Sentence]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.stays_behind():
-            return Selection.of, (self.sentences, self.indices, self.build.multiple)
+            return Selection.of, (self.sentences, self.indices, self.build.shaping)
         assert self.home is not None
         step = Step()
         vars(step).update(vars(self.step))
@@ -242,7 +217,7 @@ class Selection(Sequence[Sentence]):
 
     def replaced_by(self, sentences: list[Sentence]) -> Selection:
         """The same step, with the sentences that a subclass's `__getitem__` gave for it."""
-        selection = Selection.of(sentences, self.indices, self.build.multiple)
+        selection = Selection.of(sentences, self.indices, self.build.shaping)
         places = (self.build.rows.place(number) for number in self.rows([]).numbers.tolist())
         expected = [(self.build.rows.members[member].corpus.edits, row) for member, row in places]
         found = [(each.fields.edits, each.fields.row) for each in sentences if isinstance(each.fields, RowFields)]

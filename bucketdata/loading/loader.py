@@ -17,7 +17,7 @@ from bucketdata.checks import overrides, whole_number
 from bucketdata.errors import StateError
 from bucketdata.fields.field import RawField
 from bucketdata.formats.transform import Transform
-from bucketdata.loading.batch import Batch, collate_fn, compose_fields, composed_fields
+from bucketdata.loading.batch import Batch, collate_fn, compose_fields, composed_fields, set_totals
 from bucketdata.loading.build import Build
 from bucketdata.loading.device import Transfer, default_device, on_cpu, transfer_to
 from bucketdata.loading.prefetch import prefetched, release, require_same_process
@@ -176,9 +176,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                     prepare = partial(self._fetch, fields, transfer)
             stack.callback(release, source, owner := os.getpid())
             for batch in stack.enter_context(closing(prefetched(source, prepare, self.prefetch, transfer))):
-                tokens = run.advance() if run else None
-                if run and isinstance(batch, Batch):
-                    batch.step_tokens = tokens
+                totals = run.advance() if run else None
+                if totals and isinstance(batch, Batch):
+                    set_totals(batch, totals)
                 yield batch
                 if self.num_workers:
                     require_same_process(owner)

@@ -9,19 +9,21 @@ from typing import Any
 import torch
 
 from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.shaping import Shaping
 from bucketdata.checks import whole_number
 from bucketdata.corpus.keys import vocab_digest
 from bucketdata.fields.field import Countable
 from bucketdata.formats.transform import Transform
-from bucketdata.loading.build import Build, warn_of_huge_batches
+from bucketdata.loading.build import Build
 from bucketdata.loading.device import check_device
 from bucketdata.loading.loader import BuildSampler, DataLoader
+from bucketdata.loading.sizes import warn_of_huge_batches
 from bucketdata.ranks import group_size, require_agreement, resolve_rank
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.sampler import describe_plans
 
-_BUDGET = ('batch_size', 'strict', 'max_sentences', 'quadratic_length', 'pad_to_multiple_of')
-_PLANNING = (*_BUDGET, 'shuffle', 'even', 'seed', 'distributed', 'rank', 'world_size')
+_BUDGET = ('batch_size', 'strict', 'max_sentences', 'quadratic_length', 'pad_to_multiple_of', 'packed')
+_PLANNING = (*_BUDGET, 'shuffle', 'even', 'seed', 'accumulate', 'distributed', 'rank', 'world_size')
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,10 @@ class BuildOptions:
     max_sentences: int | None = None
     quadratic_length: float | None = None
     size_by: Any = None
+    tokens_by: Any = None
     pad_to_multiple_of: int | None = None
+    packed: bool = False
+    accumulate: int = 1
     rank: int | None = None
     world_size: int | None = None
     device: torch.device | str | int | None = None
@@ -53,6 +58,9 @@ class BuildOptions:
         _ = self.budget
         for name, minimum in (('n_buckets', 1), ('n_workers', 0), ('chunk_size', 1), ('prefetch', 0), ('seed', 0)):
             vars(self)[name] = whole_number(name, getattr(self, name), minimum)
+        vars(self)['accumulate'] = whole_number('accumulate', self.accumulate)
+        if self.packed and self.n_buckets > 1:
+            raise ValueError('A packed batch mixes all lengths, so packed=True has no buckets. Leave n_buckets out.')
         if self.prefetch_factor is not None:
             whole_number('prefetch_factor', self.prefetch_factor)
         if not self.n_workers and (self.prefetch_factor is not None or self.persistent_workers):
@@ -63,11 +71,19 @@ class BuildOptions:
         if self.device is not None:
             check_device(self.device)
         resolve_rank(self.distributed, self.rank, self.world_size)
-        vars(self)['size_by'] = getattr(self.size_by, 'name', self.size_by)
+        size_by = self.size_by if isinstance(self.size_by, list | tuple) else [self.size_by]
+        vars(self)['size_by'] = tuple(getattr(field, 'name', field) for field in size_by if field is not None)
+        vars(self)['tokens_by'] = getattr(self.tokens_by, 'name', self.tokens_by)
 
     @property
     def budget(self) -> Budget:
         return Budget(*(getattr(self, name) for name in _BUDGET))
+
+    @property
+    def shaping(self) -> Shaping:
+        budget = self.budget
+        multiple = budget.pad_to_multiple_of or 1
+        return Shaping(multiple, budget.packed, is_fixed=budget.packed and budget.capacity == multiple)
 
     def resolved(self) -> BuildOptions:
         """With the rank and the world size of this moment."""
@@ -75,7 +91,7 @@ class BuildOptions:
         return replace(self, rank=rank, world_size=world_size)
 
     def make_sampler(self, build: Build, chosen: Array | None = None, n_steps: int | None = None) -> BuildSampler:
-        warn_of_huge_batches(build, self.batch_size)
+        warn_of_huge_batches(build.rows, build.lens, self.batch_size, self.packed)
         planner = build.planner(self.n_buckets, chosen, n_steps)
         return BuildSampler(build, planner, **{name: getattr(self, name) for name in _PLANNING})
 
@@ -136,11 +152,16 @@ def make_build(data: Buildable, options: BuildOptions) -> Build:
     return data._make_build(options)
 
 
-def loader_like(data: Buildable, **changes: Any) -> DataLoader:
-    """A new loader of the latest build, with other options for its plans or its device."""
+def options_of(data: Buildable) -> BuildOptions:
+    """Those of the latest build."""
     if not isinstance(data, Buildable) or data._built is None:
         raise TypeError(f'Give a Dataset or a Mixture on which build() was called. This {type(data).__name__} is none.')
-    build, options = data._built[0], replace(data._built[1], **changes)
+    return data._built[1]
+
+
+def loader_like(data: Buildable, **changes: Any) -> DataLoader:
+    """A new loader of the latest build, with other options for its plans or its device."""
+    options, build = replace(options_of(data), **changes), data._latest('loader')[0]
     sampler = options.make_sampler(build)
     options.compare_ranks(data.transform, sampler)
     return options.make_loader(data.transform, data._served(build), sampler)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from bucketdata.checks import whole_number
-from bucketdata.loading.batch import Batch, padding_of, selection_of
+from bucketdata.loading.batch import Batch, n_places, selection_of
 from bucketdata.loading.device import default_device, move
 from bucketdata.loading.options import Buildable
 from bucketdata.loading.prefetch import release
@@ -131,7 +131,8 @@ def _size(batch: Any) -> tuple[int, int]:
     """The tokens, without and with padding, where they are known."""
     if not isinstance(batch, Batch):
         return 0, 0
-    return int(selection_of(batch).lens.sum()), len(batch) * sum(padding_of(selection_of(batch)))
+    selection = selection_of(batch)
+    return int(selection.lens.sum()), n_places(selection) * (1 if selection.build.shaping.packed else len(batch))
 
 
 def _synchronized(device: torch.device) -> float:

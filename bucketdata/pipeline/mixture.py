@@ -21,6 +21,7 @@ from bucketdata.fields.field import Field, RawField, TokenCounts, class_names, t
 from bucketdata.formats.transform import all_fields
 from bucketdata.loading.build import Build
 from bucketdata.loading.options import Buildable, BuildOptions, make_build
+from bucketdata.loading.sizes import Counts
 from bucketdata.sampling.plan import Plan, PlanSettings, apportion, seeded
 from bucketdata.sampling.planner import Planner
 
@@ -81,14 +82,16 @@ class MixedPlanner(Planner):
     def _arrange(self, drawn: list[Array], settings: PlanSettings, key: tuple[int, ...], fill: bool) -> Plan:
         if not self._pattern:
             return self.lay_out(np.concatenate(drawn), settings).draw(*key)
-        turns = Counter(self._pattern)
+        # All the batches of one step of the optimizer come from one corpus.
+        pattern = np.repeat(self._pattern, settings.accumulate).tolist()
+        turns = Counter(pattern)
         layouts = [self.lay_out(indices, settings) for indices in drawn]
         rounds = max(-(-len(layouts[number].starts) // count) for number, count in turns.items())
         if fill:
             # To keep both the pattern and the proportions, a corpus that would run out gets smaller batches.
             layouts = [self.lay_out(indices, settings, rounds * turns[n]) for n, indices in enumerate(drawn)]
         plans = [layout.draw(*key, number) for number, layout in enumerate(layouts)]
-        corpus_at = np.tile(self._pattern, rounds)
+        corpus_at = np.tile(pattern, rounds)
         places = np.concatenate([np.flatnonzero(corpus_at == number)[: len(plan)] for number, plan in enumerate(plans)])
         plan = Plan.join(plans).select(np.argsort(places))
         return plan if settings.even else plan.compacted()
@@ -128,9 +131,9 @@ class _MixedBuild(Build):
 
     def __init__(self, builds: list[Build], proportions: _Proportions) -> None:
         is_kept = np.concatenate([build.is_kept for build in builds])
-        lens, sizes = np.concatenate([b.lens for b in builds]), np.concatenate([b.sizes for b in builds])
+        counts = Counts(*map(np.concatenate, zip(*((b.lens, b.sizes, b.tokens) for b in builds), strict=True)))
         all_rows, first = Rows.concat([build.all_rows for build in builds]), builds[0]
-        super().__init__(all_rows, is_kept, lens, sizes, first.multiple, first.chunk_size)
+        super().__init__(all_rows, is_kept, counts, first.shaping, first.chunk_size)
         self._builds, self._proportions = builds, proportions
         self._bounds = offsets_of(list(map(len, builds)))
         self._compared: set[str] = set()

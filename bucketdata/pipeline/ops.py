@@ -13,9 +13,11 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.checks import overrides, whole_number
 from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import Field
+from bucketdata.fields.subword import as_distinct, spelled_out
 from bucketdata.formats.sentence import Sentence
 from bucketdata.loading.batch import Batch, selection_of
 from bucketdata.loading.build import Build
+from bucketdata.loading.sizes import is_packable
 
 MODES = ('train', 'eval', 'test', 'infer')
 Names = str | Iterable[str] | None
@@ -129,9 +131,11 @@ class WordDropout(BatchOp):
             raise TypeError(f'{self!r} needs batches that are a Batch or a dict, got {type(batch).__name__}.')
         if isinstance(batch, Batch) and field.name not in tensors:
             return  # `output_keys` left the field out.
-        ids = tensors[field.name]
-        words = ids if ids.dim() == 2 else ids[..., 0]
-        chance = self.p if self.alpha is None else self._chance(batch, ids, self.alpha)
+        ids = spelled_out(field, composed := tensors[field.name])
+        is_packed = isinstance(batch, Batch) and selection_of(batch).build.shaping.packed and is_packable(field)
+        has_pieces = ids.dim() > (1 if is_packed else 2)
+        words = ids[..., 0] if has_pieces else ids
+        chance = self.p if self.alpha is None else self._chance(batch, None if has_pieces else ids, self.alpha)
         dropped = torch.rand(words.shape, generator=generator, device='cpu') < chance
         for special, index in (
             (field.pad, field.pad_index),
@@ -142,16 +146,17 @@ class WordDropout(BatchOp):
                 dropped &= words != index
         if isinstance(batch, Batch) and field.pad is None:
             lens = torch.tensor([len(row) for row in getattr(batch, field.name)], device='cpu')
-            dropped &= torch.arange(words.shape[1], device='cpu') < lens[:, None]
-        if ids.dim() == 2:
-            tensors[field.name] = ids.masked_fill(dropped, field.unk_index)
+            dropped &= torch.arange(words.shape[-1], device='cpu') < (lens.sum() if is_packed else lens[:, None])
+        if has_pieces:
+            ids = ids.masked_fill(dropped[..., None], field.pad_index)
+            ids[..., 0].masked_fill_(dropped, field.unk_index)
         else:
-            tensors[field.name] = ids.masked_fill(dropped[..., None], field.pad_index)
-            tensors[field.name][..., 0].masked_fill_(dropped, field.unk_index)
+            ids = ids.masked_fill(dropped, field.unk_index)
+        tensors[field.name] = as_distinct(ids) if isinstance(composed, tuple) else ids
 
-    def _chance(self, batch: Any, ids: torch.Tensor, alpha: float) -> torch.Tensor:
+    def _chance(self, batch: Any, ids: torch.Tensor | None, alpha: float) -> torch.Tensor:
         build = selection_of(batch).home if isinstance(batch, Batch) else None
-        if ids.dim() != 2 or build is None:
+        if ids is None or build is None:
             raise ValueError(f'{self!r} needs the word counts of a Dataset or a Mixture. For this data, give p.')
         return torch.from_numpy(alpha / (alpha + build.id_counts(self.field)[ids.numpy()]))
 

@@ -30,6 +30,7 @@ from bucketdata.pipeline.running import Numbered, OpRunner, PassThrough
 logger = logging.getLogger(__name__)
 
 _SAMPLERS_KEPT = 16
+_NO_CAP = 2**40
 _NO_WORKERS: dict[str, Any] = {'n_workers': 0, 'prefetch_factor': None, 'persistent_workers': False}
 
 
@@ -54,7 +55,8 @@ class Pipeline:
         train: A `Dataset`, a `Mixture`, a dict of them by id, or any other iterable of batches. So are `eval`, `test`.
         batch_size: A token budget, or a dict of them by mode, by id, or by mode and then id.
         ops: Filters run first, then sentence ops, then batch ops, each kind in the order given.
-        options: Further arguments of `Dataset.build`. `shuffle` and `even` default to true for training only.
+        options: Further arguments of `Dataset.build`. `shuffle` and `even` default to true for training only, and
+            `accumulate` is for training only.
 
     A dataset is numericalised when it is first used. The transform's own train or eval mode is left as it is.
     """
@@ -68,7 +70,8 @@ class Pipeline:
         ops: Iterable[Any] | None = None,
         **options: Any,
     ) -> None:
-        BuildOptions(1, **options)
+        if BuildOptions(_NO_CAP, **options).accumulate > 1 and train is None:
+            raise ValueError('accumulate is for training, and this Pipeline has no train data. Leave it out.')
         self._options = options
         self._recipe = Recipe({'train': train, 'eval': eval, 'test': test}, batch_size, ops or ())
         # By the id of their data, each with what it was made from.
@@ -88,7 +91,8 @@ class Pipeline:
     ) -> AbstractContextManager[Any]:
         """A context manager for that epoch's loader, whose threads and workers end with the block.
 
-        `steps_per_epoch` cuts or extends the epoch. Fields outside `output_keys` are never gathered.
+        `steps_per_epoch` cuts or extends the epoch, to that many steps of the optimizer. Fields outside `output_keys`
+        are never gathered.
         """
         return closing(self._loader(mode, epoch, ds_id, steps_per_epoch, output_keys))
 
@@ -121,7 +125,8 @@ class Pipeline:
         transform = copy.copy(named[0].transform)
         transform.eval()
         alone = {'distributed': False, 'rank': 0, 'world_size': 1, 'prefetch': 0, **_NO_WORKERS}
-        options = replace(self._build_options(mode, 2**40), **alone)
+        # The fields that these name may be targets, which a raw sentence lacks.
+        options = replace(self._build_options(mode, _NO_CAP), size_by=None, tokens_by=None, accumulate=1, **alone)
         dataset, ops = Dataset(transform, [instance]), self._recipe.ops(mode, ds_id, epoch)
         build = make_build(dataset, options)
         sampler = options.make_sampler(build, _kept(build, ops)).for_epoch(epoch, None)
@@ -154,7 +159,8 @@ class Pipeline:
 
     def _build_options(self, mode: str, batch_size: int) -> BuildOptions:
         defaults = {'shuffle': mode == 'train', 'even': mode == 'train'}
-        return BuildOptions(batch_size, **{**defaults, **self._options}).resolved()
+        fixed = {} if mode == 'train' else {'accumulate': 1}
+        return BuildOptions(batch_size, **{**defaults, **self._options, **fixed}).resolved()
 
     def _select(self, mode: str, epoch: int, ds_id: str | None) -> tuple[str | None, Any]:
         by_id = self._recipe.data(mode, whole_number('epoch', epoch))
@@ -179,7 +185,7 @@ class Pipeline:
         ops, only = self._recipe.ops(mode, ds_id, epoch), [only] if isinstance(only, str) else only
         steps = None if steps is None else whole_number('steps_per_epoch', steps)
         if not isinstance(data, Buildable):
-            options = self._build_options(mode, 1)
+            options = self._build_options(mode, _NO_CAP)
             set_epoch_of(data, epoch)
             return PassThrough(data, OpRunner(ops, timings), (options.seed, epoch, options.rank or 0), steps, only)
         names = [field.name for field in data.transform.flattened_fields]
@@ -195,7 +201,7 @@ class Pipeline:
     def _build(self, data: Buildable, options: BuildOptions) -> Build:
         """Made again only if what it was made from has changed."""
         build, inputs = self._builds.get(id(data), (None, None))
-        if build is None or inputs != _inputs_of(data):
+        if build is None or inputs != _inputs_of(data) or build.shaping != options.shaping:
             build = make_build(data, options)
             self._builds[id(data)] = build, _inputs_of(data)
         if isinstance(data, Dataset):

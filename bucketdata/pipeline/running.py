@@ -13,15 +13,17 @@ import torch
 
 from bucketdata.checks import never_stopping
 from bucketdata.fields.by_sentence import numericalize, size_of
-from bucketdata.fields.encoder import encoded_size, encoders_in
+from bucketdata.fields.encoder import EncoderField, encoded_size, encoders_in
 from bucketdata.fields.encoding import Encoding
 from bucketdata.fields.field import Field, RawField
-from bucketdata.fields.subword import SubwordField
+from bucketdata.fields.subword import SubwordField, spelled_out
 from bucketdata.formats.cells import Cells
 from bucketdata.formats.sentence import Sentence, scratch_copy
-from bucketdata.loading.batch import Batch, collate_fn, compose_values, composed_fields, selection_of
+from bucketdata.loading.batch import Batch, collate_fn, composed_fields, selection_of
 from bucketdata.loading.build import Selection
+from bucketdata.loading.composer import Composer
 from bucketdata.loading.prefetch import release
+from bucketdata.loading.sizes import is_packable
 from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
 from bucketdata.sampling.budget import Budget
 
@@ -38,7 +40,7 @@ class OpRunner:
     ops: Sequence[Numbered]
     timings: Counter[str] | None = None
     budget: Budget | None = None
-    size_by: str | None = None
+    size_by: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._said: set[str] = set()
@@ -65,27 +67,19 @@ class OpRunner:
         """The rows whose edits would take the batch over its budget, which was planned without them."""
         if self.budget is None or not self.budget.strict:
             return set()
+        counted = [field for field in edits if field.name in self.size_by] if self.size_by else encoders_in(list(edits))
         sizes = {}
-        for row in {row for by_row in edits.values() for row in by_row}:
+        for row in sorted({row for by_row in edits.values() for row in by_row}):
             ids = {field.name: by_row[row] for field, by_row in edits.items() if row in by_row}
-            encoders = [field for field in encoders_in(list(edits)) if self.size_by in (None, field.name)]
-            if encoders:
+            if counted:
                 sizes[row] = max(
-                    (encoded_size(each, ids[each.name]) for each in encoders if each.name in ids), default=0
+                    (_size_of(field, ids[field.name]) for field in counted if field.name in ids), default=0
                 )
-            elif self.size_by is None and type(copies[row]).size is not Sentence.size:
+            elif not self.size_by and type(copies[row]).size is not Sentence.size:
                 copies[row].fields.update({**batch.sentences[row].fields, **ids})
                 sizes[row] = copies[row].size
-            elif self.size_by in ids:
-                sizes[row] = size_of(next(f for f in edits if f.name == self.size_by), ids[self.size_by])
         selection = selection_of(batch)
-        planned = selection.build.sizes[selection.positions].max(initial=0)
-        costs = len(batch) * self.budget.row_cost(self.budget.padded(np.array(list(sizes.values()), np.int64)))
-        rows = {
-            row
-            for row, cost in zip(sizes, costs, strict=True)
-            if cost > self.budget.batch_size and sizes[row] > planned
-        }
+        rows = self.budget.overflowing(selection.build.sizes[selection.positions], sizes)
         if rows:
             self._say_once(
                 f'A sentence op would take a batch over batch_size={self.budget.batch_size}, so such sentences are '
@@ -152,19 +146,28 @@ def _recompose(batch: Batch, field: RawField, edited: dict[int, Any]) -> None:
                 f'{len(values[row])} to {len(value)}. The epoch is planned by length, so ops must keep it.'
             )
         values[row] = value
-    batch.fields[field.name] = compose_values(field, values, selection_of(batch))
+    batch.fields[field.name] = Composer(selection_of(batch), composed_fields(batch) or ()).from_values(field, values)
 
 
-def _most_cells(batch: Any, size_by: str | None) -> int:
-    """The largest rows × length among a batch's composed fields. The length of `size_by` is in pieces."""
+def _size_of(field: RawField, ids: Any) -> int:
+    return encoded_size(field, ids) if isinstance(field, EncoderField) else size_of(field, ids)
+
+
+def _most_cells(batch: Any, size_by: tuple[str, ...]) -> int:
+    """The largest rows × length, or packed length, among a batch's fields. The length of `size_by` is in pieces."""
     most = 0
     for field in (composed_fields(batch) or ()) if isinstance(batch, Batch) else ():
-        tensor = batch.fields.get(field.name)
-        tensor = tensor['input_ids'] if isinstance(tensor, Encoding) else tensor
-        if isinstance(tensor, torch.Tensor) and tensor.numel():
-            most = max(most, tensor.shape[:2].numel())
-            if field.name == size_by and isinstance(field, SubwordField) and tensor.dim() == 3:
-                most = max(most, len(tensor) * int((tensor != field.pad_index).sum((1, 2)).max()))
+        tensor, is_packed = batch.fields.get(field.name), selection_of(batch).build.shaping.packed
+        if isinstance(tensor, Encoding):
+            most = max(most, tensor['input_ids'].numel())
+            continue
+        tensor = spelled_out(field, tensor)
+        if not isinstance(tensor, torch.Tensor) or not tensor.numel() or (is_packed and not is_packable(field)):
+            continue
+        tensor = tensor[None] if is_packed else tensor
+        most = max(most, tensor.shape[:2].numel())
+        if field.name in size_by and isinstance(field, SubwordField) and tensor.dim() == 3:
+            most = max(most, len(tensor) * int((tensor != field.pad_index).sum((1, 2)).max()))
     return most
 
 

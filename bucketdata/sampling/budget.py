@@ -4,7 +4,7 @@
 """
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -26,10 +26,12 @@ class Budget:
     max_sentences: int | None = None
     quadratic_length: float | None = None
     pad_to_multiple_of: int | None = None
+    packed: bool = False
 
     def __post_init__(self) -> None:
         # Python's own types only: a NumPy scalar in a checkpoint does not load with weights_only=True.
-        vars(self).update(batch_size=whole_number('batch_size', self.batch_size), strict=bool(self.strict))
+        vars(self).update(strict=bool(self.strict), packed=bool(self.packed))
+        vars(self)['batch_size'] = whole_number('batch_size', self.batch_size)
         for name in ('max_sentences', 'pad_to_multiple_of'):
             if getattr(self, name) is not None:
                 vars(self)[name] = whole_number(name, getattr(self, name))
@@ -37,20 +39,50 @@ class Budget:
             if not self.quadratic_length > 0:
                 raise ValueError(f'quadratic_length must be above 0, got {self.quadratic_length!r}.')
             vars(self)['quadratic_length'] = float(self.quadratic_length)
+        if self.packed and not self.strict:
+            raise ValueError('A packed batch always keeps to batch_size. Leave strict=False out.')
+        if not self.capacity:
+            raise ValueError(
+                f'With packed=True, pad_to_multiple_of={self.pad_to_multiple_of} rounds up a whole batch, so it '
+                f'cannot exceed batch_size={self.batch_size}. Lower it.'
+            )
+
+    @property
+    def capacity(self) -> int:
+        """What a batch's rows may cost together. A packed batch is rounded up as a whole, and must still fit then."""
+        return self.batch_size - (self.batch_size % (self.pad_to_multiple_of or 1) if self.packed else 0)
 
     def padded(self, sizes: Array) -> Array:
-        multiple = self.pad_to_multiple_of or 1
+        multiple = 1 if self.packed else self.pad_to_multiple_of or 1
         return -(-sizes.astype(np.int64) // multiple) * multiple
 
     def row_cost(self, lengths: Array) -> Array:
         """What a row of each padded length takes from the budget."""
         return lengths + lengths**2 / self.quadratic_length if self.quadratic_length else lengths
 
+    def cost_alone(self, sizes: Array) -> Array:
+        """What a sentence of each size takes from the budget, where no longer one sets its padding."""
+        return np.maximum(self.row_cost(self.padded(sizes)), 1)
+
     def rows_that_fit(self, sizes: Array) -> Array:
         """The most rows in a batch whose longest sentence has each size; 1 for a sentence over the budget."""
-        rows = self.batch_size // np.maximum(self.row_cost(self.padded(sizes)), 1)
+        rows = self.batch_size // self.cost_alone(sizes)
         limited: Array = rows.astype(np.int64).clip(1, self.max_sentences)
         return limited
+
+    def overflowing(self, planned: Array, edited: Mapping[int, int]) -> set[int]:
+        """Those of a batch's rows that it has no room for at their `edited` sizes, when it was `planned` for others."""
+        costs, before = self.cost_alone(np.array(list(edited.values()), np.int64)), self.cost_alone(planned)
+        if not self.packed:
+            most = max(self.batch_size / len(planned), before.max())
+            return {row for row, cost in zip(edited, costs, strict=True) if cost > most}
+        rows, spare = set(), max(self.capacity - before.sum(), 0)
+        for row, growth in zip(edited, (costs - before[list(edited)]).clip(0), strict=True):
+            if growth > spare:
+                rows.add(row)
+            else:
+                spare -= growth
+        return rows
 
 
 def cut_under_cap(sizes: Array, bounds: Sequence[int], budget: Budget) -> Array:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bucketdata.errors import StateError
-from bucketdata.sampling.plan import PlanSettings
+from bucketdata.sampling.plan import NEWER_SETTINGS, PlanSettings
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 class Leg(NamedTuple):
@@ -32,20 +32,24 @@ class Cursor:
     is_over: bool = False
 
     def to_state(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        legs = [{'settings': settings.to_state(), 'steps': steps} for settings, steps in self.legs if steps]
+        legs: list[dict[str, Any]] = [
+            {'settings': settings.to_state(), 'steps': steps} for settings, steps in self.legs if steps
+        ]
         position = (
             {'epoch': self.epoch + 1, 'legs': [], 'ended': legs}
             if self.is_over
             else {'epoch': self.epoch, 'legs': legs}
         )
-        return {'format': STATE_FORMAT, 'data': dict(data), **position}
+        # A state that needs nothing of format 2 is written as format 1, which earlier releases read too.
+        is_newer = any(leg['settings'].keys() & NEWER_SETTINGS for leg in legs)
+        return {'format': STATE_FORMAT if is_newer else 1, 'data': dict(data), **position}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], data: Mapping[str, Any]) -> Cursor:
         try:
-            if state['format'] != STATE_FORMAT:
+            if state['format'] not in (1, STATE_FORMAT):
                 raise StateError(
-                    f'The loader state has format {state["format"]!r}, and this release reads format '
+                    f'The loader state has format {state["format"]!r}, and this release reads up to '
                     f'{STATE_FORMAT}. Upgrade bucketdata.'
                 )
             if state['data'] != data:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,35 +13,50 @@ from bucketdata.arrays.ragged import Array, narrow, offsets_of, ranked
 from bucketdata.errors import StateError
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor, Leg
-from bucketdata.sampling.plan import Layout, Plan, PlanSettings
+from bucketdata.sampling.layout import Layout
+from bucketdata.sampling.packed import PackedLayout
+from bucketdata.sampling.padded import PaddedLayout
+from bucketdata.sampling.plan import Plan, PlanSettings
 
 logger = logging.getLogger(__name__)
 
 _LAYOUTS_KEPT = 2
 
 
+class Totals(NamedTuple):
+    """What all ranks have in a batch's step of the optimizer, and whether that batch is its rank's last of it."""
+
+    tokens: int | None = None
+    sentences: int | None = None
+    ends: bool = True
+
+
 class Step(list[int]):
     """The indices of one batch, with what else the plan knows of it. This travels to loader workers."""
 
-    tokens: int | None = None
+    totals = Totals()
     # Seed, epoch, step and rank.
     key: tuple[int, ...] = ()
     world_size: int | None = None
     # The fields to compose, where the loader has settled them.
     names: tuple[str, ...] | None = None
 
+    @property
+    def tokens(self) -> int | None:
+        return self.totals.tokens
+
 
 class Sentences(Protocol):
-    """`lens` is what a step's tokens sum, and `checksum` tells these sentences from others of the same sizes."""
+    """`tokens` is what a step's tokens sum, and `checksum` tells these sentences from others of the same sizes."""
 
     @property
-    def lens(self) -> Array: ...
+    def tokens(self) -> Array: ...
 
     def checksum(self) -> str: ...
 
 
 class Planner:
-    """`n_steps` cuts or extends every epoch to that length."""
+    """`n_steps` cuts or extends every epoch to that many steps of the optimizer."""
 
     def __init__(
         self,
@@ -56,9 +71,9 @@ class Planner:
         self._indices = narrow(np.concatenate([np.zeros(0, np.int64), *filled.values()]))
         self._sizes = self._checked_sizes(sizes)
         self.knows_sizes = sizes is not None
-        self.lens = self._sizes if self.knows_sizes else None
+        self._tokens = self._sizes if self.knows_sizes else None
         if sentences is not None:
-            self.lens = sentences.lens
+            self._tokens = sentences.tokens
         self._sentences, self.n_steps = sentences, n_steps
         self._layouts: dict[PlanSettings, Layout] = {}
 
@@ -89,38 +104,53 @@ class Planner:
         return self._layout(settings) if settings.steps is None else self.plan(settings, epoch)
 
     def resume(self, cursor: Cursor, settings: PlanSettings) -> tuple[Plan, Cursor]:
-        """The steps that remain after `cursor`, and the same position with a last leg that has these settings."""
+        """The same position with a last leg that has these settings, and that leg's plan from its start."""
         legs = list(cursor.legs)
         if not legs or legs[-1].settings != settings:
             legs.append(Leg(settings))
         plan = self.plan(legs[0].settings, cursor.epoch)
         for number, leg in enumerate(legs):
             if number:
-                plan = self.replan(plan.members(), leg.settings, cursor.epoch, number)
+                plan = self.replan(
+                    plan.select(slice(legs[number - 1].steps, None)).members(), leg.settings, cursor.epoch, number
+                )
             if not 0 <= leg.steps <= len(plan):
                 raise StateError(f'The loader state counts {leg.steps} steps in a plan of {len(plan)}: it is damaged.')
-            plan = plan.select(slice(leg.steps, None))
         return plan, Cursor(cursor.epoch, tuple(legs))
+
+    def totals(self, plan: Plan, accumulate: int) -> list[tuple[int | None, int]]:
+        """The tokens and the sentences of each step of the optimizer."""
+        firsts = np.arange(0, len(plan), accumulate)
+        sentences = np.add.reduceat((plan.stops - plan.starts).sum(axis=1), firsts).tolist()
+        if self._tokens is None:
+            return [(None, count) for count in sentences]
+        tokens = np.add.reduceat(plan.reduce(np.add, self._tokens).sum(axis=1), firsts).tolist()
+        return list(zip(tokens, sentences, strict=True))
 
     def costliest(self, settings: PlanSettings, epoch: int, quadratic: bool) -> Step:
         plan = self.plan(settings, epoch)
         if not len(plan):
             raise StateError('There is no costliest batch, since there are no sentences.')
-        widths = settings.budget.padded(plan.reduce(np.maximum, self._sizes))
-        costs = (plan.stops - plan.starts) * (widths**2 if quadratic else settings.budget.row_cost(widths))
+        budget = settings.budget
+        widths = budget.padded(plan.reduce(np.maximum, self._sizes))
+        if budget.packed:
+            linear, squares = (plan.reduce(np.add, self._sizes.astype(np.int64) ** power) for power in (1, 2))
+            costs = squares if quadratic else linear + squares / (budget.quadratic_length or np.inf)
+        else:
+            costs = (plan.stops - plan.starts) * (widths**2 if quadratic else budget.row_cost(widths))
         number, rank = divmod(int(np.lexsort((widths.ravel(), costs.ravel()))[-1]), settings.world_size)
         step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
         step.key = settings.seed, epoch, number, rank
-        step.tokens = None if self.lens is None else int(plan.reduce(np.add, self.lens)[number].sum())
+        step.totals = Totals(*self.totals(plan, settings.accumulate)[number // settings.accumulate])
         return step
 
     def warn_of_oversize(self, budget: Budget) -> None:
         longest = self._sizes.max(initial=0, keepdims=True)
-        if not budget.strict or budget.row_cost(budget.padded(longest)) <= budget.batch_size:
+        if not budget.strict or budget.cost_alone(longest) <= budget.capacity:
             return
         values, sizes = ranked(self._sizes[self._indices])
-        costs = budget.row_cost(budget.padded(values))
-        if count := np.count_nonzero((costs > budget.batch_size)[sizes]):
+        costs = budget.cost_alone(values)
+        if count := np.count_nonzero((costs > budget.capacity)[sizes]):
             logger.warning(
                 '%d sentence(s) exceed batch_size=%d (the longest costs %g) and get a batch each. '
                 'Raise batch_size, or leave them out with max_len.',
@@ -134,7 +164,7 @@ class Planner:
         indices = indices[np.argsort(self._labels[indices], kind='stable')]
         counts = np.bincount(self._labels[indices], minlength=len(self.means))
         means, bounds = np.array(self.means)[counts > 0].tolist(), offsets_of(counts[counts > 0]).tolist()
-        return _reported(Layout(indices, self._sizes[indices], bounds, means, settings, min_steps))
+        return self._new_layout(indices, bounds, means, settings, min_steps)
 
     def lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
         """One trip through the data. An epoch is one trip, unless `settings.steps` asks for more."""
@@ -166,17 +196,23 @@ class Planner:
         if settings not in self._layouts:
             if len(self._layouts) >= _LAYOUTS_KEPT:
                 self._layouts.popitem()
-            layout = Layout(self._indices, self._sizes[self._indices], self._bounds, self.means, settings)
-            self._layouts[settings] = _reported(layout)
+            self._layouts[settings] = self._new_layout(self._indices, self._bounds, self.means, settings, 0)
         return self._layouts[settings]
 
-
-def _reported(layout: Layout) -> Layout:
-    if layout.repeats.any():
-        logger.warning(
-            'There are too few sentences to give each of %d ranks a batch at every step, so %d are repeated. '
-            'Pass even=False to never repeat one.',
-            layout.repeats.shape[1],
-            layout.repeats.sum(),
-        )
-    return layout
+    def _new_layout(
+        self, indices: Array, bounds: list[int], means: list[float], settings: PlanSettings, min_steps: int
+    ) -> Layout:
+        layout: Layout
+        if settings.budget.packed:
+            layout = PackedLayout(indices, self._sizes[indices], settings, min_steps)
+        else:
+            layout = PaddedLayout(indices, self._sizes[indices], bounds, means, settings, min_steps)
+        if layout.repeats.any():
+            logger.warning(
+                'There are too few sentences to give each of %d ranks %s at every step, so %d are repeated. '
+                'Pass even=False to never repeat one.',
+                settings.world_size,
+                'a batch' if settings.accumulate == 1 else f'accumulate={settings.accumulate} batches',
+                layout.repeats.sum(),
+            )
+        return layout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,7 +18,9 @@ from bucketdata.ranks import group_size, resolve_rank
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor, Leg
 from bucketdata.sampling.plan import PlanSettings
-from bucketdata.sampling.planner import Planner, Step
+from bucketdata.sampling.planner import Planner, Step, Totals
+
+logger = logging.getLogger(__name__)
 
 
 class _Progress(NamedTuple):
@@ -66,14 +69,19 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         max_sentences: int | None = None,
         quadratic_length: float | None = None,
         pad_to_multiple_of: int | None = None,
+        packed: bool = False,
+        accumulate: int = 1,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
         self.rank, self.world_size = resolve_rank(distributed, rank, world_size)
         self._planner = buckets if isinstance(buckets, Planner) else Planner(buckets, sizes)
-        strict = strict and self._planner.knows_sizes
-        budget = Budget(batch_size, strict, max_sentences, quadratic_length, pad_to_multiple_of)
-        self._settings = PlanSettings(budget, shuffle, seed, self.world_size, even, self._planner.n_steps)
+        if packed and (len(self._planner.means) > 1 or not self._planner.knows_sizes):
+            raise ValueError('packed=True needs sizes, and mixes all lengths. Give it one bucket: {0: range(n)}.')
+        strict, n_steps = strict and self._planner.knows_sizes, self._planner.n_steps
+        budget = Budget(batch_size, strict, max_sentences, quadratic_length, pad_to_multiple_of, packed)
+        n_steps = n_steps and n_steps * whole_number('accumulate', accumulate)
+        self._settings = PlanSettings(budget, shuffle, seed, self.world_size, even, n_steps, accumulate)
         self._ranks = [self.rank]
         self._found_no_ranks = distributed and self.world_size == 1 and not group_size()
         self._progress = _Progress(Cursor(1))
@@ -126,6 +134,13 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, under this sampler's own budget and world size."""
         cursor, is_spent = read_state(self, state)
+        for settings, steps in cursor.legs[-1:]:
+            if steps % settings.accumulate and settings != self._settings and not is_spent:
+                logger.warning(
+                    'The state is from the middle of a step, and the plan has changed, so the next batch begins a new '
+                    'step. Apply or drop the gradients of the %d batch(es) before it.',
+                    steps % settings.accumulate,
+                )
         is_chosen = self._progress.is_chosen and cursor.epoch == self._progress.upcoming.epoch
         self._progress = _Progress(cursor, is_spent, is_chosen)
 
@@ -145,18 +160,18 @@ class Pass:
                 f'This was built with distributed=True before the group of {group_size()} ranks began, so every rank '
                 'would take all the data. Build it after init_process_group, or pass rank and world_size.'
             )
-        self._sampler, lens = sampler, sampler._planner.lens
         plan, cursor = sampler._planner.resume(sampler._progress.next_start(), sampler._settings)
-        self._plan, self._cursor, self._first, self._taken = plan, cursor, sum(leg.steps for leg in cursor.legs), 0
-        self._tokens = [None] * len(plan) if lens is None else plan.reduce(np.add, lens).sum(axis=1).tolist()
+        *earlier, (settings, done) = cursor.legs
+        self._sampler, self._plan, self._cursor, self._taken = sampler, plan, cursor, 0
+        self._first, self._accumulate = sum(leg.steps for leg in earlier), settings.accumulate
+        self._totals = sampler._planner.totals(plan, settings.accumulate)
+        has_batch = plan.stops > plan.starts
+        self._lengths = has_batch.sum(axis=0).tolist()
         # The step and the rank of each batch that this pass serves.
-        numbers, columns = np.nonzero((plan.stops > plan.starts)[:, sampler._ranks])
-        self._numbers, self._ranks = numbers.tolist(), np.array(sampler._ranks)[columns].tolist()
-        *earlier, (settings, steps) = cursor.legs
-        is_ragged = len(plan) and (plan.stops == plan.starts).any()
-        self._end = (
-            Cursor(cursor.epoch, (*earlier, Leg(settings, steps + len(plan))), is_over=True) if is_ragged else None
-        )
+        numbers, columns = np.nonzero(has_batch[done:, sampler._ranks])
+        self._numbers, self._ranks = (numbers + done).tolist(), np.array(sampler._ranks)[columns].tolist()
+        end = Cursor(cursor.epoch, (*earlier, Leg(settings, len(plan))), is_over=True)
+        self._end = None if has_batch[done:].all() else end
 
     def __enter__(self) -> Pass:
         self._sampler._progress = _Progress(Cursor(self._cursor.epoch + 1), reached=self._cursor, is_running=True)
@@ -171,30 +186,37 @@ class Pass:
         plan, seed = self._plan, self._sampler._settings.seed
         for number, rank in zip(self._numbers, self._ranks, strict=True):
             step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
-            step.tokens, step.key = self._tokens[number], (seed, self._cursor.epoch, self._first + number, rank)
+            step.totals, step.key = (
+                self._totals_of(number, rank),
+                (seed, self._cursor.epoch, self._first + number, rank),
+            )
             step.world_size = self._sampler.world_size
             yield step
 
-    def advance(self) -> int | None:
-        """Count a batch as handed over, and return its step's tokens.
+    def advance(self) -> Totals:
+        """Count a batch as handed over.
 
         The sampler's state follows whichever pass did this last, so a peek in mid-epoch does not spoil it.
         """
-        number, self._taken = self._numbers[self._taken], self._taken + 1
+        number, rank = self._numbers[self._taken], self._ranks[self._taken]
+        self._taken += 1
         if self._numbers[self._taken : self._taken + 1] != [number]:
             *earlier, (settings, steps) = self._cursor.legs
             self._cursor = Cursor(self._cursor.epoch, (*earlier, Leg(settings, steps + 1)))
             if self._end is not None and number == len(self._plan) - 1:
                 self._cursor = self._end
         self._sampler._progress = self._sampler._progress._replace(reached=self._cursor, is_running=True)
-        tokens: int | None = self._tokens[number]
-        return tokens
+        return self._totals_of(number, rank)
+
+    def _totals_of(self, number: int, rank: int) -> Totals:
+        whole_step, place = divmod(number, self._accumulate)
+        return Totals(*self._totals[whole_step], place + 1 == self._accumulate or number + 1 == self._lengths[rank])
 
 
 def read_state(sampler: Sampler, state: Mapping[str, Any]) -> tuple[Cursor, bool]:
     """A state's position, and whether nothing of its epoch is left."""
     cursor = Cursor.from_state(state, sampler._planner.data)
-    return cursor, bool(cursor.legs) and not len(sampler._planner.resume(cursor, sampler._settings)[0])
+    return cursor, bool(cursor.legs) and not _steps_after(sampler, cursor)
 
 
 def describe_plans(sampler: Sampler) -> dict[str, Any]:
@@ -218,4 +240,9 @@ def keeping_position(sampler: Sampler) -> Iterator[None]:
 
 def steps_left(sampler: Sampler) -> int:
     """The steps of the next pass, which after `load_state_dict` is the rest of an epoch."""
-    return len(sampler._planner.resume(sampler._progress.next_start(), sampler._settings)[0])
+    return _steps_after(sampler, sampler._progress.next_start())
+
+
+def _steps_after(sampler: Sampler, cursor: Cursor) -> int:
+    plan, cursor = sampler._planner.resume(cursor, sampler._settings)
+    return len(plan) - cursor.legs[-1].steps

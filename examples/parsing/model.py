@@ -12,7 +12,7 @@ def make_transform(encoder: str | None) -> CoNLL:
     """Position 0 of every field stands for the root."""
     if encoder is None:
         words = Field('words', pad='<pad>', unk='<unk>', bos='<bos>', lower=True)
-        form = words, SubwordField('chars', pad='<pad>', unk='<unk>', bos='<bos>', fix_len=20)
+        form = words, SubwordField('chars', pad='<pad>', unk='<unk>', bos='<bos>', fix_len=20, distinct=True)
     else:
         form = (TransformerTokenizer(encoder).encoder('words', root=True),)
     arcs = Field('arcs', bos='<bos>', use_vocab=False, fn=CoNLL.get_arcs)
@@ -48,18 +48,17 @@ class RecurrentEncoder(nn.Module):
         words, chars, lens = batch.fields['words'], batch.fields['chars'], batch.lens
         if self.training:
             words = words.masked_fill(torch.rand(words.shape, device=words.device) < 0.15, self.unk)
-        x = torch.cat((self.words(words), self.spell(chars)), dim=-1)
+        x = torch.cat((self.words(words), self.spell(*chars)), dim=-1)
         for layer in self.layers:
             x = torch.cat(layer(self.dropout(x), lens), dim=-1)
         return self.dropout(x)
 
-    def spell(self, chars: Tensor) -> Tensor:
+    def spell(self, spellings: Tensor, index: Tensor) -> Tensor:
         """Each distinct spelling in the batch is read once."""
-        spellings, places = chars.flatten(0, 1).unique(dim=0, return_inverse=True)
         lens = spellings.ne(self.pad).sum(1).clamp(min=1)
         forwards, backwards = self.speller(self.chars(spellings), lens)
         vectors = torch.cat((forwards[torch.arange(len(lens)), lens - 1], backwards[:, 0]), dim=-1)
-        return vectors[places].unflatten(0, chars.shape[:2])
+        return vectors[index]
 
 
 class PretrainedEncoder(nn.Module):

@@ -26,6 +26,8 @@ def test_stats(cli, sample, tmp_path):
     assert (report['sentences'], report['words']) == (300, sum(map(len, reference(sample).words)))
     assert sum(bar['sentences'] for bar in report['histogram']) == 300
     assert report['buckets'][0]['padding'] > report['buckets'][-1]['padding']
+    assert report['packed']['batches'] == -(-report['words'] // 300) < report['buckets'][-1]['batches']
+    assert report['packed']['fill'] == report['words'] / (300 * report['packed']['batches'])
     assert (tmp_path / 'plot.png').read_bytes().startswith(b'\x89PNG')
     assert f'n_buckets={report["recommended_buckets"]}' in cli('stats', sample, '--batch-size', 300)
 

@@ -59,8 +59,8 @@ def trainer_for(folder, dropout=0.0, train=None, budget=40, **options):
 
 def one_step(folder):
     """All the data in one step, however it is cut."""
-    options = {'gradient_accumulation_steps': 99, 'optim': 'sgd', 'max_grad_norm': 0, 'learning_rate': 1}
-    return options | {'folder': folder, 'num_train_epochs': 1, 'save_strategy': 'no'}
+    options = {'gradient_accumulation_steps': 20, 'optim': 'sgd', 'max_grad_norm': 0, 'learning_rate': 1}
+    return options | {'folder': folder, 'budget': 80, 'num_train_epochs': 1, 'save_strategy': 'no'}
 
 
 if __name__ == '__main__':

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -46,6 +47,24 @@ def plain_ddp():
             batch.tags = [[tag.lower() for tag in sentence.tags] for sentence in batch.sentences]
             writer.write(batch)
     return {'epochs': epochs, 'gap': max(gaps), 'written': (FOLDER / 'out.conllu').exists()}
+
+
+def accumulation():
+    gaps = []
+    for options in ({'packed': True}, {'n_buckets': 4}):
+        dataset = reference().build(150, shuffle=True, distributed=True, accumulate=3, **options)
+        model, alone, seen = torch.nn.parallel.DistributedDataParallel(tagger(dataset)), tagger(dataset), []
+        for batch in dataset.loader:
+            seen += batch.indices.tolist()
+            with nullcontext() if batch.ends_step else model.no_sync():
+                (summed_loss(model, batch) * 2 / batch.step_tokens).backward()
+            if batch.ends_step:
+                union = Batch([dataset[i] for part in gathered(seen) for i in part]).compose(dataset.transform)
+                (summed_loss(alone, union) / union.lens.sum()).backward()
+                gaps.append((model.module.weight.grad - alone.weight.grad).abs().max().item())
+                model.zero_grad(), alone.zero_grad(), seen.clear()
+        assert not seen
+    return gaps
 
 
 def disagreements():
@@ -148,6 +167,6 @@ def accelerate():
 
 if __name__ == '__main__':
     dist.init_process_group('gloo')
-    for recipe in (plain_ddp, disagreements, lightning, accelerate, absence):
+    for recipe in (plain_ddp, accumulation, disagreements, lightning, accelerate, absence):
         (FOLDER / f'{recipe.__name__}-{RANK}.json').write_text(json.dumps(recipe()))
     dist.destroy_process_group()

@@ -34,6 +34,10 @@ def test_weighting_by_step_tokens_gives_the_gradients_of_one_process(folder):
     assert all(rank['gap'] < 1e-6 for rank in ranks(folder, 'plain_ddp'))
 
 
+def test_an_accumulated_step_gives_the_gradients_of_one_process_on_all_its_batches(folder):
+    assert all(len(gaps) > 4 and max(gaps) < 1e-6 for gaps in ranks(folder, 'accumulation'))
+
+
 def test_two_ranks_write_one_ordered_file(folder):
     assert all(rank['written'] for rank in ranks(folder, 'plain_ddp'))
     assert reference(folder / 'out.conllu').tags == [tuple(map(str.lower, tags)) for tags in reference().tags]

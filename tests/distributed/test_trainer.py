@@ -1,3 +1,4 @@
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def test_evaluating_and_predicting_equal_one_process(two_ranks, tmp_path):
 
 
 def test_a_steps_gradient_is_that_of_the_mean_over_its_words(two_ranks, tmp_path):
-    trainer, model = trainer_for(**one_step(tmp_path), budget=10**6), tiny()
+    trainer, model = trainer_for(**one_step(tmp_path)), tiny()
     ((pieces, labels),) = trainer.train_dataset.build(10**6).loader
     model(**pieces, labels=pieces.to_pieces(labels)).loss.backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
@@ -105,3 +106,23 @@ def test_classes_in_another_order_than_the_models_or_the_checkpoints_are_refused
     trainer.model.config.id2label = {0: 'A', 1: 'B'}
     with pytest.raises(ValueError, match='The model has the classes'):
         trainer.predict(trainer.eval_dataset)
+
+
+def test_packed_data_trains_and_predicts_as_padded_data_does(tmp_path):
+    results = []
+    for packed in (False, True):
+        trainer = trainer_for(**one_step(tmp_path))
+        trainer.train_dataset.build(128, shuffle=True, packed=packed)
+        assert trainer.train().global_step == 1
+        output = trainer.predict(trainer.eval_dataset.build(64, packed=packed))
+        results.append((trainer.model.state_dict(), output.predictions, output.label_ids, output.metrics['test_loss']))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+def test_every_step_has_all_its_batches_and_only_the_trainer_says_how_many(tmp_path):
+    trainer = trainer_for(tmp_path, gradient_accumulation_steps=7, save_strategy='no')
+    trainer.train()
+    assert set(Counter(step for step, _ in trainer.seen).values()) == {7}
+    trainer.train_dataset.build(40, accumulate=3)
+    with pytest.raises(ValueError, match='accumulate=3, and gradient_accumulation_steps is 7'):
+        trainer.train()

@@ -1,6 +1,6 @@
 import random
 from collections import Counter
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -31,34 +31,48 @@ def random_case(seed):
     return sizes, rng.choice([1, 30, 200, 10**6]), options
 
 
+def cost_of(sizes, options):
+    multiple, quadratic = options['pad_to_multiple_of'] or 1, options['quadratic_length'] or np.inf
+    if options['packed']:
+        return max(-(-sum(sizes) // multiple) * multiple, sum(size + size**2 / quadratic for size in sizes) - 1e-9)
+    length = -(-max(sizes) // multiple) * multiple
+    return len(sizes) * (length + length**2 / quadratic)
+
+
+@pytest.mark.parametrize(('packed', 'accumulate'), [(False, 1), (True, 1), (False, 3), (True, 2)])
 @pytest.mark.parametrize('seed', range(128))
-def test_plans_hold_the_cap_with_equal_steps_exact_len_and_each_sentence_once(seed):
-    (sizes, budget, options), world_size = random_case(seed), seed % 64 + 1
+def test_plans_hold_the_cap_with_equal_steps_exact_len_and_each_sentence_once(seed, packed, accumulate):
+    (sizes, budget, options), world_size = random_case(seed), seed % (5 if packed or accumulate > 1 else 64) + 1
+    options |= {'packed': packed, 'accumulate': accumulate, **({'n_buckets': 1} if packed else {})}
+    budget = max(budget, options['pad_to_multiple_of'] or 1) if packed else budget
     ranks = samplers(sizes, budget, world_size, **options)
     lengths = [len(sampler) for sampler in ranks]
     for _ in range(2):
         batches = [list(sampler) for sampler in ranks]
         assert list(map(len, batches)) == lengths == list(map(len, ranks))
         assert max(lengths) - min(lengths) <= (0 if options['even'] else 1)
+        assert lengths[0] % accumulate == 0 or (not options['even'] and sum(lengths) == len(sizes))
         for batch in chain(*batches):
-            multiple = options['pad_to_multiple_of'] or 1
-            length = -(-max(sizes[i] for i in batch) // multiple) * multiple
-            cost = length + (length**2 / options['quadratic_length'] if options['quadratic_length'] else 0)
-            assert len(batch) * cost <= budget or len(batch) == 1
+            assert cost_of([sizes[i] for i in batch], options) <= budget or len(batch) == 1
             assert len(batch) <= (options['max_sentences'] or len(sizes))
         seen = Counter(chain(*chain(*batches)))
         assert set(seen) == set(range(len(sizes)))
         assert seen.total() == max(len(sizes), sum(lengths))
-        for step in zip_longest(*batches, fillvalue=[]):
-            assert {batch.tokens for batch in step if batch} == {sum(sizes[i] for i in chain(*step))}
+        for first in range(0, max(lengths), accumulate):
+            step = [own[first : first + accumulate] for own in batches if own[first:]]
+            members = list(chain(*chain(*step)))
+            assert {batch.totals[:2] for batch in chain(*step)} == {(sum(sizes[i] for i in members), len(members))}
+            assert all([batch.totals.ends for batch in own] == [False] * (len(own) - 1) + [True] for own in step)
 
 
-@pytest.mark.parametrize('seed', range(30))
+@pytest.mark.parametrize('seed', range(90))
 def test_the_rest_of_an_epoch_survives_two_changes_of_world_size_and_budget(seed):
     rng = random.Random(seed)
     sizes, seen, state = [rng.randint(1, 30) for _ in range(900)], [], None
     options = {'shuffle': seed % 4 > 0, 'even': seed % 3 > 0, 'strict': seed % 5 > 0}
     for steps in (rng.randint(0, 3), rng.randint(1, 3), None):
+        if seed >= 30:
+            options |= {'n_buckets': 1, 'strict': True, 'packed': rng.random() < 0.7, 'accumulate': rng.randint(1, 4)}
         ranks = samplers(sizes, rng.randint(60, 200), rng.randint(1, 6), **options)
         for sampler in ranks:
             if state:
@@ -144,7 +158,7 @@ def test_foreign_state_is_refused_with_both_sides():
     with pytest.raises(StateError, match=r"(?s)'sentences': 2.*'sentences': 3"):
         sampler.load_state_dict(other.state_dict())
     with pytest.raises(StateError, match='Upgrade'):
-        sampler.load_state_dict({**sampler.state_dict(), 'format': 2})
+        sampler.load_state_dict({**sampler.state_dict(), 'format': 3})
     with pytest.raises(StateError, match='state_dict'):
         sampler.load_state_dict({})
 

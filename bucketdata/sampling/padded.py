@@ -1,0 +1,88 @@
+"""The layout of padded batches, each of sentences of like length."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array, narrow, ranked
+from bucketdata.sampling.budget import cut_by_average, cut_further, cut_under_cap
+from bucketdata.sampling.layout import Layout
+from bucketdata.sampling.plan import PlanSettings, seeded
+
+
+class PaddedLayout(Layout):
+    """The batch shapes and steps for some sentences, given in the order of their buckets."""
+
+    def __init__(
+        self,
+        indices: Array,
+        sizes: Array,
+        bounds: Sequence[int],
+        means: Sequence[float],
+        settings: PlanSettings,
+        min_steps: int = 0,
+    ) -> None:
+        super().__init__(settings)
+        self._indices, self._bounds = indices, bounds
+        slots = sizes.copy()
+        if settings.shuffle:
+            random = seeded(settings.seed)
+            for start, stop in pairwise(bounds):
+                random.shuffle(slots[start:stop])
+        budget = settings.budget
+        cuts = cut_under_cap(slots, bounds, budget) if budget.strict else cut_by_average(means, bounds, budget)
+        world, n_steps = settings.world_size, self._steps_for(len(cuts) - 1, min_steps)
+        if n_steps * world >= len(cuts) and (settings.even or min_steps or settings.accumulate > 1):
+            cuts = cut_further(cuts, self._costs(slots, cuts)[0], n_steps * world, world)
+        self._deal(cuts, *self._costs(slots, cuts), n_steps)
+        if settings.shuffle:
+            # The slots hold the same sizes in another order, so both get the same ranks.
+            self._group_slots(ranked(sizes)[1], ranked(slots)[1], cuts)
+
+    def _in_order(self) -> Array:
+        return self._indices
+
+    def _shuffled(self, random: np.random.RandomState) -> Array:
+        pool = self._by_size.copy()
+        for start, stop, eligible in self._draws:
+            _draw_to_front(pool[start:eligible], stop - start, random)
+        indices = np.empty_like(pool)
+        indices[self._slot_order] = pool
+        return indices
+
+    def _costs(self, slots: Array, cuts: Array) -> tuple[Array, Array]:
+        """Each batch's rows × padded length, and rows × its square."""
+        widths = self._settings.budget.padded(np.maximum.reduceat(slots, cuts[:-1]))
+        costs = np.diff(cuts) * np.maximum(widths, 1)
+        return costs, costs * widths
+
+    def _group_slots(self, sizes: Array, slots: Array, cuts: Array) -> None:
+        """Prepare `draw`: a row may hold any sentence of its bucket that is no longer than its batch is wide."""
+        widths = np.maximum.reduceat(slots, cuts[:-1])
+        strict = self._settings.budget.strict
+        limits = np.repeat(widths if strict else widths.clip(min=widths.max(initial=0)), np.diff(cuts))
+        self._by_size = narrow(self._indices).copy()
+        self._slot_order = np.empty(len(sizes), narrow(np.array([len(sizes)])).dtype)
+        self._draws: list[tuple[int, int, int]] = []
+        for start, stop in pairwise(self._bounds):
+            own_sizes = sizes[start:stop]
+            own_limits = limits[start:stop].clip(max=own_sizes.max())
+            self._by_size[start:stop] = self._by_size[start:stop][np.argsort(own_sizes, kind='stable')]
+            self._slot_order[start:stop] = start + np.argsort(own_limits, kind='stable')
+            n_slots = np.bincount(own_limits)
+            stops, eligible = start + np.cumsum(n_slots), start + np.cumsum(np.bincount(own_sizes))
+            used = n_slots > 0
+            self._draws += zip(*(array[used].tolist() for array in (stops - n_slots, stops, eligible)), strict=True)
+
+
+def _draw_to_front(pool: Array, count: int, random: np.random.RandomState) -> None:
+    """Move a random `count` of the pool to its front, in random order, without shuffling all of a large pool."""
+    if 4 * count < len(pool):
+        drawn = np.zeros(len(pool), bool)
+        while missing := count - np.count_nonzero(drawn):
+            drawn[random.randint(len(pool), size=missing, dtype=np.int64)] = True
+        incoming, outgoing = count + np.flatnonzero(drawn[count:]), np.flatnonzero(~drawn[:count])
+        pool[incoming], pool[outgoing] = pool[outgoing], pool[incoming]
+        pool = pool[:count]
+    random.shuffle(pool)
