@@ -5,6 +5,8 @@ import importlib
 import pkgutil
 import re
 import shutil
+import sys
+import types
 
 import pytest
 
@@ -23,9 +25,10 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ('train.conllu', 'dev.conllu'):
         shutil.copy(SAMPLE.with_name(name), name)
-    namespace = {'__name__': 'page'}
+    # A real module, since torch's compiler imports the one that a function is from.
+    monkeypatch.setitem(sys.modules, 'page', module := types.ModuleType('page'))
     for number, block in enumerate(blocks_of(page), 1):
-        exec(compile(block, f'{page.name}, block {number}', 'exec'), namespace)
+        exec(compile(block, f'{page.name}, block {number}', 'exec'), vars(module))
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
