@@ -347,8 +347,9 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         return next(filter(None, (member.corpus.class_names(field.name) for member in self._rows.members)), None)
 
     def _make_build(self, options: BuildOptions) -> Build:
-        counted = options.size_by, options.tokens_by
-        return build_rows(self.transform, self._rows, self.max_len, *counted, options.shaping, options.chunk_size)
+        return build_rows(
+            self.transform, self._rows, self.max_len, options.shaping, options.tokens_by, options.chunk_size
+        )
 
     def _served(self, build: Build) -> Any:
         if not overrides(self, '__getitem__'):

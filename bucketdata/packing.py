@@ -40,8 +40,8 @@ class Packing(HoldsTensors):
         return self._fields[name] or self
 
     def unpack(self, x: torch.Tensor, padding: float = 0) -> torch.Tensor:
-        """`[T, ...]` as `[B, longest, ...]`."""
-        if x.shape[:1] != self.segments.shape:
+        """`[T, ...]`, or the same without its padding, as `[B, longest, ...]`."""
+        if x.shape[:1] not in (self.segments.shape, (self.n_tokens,)):
             raise ValueError(
                 f'unpack takes [T, ...], and T is {len(self.segments)} here; got {list(x.shape)}. Squeeze a leading '
                 '1. For a field with lengths of its own, use batch.packing.of(name).'

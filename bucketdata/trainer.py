@@ -91,8 +91,9 @@ class _Inputs:
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         encoding = batch.fields[self.encoder.name]
+        inputs = encoding.for_model(self._model)
         labels = {} if self.target is None else {'labels': encoding.to_pieces(batch.fields[self.target])}
-        return {**encoding.for_model(self._model), **{name: batch.fields[name] for name in self._others}, **labels}
+        return {**inputs, **{name: batch.fields[name] for name in self._others}, **labels}
 
     def n_batches(self, epoch: int) -> int:
         """Of the whole of an epoch. A mixture's may differ."""

@@ -140,14 +140,15 @@ class Rows:
             lengths[where] = cast(IdColumn, member.columns[name]).lengths.take(rows)
         return lengths
 
-    def gather(self, padded: Sequence[str], packed: Sequence[str], extra: int) -> dict[str, Gathered]:
-        """Those of the fields that are tensors: with `extra` padding beyond the longest row, or end to end."""
+    def gather(self, padded: Mapping[str, int], packed: Sequence[str]) -> dict[str, Gathered]:
+        """Those of the fields that are tensors: `padded` by so much beyond the longest row, or end to end."""
         shares = []
         for member, where, rows in self.by_member():
-            gather, arrays = Gather(rows, extra), {}
+            gathers, arrays = {extra: Gather(rows, extra) for extra in {0, *padded.values()}}, {}
             for name in (*padded, *packed):
                 if isinstance(column := member.columns[name], IdColumn):
-                    arrays[name] = column.pack(gather) if name in packed else column.pad(gather), column
+                    array = column.pack(gathers[0]) if name in packed else column.pad(gathers[padded[name]])
+                    arrays[name] = array, column
             shares.append((where, arrays))
         if len(shares) == 1:
             return {name: (array, column.dtype) for name, (array, column) in shares[0][1].items()}

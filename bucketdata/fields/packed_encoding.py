@@ -14,7 +14,13 @@ _ENCODERS = ('albert', 'bert', 'distilbert', 'electra')
 _ENCODERS_AFTER_PAD = ('camembert', 'roberta', 'xlm-roberta')
 _DECODERS = ('gpt2', 'llama', 'qwen2', 'qwen3')
 MODEL_TYPES = (*_ENCODERS, *_ENCODERS_AFTER_PAD, *_DECODERS)
-_HEADS_OF_WHOLE_ROWS = ('ForSequenceClassification', 'ForMultipleChoice', 'ForQuestionAnswering', 'ForNextSentence')
+_HEADS_OF_WHOLE_ROWS: tuple[str, ...] = (
+    'ForSequenceClassification',
+    'ForMultipleChoice',
+    'ForQuestionAnswering',
+    'ForNextSentence',
+)
+_HEADS_OF_WHOLE_ROWS += ('BertForPreTraining', 'AlbertForPreTraining', 'DoubleHeads')
 _WHOLE_SENTENCES = (
     "Build without packed=True, or take each row's first piece from the base model: "
     'hidden[0, encoding.packing.offsets[:-1]], with labels[encoding.sentences].'
@@ -57,9 +63,9 @@ def _checked_config(model: Any) -> Any:
         )
     if getattr(config, 'sliding_window', None):
         raise ValueError('Packed input does not keep to a sliding window. Build without packed=True.')
-    for part in model.modules():
-        if any(head in type(part).__name__ for head in _HEADS_OF_WHOLE_ROWS):
-            raise ValueError(f'{type(part).__name__} would take a packed batch for one text. {_WHOLE_SENTENCES}')
+    for name in {base.__name__ for kind in set(map(type, model.modules())) for base in kind.__mro__}:
+        if any(head in name for head in _HEADS_OF_WHOLE_ROWS):
+            raise ValueError(f'{name} would take a packed batch for one text. {_WHOLE_SENTENCES}')
     return config
 
 

@@ -46,7 +46,7 @@ class Batch(HoldsTensors):
     # Once composed, the lengths on the batch's device.
     _lens: torch.Tensor | None
     _packing: Packing | None = None
-    _totals = Totals()
+    _totals: Totals = Totals()
     # What `flatten` needs of the fields that are on a device.
     _on_host: dict[str, OnHost]
 
@@ -56,10 +56,7 @@ class Batch(HoldsTensors):
         set_totals(self, selection.step.totals)
 
     def __repr__(self) -> str:
-        shapes = (
-            f'{name}={list(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__}'
-            for name, value in self.fields.items()
-        )
+        shapes = (f'{name}={_described(value)}' for name, value in self.fields.items())
         device = [] if self._lens is None else [f'device={self._lens.device}']
         return f'Batch({", ".join([f"{len(self)} sentences", *shapes, *device])})'
 
@@ -243,6 +240,14 @@ def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = wide
     subwords = (field.name for field in fields if isinstance(field, SubwordField) and field.name in composer.on_host)
     batch._on_host = {n: OnHost(composed[n], composer.on_host[n]) for n in subwords if not composed[n].is_cpu}
     return batch
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f'({", ".join(map(_described, value))})'
+    if isinstance(value, torch.Tensor):
+        return str(list(value.shape))
+    return repr(value) if isinstance(value, HoldsTensors) else type(value).__name__
 
 
 def _named_fields(selection: Selection, names: Iterable[str]) -> list[RawField]:

@@ -9,6 +9,7 @@ import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -23,7 +24,7 @@ from bucketdata.fields.field import Field, RawField
 from bucketdata.formats.sentence import RowFields, Sentence
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.piece_checks import check_pieces
-from bucketdata.loading.sizes import Counts, count, require_counted, warn_of_drift, warn_of_uncounted
+from bucketdata.loading.sizes import Counts, constant_gap, count, require_counted, warn_of_drift, warn_of_uncounted
 from bucketdata.pickling import DillFallback
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.planner import Planner, Step
@@ -49,6 +50,7 @@ class Build(DillFallback):
         self.token = uuid.uuid4().hex
         self._id_counts: dict[str, Array] = {}
         self._widest: dict[str, list[int]] = {}
+        self._side_lengths: dict[str, Array] = {}
         _BY_TOKEN[self.token] = self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,6 +111,14 @@ class Build(DillFallback):
             self._widest[name] = np.concatenate(shapes).max(axis=0, initial=0).tolist() if shapes else []
         return self._widest[name]
 
+    def side_lengths(self, name: str) -> Array:
+        """The lengths by which a field's padding is rounded up: `lens`, or those of the side that it lines up with."""
+        if name not in self._side_lengths:
+            own, sides = self.rows.lengths(name), (narrow(self.rows.lengths(side)) for side in self.shaping.sides)
+            alike = (lengths for lengths in chain([self.lens], sides) if constant_gap(own, lengths) is not None)
+            self._side_lengths[name] = next(alike, self.lens)
+        return self._side_lengths[name]
+
     def id_counts(self, field: Field) -> Array:
         """How often each of a field's ids occurs."""
         if field.name not in self._id_counts:
@@ -123,19 +133,13 @@ class Build(DillFallback):
 
 
 def build_rows(
-    transform: Transform,
-    rows: Rows,
-    max_len: int | None,
-    size_by: Sequence[str],
-    tokens_by: str | None,
-    shaping: Shaping,
-    chunk_size: int,
+    transform: Transform, rows: Rows, max_len: int | None, shaping: Shaping, tokens_by: str | None, chunk_size: int
 ) -> Build:
     """Numericalise the active fields, and keep the rows that are shorter than `max_len`."""
-    require_counted(transform, 'size_by', size_by)
+    require_counted(transform, 'size_by', shaping.sides)
     require_counted(transform, 'tokens_by', [tokens_by])
     rows = rows.with_ids(transform.flattened_fields, chunk_size)
-    counts = count(transform, rows, size_by, tokens_by)
+    counts = count(transform, rows, shaping.sides, tokens_by)
     is_kept = counts.lens < (max_len or np.inf)
     if left_out := np.count_nonzero(~is_kept):
         name = rows.members[0].corpus.name

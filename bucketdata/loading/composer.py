@@ -29,7 +29,6 @@ class Composer:
     def __init__(self, selection: Selection, fields: Sequence[RawField], widen: Widen = widen) -> None:
         self._selection, self._fields, self._widen = selection, fields, widen
         self._shaping, self._lens = selection.build.shaping, selection.lens
-        self._extra = self._shaping.extra(int(self._lens.max(initial=0)))
         # Each packed field's tokens in each sentence.
         self._lengths: dict[str, Array] = {}
         self.on_host: dict[str, Array] = {}
@@ -39,7 +38,7 @@ class Composer:
         own = [field for field in self._fields if not overrides(field, 'compose')]
         plain = [field for field in own if not isinstance(field, EncoderField)]
         packed = [f.name for f in plain if self._shaping.packed and is_packable(f) and not has_scalars(rows, f)]
-        gathered = rows.gather([field.name for field in plain if field.name not in packed], packed, self._extra)
+        gathered = rows.gather({field.name: self._extra(field) for field in plain if field.name not in packed}, packed)
         composed: dict[str, Any] = {}
         for field in self._fields:
             if field.name in gathered:
@@ -60,15 +59,15 @@ class Composer:
             return self._encoded(field, Passages.join(parts))
         if self._shaping.packed and is_packable(field):
             return self._packed_values(field, values)
-        composed = field.compose(values)
-        if not self._extra or (shape := _shape_of(field, composed)) is None or len(shape) < 2:
+        composed, extra = field.compose(values), self._extra(field)
+        if not extra or (shape := _shape_of(field, composed)) is None or len(shape) < 2:
             return composed
         # Only `compose` knows what it pads with and on which side, so it is given one more row that is longer.
         # One that takes rows of a fixed width may refuse that row, and has no padding to extend.
         with suppress(Exception):
-            longest = _lengthened(max(values, key=len), self._extra, isinstance(field, ChartField))
+            longest = _lengthened(max(values, key=len), extra, isinstance(field, ChartField))
             longer = field.compose([*values, longest])
-            if (_shape_of(field, longer) or ())[:2] == (len(values) + 1, shape[1] + self._extra):
+            if (_shape_of(field, longer) or ())[:2] == (len(values) + 1, shape[1] + extra):
                 return as_distinct(spelled_out(field, longer)[:-1]) if _is_distinct(field) else longer[:-1]
         return composed
 
@@ -82,12 +81,22 @@ class Composer:
         }
         return self._packing_of(self._lens, fields)
 
+    def _extra(self, field: RawField) -> int:
+        """The padding beyond the longest row. Fields that line up get the same, so that they still do."""
+        if self._shaping.multiple == 1 or self._shaping.packed:
+            return 0
+        home, lengths = self._selection.home, self._lens
+        if self._shaping.sides and home is not None and isinstance(field, Field):
+            home.prepare([field])
+            lengths = home.side_lengths(field.name).take(self._selection.indices)
+        return -int(lengths.max(initial=0)) % self._shaping.multiple
+
     def _packing_of(self, lengths: Array, fields: dict[str, Packing | None]) -> Packing:
         return packing_of(lengths, self._shaping.rounded(int(lengths.sum())), self._widen, fields)
 
     def _encoded(self, field: EncoderField, passages: Passages) -> Any:
         self._lengths[field.name] = passages.bounds[:, 2] - passages.bounds[:, 1]
-        return encoding_of(field, passages, self._extra, self._shaping, self._widen)
+        return encoding_of(field, passages, self._extra(field), self._shaping, self._widen)
 
     def _from_array(self, field: RawField, array: Array, dtype: np.dtype[Any], lengths: Array | None) -> Any:
         if lengths is not None:
@@ -121,7 +130,9 @@ class Composer:
             places, lengths = spread(offsets_of(lengths + 1)[:-1] + 1, lengths), lengths + 1
         self._lengths[field.name], rest = lengths, shape[1:]
         if self._shaping.is_fixed and rest:
-            rest = tuple(map(max, rest, (self._selection.home or self._selection.build).widest(field.name) or rest))
+            cap = [field.fix_len] if isinstance(field, SubwordField) and field.fix_len and len(rest) == 1 else []
+            widest = cap or (self._selection.home or self._selection.build).widest(field.name)
+            rest = tuple(map(max, rest, widest or rest))
         return (self._shaping.rounded(int(lengths.sum())), *rest), (places, *map(slice, shape[1:]))
 
 

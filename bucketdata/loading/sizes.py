@@ -45,11 +45,20 @@ def gains_roots(field: Field, fields: Sequence[RawField]) -> bool:
     return isinstance(field, LabelField) and [each.windows.root for each in encoders_in(fields)] == [True]
 
 
+def constant_gap(first: Array, second: Array) -> int | None:
+    """By how much two fields' lengths differ in every sentence, if that may be just `bos` and `eos`."""
+    gaps = first.astype(np.int64) - second
+    return abs(int(gaps[0])) if len(gaps) and abs(gaps[0]) <= 2 and (gaps == gaps[0]).all() else None
+
+
 def require_counted(transform: Transform, argument: str, names: Iterable[str | None]) -> None:
     counted = [field.name for field in transform.flattened_fields if isinstance(field, Field)]
     for name in names:
         if name is not None and name not in counted:
-            raise ValueError(f'{argument} must name an active field that has ids, one of {counted}; got {name!r}.')
+            remedy = '' if transform.training else ' In eval mode the targets are not active, so leave those out.'
+            raise ValueError(
+                f'{argument} must name an active field that has ids, one of {counted}; got {name!r}.{remedy}'
+            )
 
 
 def count(transform: Transform, rows: Rows, size_by: Sequence[str], tokens_by: str | None) -> Counts:
@@ -96,13 +105,13 @@ def warn_of_drift(rows: Rows, fields: Sequence[RawField]) -> None:
     packed = [field for field in fields if is_packable(field) and not has_scalars(rows, field)]
     lengths = {field.name: rows.lengths(field.name) + gains_roots(field, fields) for field in packed}
     for first, second in combinations(lengths, 2):
-        if len(gaps := np.unique(lengths[first] - lengths[second])) == 1 and 0 < abs(gaps[0]) <= 2 < len(rows):
+        if len(rows) > 2 and (gap := constant_gap(lengths[first], lengths[second])):
             logger.warning(
                 'Fields %r and %r differ by %d token(s) in every sentence, so packed they do not line up. '
                 'Give them the same bos and eos, or unpack each by batch.packing.of(name).',
                 first,
                 second,
-                abs(gaps[0]),
+                gap,
             )
             return
 

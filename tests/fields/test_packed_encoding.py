@@ -135,10 +135,20 @@ def test_sentences_never_attend_to_each_other_silently():
         (model_of('convbert', 'eager'), 'this is a convbert'),
         (torch.nn.Linear(1, 1), 'this is a Linear'),
         (model_of('qwen2', 'sdpa', use_sliding_window=True, sliding_window=4), 'sliding window'),
-        (tiny(transformers.BertForSequenceClassification), 'for one text'),
+        (tiny(type('Mine', (transformers.BertForSequenceClassification,), {})), 'for one text'),
         (unknown, "attn_implementation='mine'"),
     ):
         with pytest.raises(ValueError, match=message):
             pieces.for_model(other)
     with pytest.raises(ValueError, match='labels of whole sentences'):
         pieces.to_pieces(torch.zeros(len(batch)))
+
+
+def test_a_language_models_loss_stays_within_sentences():
+    model = transformers.AutoModelForCausalLM.from_config(model_of('llama', 'sdpa').config).eval()
+    ((padded, _),), ((packed, _),) = (
+        data_of().build(512, **options).loader for options in ({}, {'packed': True, 'pad_to_multiple_of': 512})
+    )
+    expected = model(**padded, labels=padded.input_ids.masked_fill(padded.attention_mask == 0, -100)).loss
+    labels = packed.input_ids.masked_fill(packed.packing.positions == 0, -100)
+    torch.testing.assert_close(model(**packed.for_model(model), labels=labels).loss, expected)

@@ -41,6 +41,7 @@ def check_against_padded(batch, transform, size=None):
     assert torch.equal(batch.mask, packing.segments < len(batch))
     for field, ours, theirs in zip(transform.flattened_fields, batch, twin, strict=True):
         unpacked = packing.unpack(ours, field.pad_index)
+        assert torch.equal(unpacked, packing.unpack(ours[:n_tokens], field.pad_index))
         assert torch.equal(unpacked[tuple(map(slice, theirs.shape))], theirs), field.name
         assert unpacked.ne(field.pad_index).sum() == ours.ne(field.pad_index).sum() == theirs.ne(field.pad_index).sum()
 
@@ -196,7 +197,7 @@ def translations():
     return with_vocabs(Dataset(JSONLines(fields, aligned=False), records))
 
 
-@pytest.mark.parametrize('options', [{'n_buckets': 4}, {'packed': True}], ids=str)
+@pytest.mark.parametrize('options', [{'n_buckets': 4}, {'pad_to_multiple_of': 8}, {'packed': True}], ids=str)
 def test_a_budget_for_two_sides_holds_for_each_and_tokens_by_counts_one(options, caplog):
     data = translations()
     assert max(batch[1].numel() for batch in data.build(200, **options).loader) > 200
@@ -205,6 +206,8 @@ def test_a_budget_for_two_sides_holds_for_each_and_tokens_by_counts_one(options,
     for batch in data.build(200, shuffle=True, size_by=('source', 'target'), tokens_by='target', **options).loader:
         source, target = batch
         assert max(source.numel(), target.numel()) <= 200 and batch.step_tokens == target.ne(0).sum()
+        assert source.shape[-1] % options.get('pad_to_multiple_of', 1) == 0
+        assert target.shape[-1] % options.get('pad_to_multiple_of', 1) == 0
         if batch.packing:
             assert batch.packing.of('source') is batch.packing
             assert torch.equal(batch.packing.of('target').unpack(target), padded_twin(batch, data.transform)[1])
@@ -220,6 +223,10 @@ def test_mistakes_get_a_remedy(caplog):
     ):
         with pytest.raises(ValueError, match=message):
             data.build(200, **options)
+    data.transform.eval()
+    with pytest.raises(ValueError, match='In eval mode'):
+        data.build(200, tokens_by='target')
+    data.transform.train()
     batch = next(iter(data.build(200, packed=True).loader))
     with pytest.raises(ValueError, match=r'packing\.of\(name\)'):
         batch.packing.unpack(batch[1])
