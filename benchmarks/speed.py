@@ -135,18 +135,22 @@ def views(repeats: int) -> None:
     print_table('A view of half the corpus', ['the view makes its own', 'whole, cold, ms', 'view, ms', 'ratio'], rows)
 
 
-def trees(repeats: int) -> None:
+def gum_trees(folder: str) -> str:
+    """SuPar reads one tree to a line, and charts only the first child of a root."""
     import nltk
 
     texts = [path.read_text(encoding='utf-8') for path in sorted(Path(corpus('brackets/gum')).glob('*.ptb'))]
     lines = [' '.join(tree.split()) for text in texts for tree in re.split(r'\n(?=\()', text.strip())]
-    # SuPar reads one tree to a line, and charts only the first child of a root.
     lines = [line for line in lines if len(nltk.Tree.fromstring(line)) == 1]
+    (path := Path(folder, 'gum.ptb')).write_text('\n'.join(lines) + '\n', encoding='utf-8')
+    return str(path)
+
+
+def trees(repeats: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, 'gum.ptb')
-        path.write_text('\n'.join(lines) + '\n', encoding='utf-8')
-        cases = {'bucketdata': (constituents, OURS, str(path)), 'SuPar 1.1.4': (constituents, SUPAR, str(path))}
-        print_ratios(f'{len(lines):,} GUM trees with charts', side_by_side(cases, repeats), ('cold', 'epoch'))
+        path = gum_trees(folder)
+        cases = {'bucketdata': (constituents, OURS, path), 'SuPar 1.1.4': (constituents, SUPAR, path)}
+        print_ratios("GUM's trees with charts", side_by_side(cases, repeats), ('cold', 'epoch'))
 
 
 def bert(repeats: int) -> None:
