@@ -1,12 +1,11 @@
 """How arrays become tensors, and our own containers of those."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-Widen = Callable[[np.ndarray[Any, Any], np.dtype[Any]], torch.Tensor]
 OnTensor = Callable[[torch.Tensor], Any]
 OnObject = Callable[[Any], Any]
 Holder = TypeVar('Holder', bound='HoldsTensors')
@@ -26,9 +25,21 @@ class HoldsTensors:
         raise NotImplementedError
 
 
-def widen(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> torch.Tensor:
-    """A narrow array as a tensor. Always a copy, so that no batch is a view of a column."""
-    return torch.from_numpy(array.astype(dtype, order='C'))
+class Widen:
+    """Makes tensors of narrow arrays. Always copies, so that no batch is a view of a column."""
+
+    def __call__(self, array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> torch.Tensor:
+        return torch.from_numpy(array.astype(dtype, order='C'))
+
+    def parts(
+        self, array: np.ndarray[Any, Any], dtype: np.dtype[Any], parts: Sequence[tuple[slice, tuple[int, ...]]]
+    ) -> list[torch.Tensor]:
+        """A tensor of each run, in its shape. To torch each has a storage of its own, and is saved alone."""
+        wide = array.astype(dtype, order='C')
+        return [torch.from_numpy(wide[run].reshape(shape)) for run, shape in parts]
+
+
+widen = Widen()
 
 
 def mapped(holder: HoldsTensors, on_tensor: OnTensor, on_object: OnObject) -> Any:

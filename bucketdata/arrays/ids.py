@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from functools import cache, cached_property
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
+from bucketdata.arrays.gather import Gather, Stack, parts_of
+from bucketdata.arrays.ragged import Array, max_rows, narrow, offsets_of, spread
 
 # The arrays that have an entry for each sentence.
 PER_SENTENCE = ('shapes', 'sizes', 'counts', 'fills')
-_COMMON_WIDTH = 64
 
 
 class Column(Protocol):
@@ -32,45 +34,6 @@ class NamedArrays(Protocol):
 
     @property
     def meta(self) -> dict[str, Any]: ...
-
-
-class Gather:
-    """The rows of one batch, and the `extra` padding to add beyond the longest."""
-
-    def __init__(self, rows: Array, extra: int = 0) -> None:
-        self.rows, self.extra = rows, extra
-        self._positions: dict[bytes, Array] = {}
-        self._flat_positions: dict[bytes, Array] = {}
-
-    def positions(self, column: Sequences) -> Array:
-        """[rows, length] positions in a column's values. Beyond a row's end they are negative, to be clipped to 0.
-
-        Columns whose sentences are equally long share the result.
-        """
-        positions = self._positions.get(column.lengths_digest)
-        if positions is None:
-            lengths = column.lengths.take(self.rows)
-            width = int(lengths.max(initial=0)) + self.extra
-            steps = _common_steps(width).take(lengths, axis=0) if width <= _COMMON_WIDTH else _steps(lengths, width)
-            steps += column.starts.take(self.rows)[:, None]
-            positions = self._positions[column.lengths_digest] = steps
-        return positions
-
-    def flat_positions(self, column: Sequences) -> Array:
-        """The same with the rows end to end, and no padding."""
-        if (digest := column.lengths_digest) not in self._flat_positions:
-            self._flat_positions[digest] = spread(column.starts.take(self.rows), column.lengths.take(self.rows))
-        return self._flat_positions[digest]
-
-
-def _steps(lengths: Array, width: int) -> Array:
-    return np.where(np.arange(width) < lengths[:, None], np.arange(width), -(2**62))
-
-
-@cache
-def _common_steps(width: int) -> Array:
-    """A row for every length, since copying rows is several times faster than comparing."""
-    return _steps(np.arange(width + 1), width)
 
 
 class IdColumn(ABC):
@@ -94,18 +57,8 @@ class IdColumn(ABC):
         """One sentence, unpadded and narrow."""
 
     @abstractmethod
-    def pad(self, gather: Gather) -> Array:
-        """A batch, padded and narrow."""
-
-    def pack(self, gather: Gather) -> Array:
-        """A batch's tokens end to end, narrow. Only their further axes are padded."""
-        rows = [self.row(row) for row in gather.rows.tolist()]
-        rest = self.arrays['shapes'][gather.rows, 1:].max(axis=0, initial=0).tolist()
-        bounds, pad = offsets_of(list(map(len, rows))).tolist(), narrow(np.array(self.meta['pad']))
-        tokens = np.full((bounds[-1], *rest), pad, np.result_type(pad, *rows[:1]))
-        for start, row in zip(bounds, rows, strict=False):
-            tokens[start:][tuple(map(slice, row.shape))] = row
-        return tokens
+    def gather(self, gather: Gather) -> list[Stack]:
+        """The batches, narrow."""
 
 
 class Sequences(IdColumn):
@@ -116,17 +69,15 @@ class Sequences(IdColumn):
         return offsets_of(self.lengths)[:-1] + 1
 
     @cached_property
-    def lengths_digest(self) -> bytes:
+    def _lengths_digest(self) -> bytes:
         return hashlib.sha256(self.lengths.data).digest()
 
     def row(self, row: int) -> Array:
         return self.arrays['values'][self.starts[row] : self.starts[row] + int(self.lengths[row])]
 
-    def pad(self, gather: Gather) -> Array:
-        return self.arrays['values'].take(gather.positions(self), mode='clip')
-
-    def pack(self, gather: Gather) -> Array:
-        return self.arrays['values'].take(gather.flat_positions(self))
+    def gather(self, gather: Gather) -> list[Stack]:
+        positions, parts = gather.places(self.starts, self.lengths, self._lengths_digest)
+        return [Stack(self.arrays['values'].take(positions), self.dtype, range(len(parts)), parts)]
 
     def flat(self, rows: Array) -> Array:
         """The values of some sentences, end to end."""
@@ -139,8 +90,9 @@ class Scalars(Sequences):
     def row(self, row: int) -> Array:
         return super().row(row).reshape(())
 
-    def pad(self, gather: Gather) -> Array:
-        return self.flat(gather.rows)
+    def gather(self, gather: Gather) -> list[Stack]:
+        parts = gather.by_sentence()
+        return [Stack(self.flat(gather.rows), self.dtype, range(len(parts)), parts)]
 
 
 class Pieces(Sequences):
@@ -153,11 +105,17 @@ class Pieces(Sequences):
     def row(self, row: int) -> Array:
         return self._pieces(super().row(row), int(self.arrays['shapes'][row, 1]))
 
-    def pad(self, gather: Gather) -> Array:
-        return self._pieces(super().pad(gather), self._width(gather))
-
-    def pack(self, gather: Gather) -> Array:
-        return self._pieces(super().pack(gather), self._width(gather))
+    def gather(self, gather: Gather) -> list[Stack]:
+        ((types, _, _, parts),), by_width = super().gather(gather), defaultdict(list)
+        widths = max_rows(self.arrays['shapes'].take(gather.rows, axis=0)[:, 1], gather.bounds)
+        for number, width in enumerate(widths.tolist()):
+            by_width[width].append(number)
+        stacks = []
+        for width, numbers in by_width.items():
+            runs, shapes = [types[parts[n][0]] for n in numbers], [(*parts[n][1], width) for n in numbers]
+            pieces = self._pieces(np.concatenate(runs), width)
+            stacks.append(Stack(pieces, self.dtype, numbers, parts_of(map(len, runs), shapes)))
+        return stacks
 
     def unpadded(self, rows: Array) -> tuple[Array, Array]:
         """The pieces of some sentences end to end, and each token's number of them. No piece may equal the padding."""
@@ -179,9 +137,6 @@ class Pieces(Sequences):
     @cached_property
     def _tail_offsets(self) -> Array:
         return offsets_of(self.arrays['tail_lengths'])
-
-    def _width(self, gather: Gather) -> int:
-        return int(self.arrays['shapes'].take(gather.rows, axis=0)[:, 1].max(initial=0))
 
     def _pieces(self, types: Array, width: int) -> Array:
         head = self.arrays['head'].take(types, axis=0)
@@ -209,14 +164,22 @@ class Dense(IdColumn):
     def row(self, row: int) -> Array:
         return self.arrays['values'][self._offsets[row] : self._offsets[row + 1]].reshape(self.arrays['shapes'][row])
 
-    def pad(self, gather: Gather) -> Array:
-        length, *rest = self.arrays['shapes'][gather.rows].max(axis=0, initial=0).tolist()
-        values = self.arrays['values']
-        padded = np.full((len(gather.rows), length + gather.extra, *rest), values[0])
-        for target, row in zip(padded, gather.rows.tolist(), strict=True):
+    def gather(self, gather: Gather) -> list[Stack]:
+        return [Stack.of_one(self._batch(batch), self.dtype, n) for n, batch in enumerate(gather.batches())]
+
+    def _batch(self, gather: Gather) -> Array:
+        shapes, pad = self.arrays['shapes'][gather.rows], self.arrays['values'][0]
+        length, *rest = shapes.max(axis=0, initial=0).tolist()
+        if gather.extras is None:
+            starts = offsets_of(shapes[:, 0]).tolist()
+            batch = np.full((starts[-1], *rest), pad)
+            targets: Iterable[Array] = (batch[start:] for start in starts[:-1])
+        else:
+            targets = batch = np.full((len(shapes), length + gather.extras[0], *rest), pad)
+        for target, row in zip(targets, gather.rows.tolist(), strict=True):
             tensor = self.row(row)
             target[tuple(map(slice, tensor.shape))] = tensor
-        return padded
+        return batch
 
 
 class Charts(IdColumn):
@@ -227,13 +190,17 @@ class Charts(IdColumn):
         return offsets_of(self.arrays['counts'])
 
     def row(self, row: int) -> Array:
-        chart: Array = self.pad(Gather(np.array([row])))[0]
+        chart: Array = self._padded(np.array([row]), 0)[0]
         return chart
 
-    def pad(self, gather: Gather) -> Array:
-        rows, values, pad = gather.rows, self.arrays['values'], self.meta['pad']
+    def gather(self, gather: Gather) -> list[Stack]:
+        charts = (self._padded(batch.rows, sum(batch.extras or ())) for batch in gather.batches())
+        return [Stack.of_one(array, self.dtype, number) for number, array in enumerate(charts)]
+
+    def _padded(self, rows: Array, extra: int) -> Array:
+        values, pad = self.arrays['values'], self.meta['pad']
         shapes, fills, counts = self.arrays['shapes'][rows], self.arrays['fills'][rows], self.arrays['counts'][rows]
-        height, width = (side + gather.extra for side in shapes.max(axis=0, initial=0).tolist())
+        height, width = (side + extra for side in shapes.max(axis=0, initial=0).tolist())
         dtype = np.result_type(values, fills, narrow(np.array([pad])))
         # A chart has two kinds of row: one of fills that ends in padding, and one of padding alone.
         lines = np.full((len(rows) + 1, width), pad, dtype)

@@ -55,6 +55,12 @@ def sum_rows(values: Array, offsets: Array) -> Array:
     return np.diff(offsets_of(values)[offsets])
 
 
+def max_rows(values: Array, offsets: Sequence[int] | Array) -> Array:
+    """The largest of each row's whole numbers, or 0 for an empty row."""
+    largest: Array = np.maximum.reduceat(np.append(values, np.uint8(0)), offsets[:-1]) * (np.diff(offsets) > 0)
+    return largest
+
+
 def by_segment(offsets: Sequence[int], positions: Array) -> Iterator[tuple[int, Array, Array]]:
     """Group `positions` by the segment that they lie in, where segment `s` is `offsets[s]:offsets[s + 1]`.
 

@@ -12,7 +12,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from bucketdata.arrays.ids import Column, Gather, IdColumn
+from bucketdata.arrays.gather import Gather, Stack
+from bucketdata.arrays.ids import Column, IdColumn
 from bucketdata.arrays.ragged import Array, by_segment, narrow, offsets_of, promote, spread
 from bucketdata.arrays.windows import Passages
 from bucketdata.corpus.corpus import Corpus
@@ -26,9 +27,6 @@ from bucketdata.formats.sentence import Edits, RowFields, Sentence
 from bucketdata.formats.source import IN_MEMORY
 from bucketdata.formats.transform import Transform
 from bucketdata.parallel import Workers
-
-# A batch's narrow array, and the type that it stands for.
-Gathered = tuple[Array, np.dtype[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,26 +138,17 @@ class Rows:
             lengths[where] = cast(IdColumn, member.columns[name]).lengths.take(rows)
         return lengths
 
-    def gather(self, padded: Mapping[str, int], packed: Sequence[str]) -> dict[str, Gathered]:
-        """Those of the fields that are tensors: `padded` by so much beyond the longest row, or end to end."""
-        shares = []
-        for member, where, rows in self.by_member():
-            gathers, arrays = {extra: Gather(rows, extra) for extra in {0, *padded.values()}}, {}
-            for name in (*padded, *packed):
-                if isinstance(column := member.columns[name], IdColumn):
-                    array = column.pack(gathers[0]) if name in packed else column.pad(gathers[padded[name]])
-                    arrays[name] = array, column
-            shares.append((where, arrays))
-        if len(shares) == 1:
-            return {name: (array, column.dtype) for name, (array, column) in shares[0][1].items()}
-        merged = {}
-        for name in (name for name in (*padded, *packed) if shares and all(name in arrays for _, arrays in shares)):
-            places = [where for where, _ in shares]
-            if name in packed:
-                starts = offsets_of(lengths := self.lengths(name))
-                places = [spread(starts[where], lengths[where]) for where in places]
-            merged[name] = _merged(places, *zip(*(arrays[name] for _, arrays in shares), strict=True))
-        return merged
+    def gather(
+        self, names: Sequence[str], bounds: Sequence[int], extras: Sequence[int] | None
+    ) -> dict[str, list[Stack]]:
+        """Those of the fields that are tensors, in batches as a `Gather` describes them."""
+        columns = {name: [member.columns[name] for member in self.members] for name in names}
+        whole = {name: own for name, own in columns.items() if all(isinstance(each, IdColumn) for each in own)}
+        gather, tensors = Gather(self.numbers, bounds, extras), cast(dict[str, list[IdColumn]], whole)
+        if len(self.members) == 1:
+            return {name: own.gather(gather) for name, (own,) in tensors.items()}
+        batches = [self._merged(tensors, batch, n) for n, batch in enumerate(gather.batches())] if len(self) else []
+        return {name: [batch[name] for batch in batches] for name in tensors if batches}
 
     def passages(self, name: str) -> Passages | None:
         """An encoder's sentences with their context, unless they were given as objects."""
@@ -179,6 +168,24 @@ class Rows:
         corpora = ' '.join(member.corpus.checksum() for member in self.members)
         return corpora if self.index is None else f'{corpora} rows {rows_digest(self.index)[:16]}'
 
+    def _merged(self, columns: Mapping[str, Sequence[IdColumn]], batch: Gather, batch_number: int) -> dict[str, Stack]:
+        """One batch of several members, whose `columns` these are."""
+        shares = [
+            (number, where, Gather(rows, (0, len(rows)), batch.extras))
+            for number, where, rows in by_segment(self.bounds, batch.rows)
+        ]
+        merged = {}
+        for name, own in columns.items():
+            used = [own[number] for number, _, _ in shares]
+            places = [where for _, where, _ in shares]
+            if batch.extras is None:
+                starts = offsets_of(lengths := Rows(self.members, batch.rows).lengths(name))
+                places = [spread(starts[where], lengths[where]) for where in places]
+            arrays = [own[number].gather(gather)[0].arrays()[0] for number, _, gather in shares]
+            dtype = promote([column.dtype for column in used])
+            merged[name] = Stack.of_one(_placed(places, arrays, used[0].meta['pad']), dtype, batch_number)
+        return merged
+
     def _in_order(self, groups: Iterable[tuple[Array | slice, Iterable[Any]]]) -> list[Any]:
         values = np.empty(len(self), object)
         for where, group in groups:
@@ -187,14 +194,13 @@ class Rows:
         return ordered
 
 
-def _merged(places: Sequence[Array | slice], arrays: Sequence[Array], columns: Sequence[IdColumn]) -> Gathered:
+def _placed(places: Sequence[Array], arrays: Sequence[Array], pad: float) -> Array:
     """One array, with each of these at its places along the first axis."""
     shape = np.max([array.shape[1:] for array in arrays], axis=0).astype(int)
-    pad = narrow(np.array([columns[0].meta['pad']]))
-    merged = np.full((sum(map(len, arrays)), *shape), pad[0], np.result_type(pad, *arrays))
+    placed = np.full((sum(map(len, arrays)), *shape), pad, np.result_type(narrow(np.array([pad])), *arrays))
     for where, array in zip(places, arrays, strict=True):
-        merged[(slice(None), *map(slice, array.shape[1:]))][where] = array
-    return merged, promote([column.dtype for column in columns])
+        placed[(slice(None), *map(slice, array.shape[1:]))][where] = array
+    return placed
 
 
 def loose_rows(sentences: Sequence[Sentence]) -> Rows:

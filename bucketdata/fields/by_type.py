@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bucketdata.arrays.interned import MergedColumn, Strings, merge_tables
-from bucketdata.arrays.ragged import Array, narrow, offsets_of, promote, spread, sum_rows
+from bucketdata.arrays.ragged import Array, max_rows, narrow, offsets_of, promote, spread, sum_rows
 from bucketdata.checks import map_located, overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
@@ -218,6 +218,6 @@ def _pieces(field: SubwordField, column: MergedColumn, ids: Array, lengths: Arra
     for chunk, types in column.translate(narrow(np.arange(3, len(lengths)))):
         types, offsets = _add_ends(field, types, chunk.offsets, 1, 2)
         n_pieces, n_tokens = lengths.take(types), np.diff(offsets)
-        widths = np.maximum.reduceat(np.append(n_pieces, np.uint8(0)), offsets[:-1]) * (n_tokens > 0)
+        widths = max_rows(n_pieces, offsets)
         shapes = narrow(np.stack((n_tokens, widths), axis=1))
         yield {'values': types, 'shapes': shapes, 'sizes': narrow(sum_rows(n_pieces, offsets))}

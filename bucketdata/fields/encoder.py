@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.ids import Gather, IdColumn, NamedArrays, Pieces
+from bucketdata.arrays.gather import Gather, Stack
+from bucketdata.arrays.ids import IdColumn, NamedArrays, Pieces
 from bucketdata.arrays.ragged import Array, offsets_of, spread
 from bucketdata.arrays.shaping import Shaping
 from bucketdata.arrays.windows import Passages, Windows
@@ -80,8 +81,8 @@ class EncodedColumn(IdColumn):
     def row(self, row: int) -> Array:
         return self._stored.row(row)
 
-    def pad(self, gather: Gather) -> Array:
-        return self._stored.pad(gather)
+    def gather(self, gather: Gather) -> list[Stack]:
+        return self._stored.gather(gather)
 
     def passages(self, rows: Array) -> Passages:
         if self._documents is None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from bucketdata.arrays.gather import Stack, by_batch
 from bucketdata.checks import never_stopping, reraise_from_property
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
@@ -42,18 +43,18 @@ class Batch(HoldsTensors):
     fields: dict[str, Any]
     step_tokens: int | None
     _selection: Selection
-    _composed: dict[str, RawField]
+    _composed: Mapping[str, RawField] = {}
     # Once composed, the lengths on the batch's device.
-    _lens: torch.Tensor | None
+    _lens: torch.Tensor | None = None
     _packing: Packing | None = None
     _totals: Totals = Totals()
     # What `flatten` needs of the fields that are on a device.
-    _on_host: dict[str, OnHost]
+    _on_host: Mapping[str, OnHost] = {}
 
     def __init__(self, sentences: Iterable[Sentence]) -> None:
         selection = sentences if isinstance(sentences, Selection) else Selection.of(list(sentences))
-        vars(self).update(_selection=selection, _lens=None, _composed={}, _on_host={}, fields={})
-        set_totals(self, selection.step.totals)
+        totals = selection.step.totals
+        vars(self).update(_selection=selection, _totals=totals, step_tokens=totals.tokens, fields={})
 
     def __repr__(self) -> str:
         shapes = (f'{name}={_described(value)}' for name, value in self.fields.items())
@@ -83,7 +84,7 @@ class Batch(HoldsTensors):
                 case 'device':
                     return default_device() if self._lens is None else self._lens.device
                 case 'packing':
-                    return Composer(self._selection, []).packing() if self._lens is None else self._packing
+                    return Composer([self._selection], []).packings()[0] if self._lens is None else self._packing
                 case 'ends_step':
                     return self._totals.ends
                 case 'step_sentences':
@@ -229,17 +230,26 @@ def n_places(selection: Selection) -> int:
 
 
 def set_totals(batch: Batch, totals: Totals) -> None:
-    batch.step_tokens, batch._totals = totals.tokens, totals
+    if batch._totals is not totals:
+        vars(batch).update(step_tokens=totals.tokens, _totals=totals)
+
+
+def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
+    return compose_together([batch], fields, widen)[0]
 
 
 @never_stopping
-def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
-    composer = Composer(batch._selection, fields, widen)
-    composed, lens = composer.compose(), widen(batch._selection.lens, _INT64)
-    vars(batch).update(fields=composed, _composed={f.name: f for f in fields}, _lens=lens, _packing=composer.packing())
-    subwords = (field.name for field in fields if isinstance(field, SubwordField) and field.name in composer.on_host)
-    batch._on_host = {n: OnHost(composed[n], composer.on_host[n]) for n in subwords if not composed[n].is_cpu}
-    return batch
+def compose_together(batches: list[Batch], fields: Sequence[RawField], widen: Widen) -> list[Batch]:
+    """Compose some batches of one build in place."""
+    composer, by_name = Composer([batch._selection for batch in batches], fields, widen), {f.name: f for f in fields}
+    parts = zip(batches, composer.compose(), composer.lens(), composer.packings(), strict=True)
+    for batch, composed, lens, packing in parts:
+        vars(batch).update(fields=composed, _composed=by_name, _lens=lens, _packing=packing, _on_host={})
+    for name, stacks in composer.on_host.items():
+        if not batches[0].fields[name].is_cpu:
+            for batch, array in zip(batches, by_batch(stacks, map(Stack.arrays, stacks)), strict=True):
+                batch._on_host = {**batch._on_host, name: OnHost(batch.fields[name], array)}
+    return batches
 
 
 def _described(value: Any) -> str:

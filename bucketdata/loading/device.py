@@ -7,11 +7,10 @@ from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 
-from bucketdata.arrays.ragged import Array
 from bucketdata.checks import overrides
+from bucketdata.loading.parcel import Parcel
 from bucketdata.tensors import HoldsTensors, OnObject, OnTensor, mapped, widen
 
 _LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
@@ -21,12 +20,8 @@ class Transfer:
     """Made for one pass, on the consumer's thread. `send` runs on the prefetch thread, and `receive` on that one."""
 
     def __init__(self, device: torch.device, pin: bool, non_blocking: bool = True) -> None:
-        self.device, self._non_blocking = device, non_blocking
+        self.device, self._non_blocking, self.widen = device, non_blocking, widen
         self._pin = pin and device.type in ('cpu', 'cuda') and torch.cuda.is_available()
-
-    def widen(self, array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
-        """A narrow array as a tensor of its true type."""
-        return widen(array, dtype)
 
     def send(self, make: Callable[[], Any]) -> tuple[Any, Any]:
         """The item on the device, and what `receive` must wait for."""
@@ -48,16 +43,15 @@ class CudaTransfer(Transfer):
         # What the side stream has made for the item at hand.
         self._copied: list[torch.Tensor] = []
 
-    def widen(self, array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
-        # A fresh pinned block for each copy: torch's host allocator does not reuse one until its copy is done.
-        host = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device='cpu', pin_memory=self._pin)
-        np.copyto(host.numpy(), array)
-        return self._copy(host, getattr(torch, dtype.name), self._non_blocking)
-
     def send(self, make: Callable[[], Any]) -> tuple[Any, Any]:
-        self._copied = []
+        self.widen = self._parcel = Parcel(self.device, self._side)
         with torch.cuda.device(self.device), torch.cuda.stream(self._consumer):
-            item = map_tensors(make(), self._move_tensor, self._move_object)
+            item = make()
+            self._copied = self._parcel.dispatch(self._pin, self._non_blocking)
+            # Batches that a worker or an op left on the CPU go as one block too.
+            are_batches = type(item) is list and all(isinstance(each, HoldsTensors) for each in item)
+            item = map_tensors(item, self._add_to_parcel if are_batches else self._move_tensor, self._move_object)
+            self._copied += self._parcel.dispatch(self._pin, self._non_blocking)
             event = torch.cuda.Event()
             event.record(self._side)
         return item, (event, self._copied)
@@ -72,21 +66,30 @@ class CudaTransfer(Transfer):
             tensor.record_stream(stream)
         return item
 
+    def _add_to_parcel(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_plain = type(tensor) is torch.Tensor and _is_dense(tensor) and not tensor.requires_grad
+        if (
+            not is_plain
+            or not tensor.is_cpu
+            or tensor.dtype not in (torch.int64, torch.int32, torch.float32, torch.bool)
+        ):
+            return self._move_tensor(tensor)
+        array = tensor.numpy(force=True)
+        return self._parcel(array, array.dtype)
+
     def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         # `record_stream` takes only dense tensors, and a subclass may run code of its own.
         if not tensor.is_cpu or not _is_dense(tensor) or type(tensor) is not torch.Tensor:
             return tensor.to(self.device)
         # Memory that the user pinned may be written to again as soon as the next item is made.
         is_own = not tensor.is_pinned()
-        return self._copy(tensor.pin_memory() if self._pin else tensor, tensor.dtype, self._non_blocking and is_own)
+        host = tensor.pin_memory() if self._pin else tensor
+        with torch.cuda.stream(self._side):
+            self._copied.append(host.to(self.device, non_blocking=self._non_blocking and is_own))
+        return self._copied[-1]
 
     def _move_object(self, value: Any) -> Any:
         return _moved_object(value, self.device, self._non_blocking, self._pin)
-
-    def _copy(self, host: torch.Tensor, dtype: torch.dtype, non_blocking: bool) -> torch.Tensor:
-        with torch.cuda.stream(self._side):
-            self._copied.append(host.to(self.device, non_blocking=non_blocking).to(dtype))
-        return self._copied[-1]
 
 
 @cache

@@ -6,9 +6,10 @@ import copy
 import inspect
 import os
 import weakref
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import islice
 from typing import Any, cast
 
 import torch
@@ -17,13 +18,16 @@ from bucketdata.checks import overrides, whole_number
 from bucketdata.errors import StateError
 from bucketdata.fields.field import RawField
 from bucketdata.formats.transform import Transform
-from bucketdata.loading.batch import Batch, collate_fn, compose_fields, composed_fields, set_totals
-from bucketdata.loading.build import Build
+from bucketdata.loading.batch import Batch, collate_fn, compose_fields, compose_together, composed_fields, set_totals
+from bucketdata.loading.build import Build, Selection
+from bucketdata.loading.composer import runs_no_hooks
 from bucketdata.loading.device import Transfer, default_device, on_cpu, transfer_to
 from bucketdata.loading.prefetch import prefetched, release, require_same_process
 from bucketdata.sampling.planner import Planner, Step
 from bucketdata.sampling.sampler import Pass, Sampler, costliest_step, read_state
 
+# Gathering and handing over have a cost for each call, which batches share in groups of up to this size.
+_TOKENS_AT_ONCE, _BATCHES_AT_ONCE = 40_000, 128
 _WORKER_OPTIONS = 'num_workers collate_fn timeout worker_init_fn multiprocessing_context generator prefetch_factor'
 
 
@@ -164,7 +168,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             is_ours = isinstance(sampler, Sampler) and not overrides(sampler, '__iter__')
             run = stack.enter_context(Pass(sampler)) if is_ours else None
             source: Iterator[Any]
-            prepare = partial(ensure_composed, fields, transfer)
+            prepare = partial(_in_a_list, partial(ensure_composed, fields, transfer))
             if sampler is None or isinstance(self.dataset, torch.utils.data.IterableDataset):
                 with on_cpu():
                     source = super().__iter__()
@@ -172,16 +176,27 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 source = (_named(step, fields) for step in (run.steps() if run else sampler))
                 if self.num_workers:
                     source = self._through_workers(source)
+                elif run and (size := self._group_size(fields, sampler)) > 1:
+                    source = _in_groups(run.unlisted_steps(), size)
+                    prepare = partial(self._fetch_together, fields, transfer)
                 else:
-                    prepare = partial(self._fetch, fields, transfer)
+                    prepare = partial(_in_a_list, partial(self._fetch, fields, transfer))
             stack.callback(release, source, owner := os.getpid())
-            for batch in stack.enter_context(closing(prefetched(source, prepare, self.prefetch, transfer))):
+            groups = stack.enter_context(closing(prefetched(source, prepare, self.prefetch, transfer)))
+            for batch in _emptying(groups):
                 totals = run.advance() if run else None
                 if totals and isinstance(batch, Batch):
                     set_totals(batch, totals)
                 yield batch
-                if self.num_workers:
+                if self.num_workers or self.prefetch:
                     require_same_process(owner)
+
+    def _group_size(self, fields: list[RawField], sampler: Sampler) -> int:
+        """How many batches the thread makes at once."""
+        is_ours = self.collate_fn is collate_fn and isinstance(self.dataset, Build)
+        if not self.prefetch or not is_ours or not runs_no_hooks(cast(Build, self.dataset), fields):
+            return 1
+        return min(_TOKENS_AT_ONCE // sampler.max_tokens, _BATCHES_AT_ONCE)
 
     def _through_workers(self, steps: Iterator[Step]) -> Iterator[Any]:
         # Persistent workers serve one pass at a time, so a pass inside another gets workers of its own.
@@ -206,6 +221,31 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if self.collate_fn is collate_fn:
             return compose_fields(Batch(rows), fields, transfer.widen)
         return ensure_composed(fields, transfer, self.collate_fn(rows))
+
+    def _fetch_together(self, fields: list[RawField], transfer: Transfer, steps: list[Any]) -> list[Batch]:
+        build = cast(Build, self.dataset)
+        batches = [Batch(Selection(build, indices, step)) for step, indices in steps]
+        return compose_together(batches, fields, transfer.widen)
+
+
+def _in_a_list(prepare: Callable[[Any], Any], item: Any) -> list[Any]:
+    return [prepare(item)]
+
+
+def _in_groups(steps: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    """The first is one step, so that a pass starts at once."""
+    group = list(islice(steps, 1))
+    while group:
+        yield group
+        group = list(islice(steps, size))
+
+
+def _emptying(groups: Iterable[list[Any]]) -> Iterator[Any]:
+    """Their items, each of which is freed as soon as its user drops it."""
+    for group in groups:
+        group.reverse()
+        while group:
+            yield group.pop()
 
 
 def ensure_composed(fields: Sequence[RawField], transfer: Transfer, item: Any) -> Any:

@@ -83,7 +83,7 @@ class BuildOptions:
     def shaping(self) -> Shaping:
         budget = self.budget
         multiple = budget.pad_to_multiple_of or 1
-        return Shaping(multiple, budget.packed, budget.packed and budget.capacity == multiple, self.size_by)
+        return Shaping(multiple, budget.packed, budget.packed and budget.capacity == multiple > 1, self.size_by)
 
     def resolved(self) -> BuildOptions:
         """With the rank and the world size of this moment."""

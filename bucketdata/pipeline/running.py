@@ -146,7 +146,7 @@ def _recompose(batch: Batch, field: RawField, edited: dict[int, Any]) -> None:
                 f'{len(values[row])} to {len(value)}. The epoch is planned by length, so ops must keep it.'
             )
         values[row] = value
-    batch.fields[field.name] = Composer(selection_of(batch), composed_fields(batch) or ()).from_values(field, values)
+    batch.fields[field.name] = Composer([selection_of(batch)], composed_fields(batch) or ()).from_values(field, values)
 
 
 def _size_of(field: RawField, ids: Any) -> int:

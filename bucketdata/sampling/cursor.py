@@ -31,6 +31,11 @@ class Cursor:
     legs: tuple[Leg, ...] = ()
     is_over: bool = False
 
+    def after(self, steps: int) -> Cursor:
+        """So many steps further along the last leg."""
+        *earlier, (settings, done) = self.legs
+        return Cursor(self.epoch, (*earlier, Leg(settings, done + steps)), self.is_over)
+
     def to_state(self, data: Mapping[str, Any]) -> dict[str, Any]:
         legs: list[dict[str, Any]] = [
             {'settings': settings.to_state(), 'steps': steps} for settings, steps in self.legs if steps

@@ -6,6 +6,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from bucketdata.checks import whole_number
 from bucketdata.errors import StateError
 from bucketdata.ranks import group_size, resolve_rank
 from bucketdata.sampling.budget import Budget
-from bucketdata.sampling.cursor import Cursor, Leg
+from bucketdata.sampling.cursor import Cursor
 from bucketdata.sampling.plan import PlanSettings
 from bucketdata.sampling.planner import Planner, Step, Totals
 
@@ -35,6 +36,8 @@ class _Progress(NamedTuple):
     # The position of the unfinished pass that handed over a batch last, and whether that pass goes on.
     reached: Cursor | None = None
     is_running: bool = False
+    # The steps that it has taken beyond `reached`. A number is cheaper to keep up than a cursor.
+    steps: int = 0
 
     def next_start(self) -> Cursor:
         return Cursor(self.upcoming.epoch + 1) if self.is_spent and not self.is_chosen else self.upcoming
@@ -129,7 +132,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position reached, as small, plain data that is the same on every rank."""
-        return (self._progress.reached or self._progress.upcoming).to_state(self._planner.data)
+        upcoming, _, _, reached, _, steps = self._progress
+        return (reached.after(steps) if reached else upcoming).to_state(self._planner.data)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, under this sampler's own budget and world size."""
@@ -163,15 +167,14 @@ class Pass:
         plan, cursor = sampler._planner.resume(sampler._progress.next_start(), sampler._settings)
         *earlier, (settings, done) = cursor.legs
         self._sampler, self._plan, self._cursor, self._taken = sampler, plan, cursor, 0
-        self._first, self._accumulate = sum(leg.steps for leg in earlier), settings.accumulate
-        self._totals = sampler._planner.totals(plan, settings.accumulate)
-        has_batch = plan.stops > plan.starts
-        self._lengths = has_batch.sum(axis=0).tolist()
+        self._first, self._done, has_batch = sum(leg.steps for leg in earlier), done, plan.stops > plan.starts
         # The step and the rank of each batch that this pass serves.
         numbers, columns = np.nonzero(has_batch[done:, sampler._ranks])
         self._numbers, self._ranks = (numbers + done).tolist(), np.array(sampler._ranks)[columns].tolist()
-        end = Cursor(cursor.epoch, (*earlier, Leg(settings, len(plan))), is_over=True)
-        self._end = None if has_batch[done:].all() else end
+        totals, k = sampler._planner.totals(plan, settings.accumulate), settings.accumulate
+        lengths, places = has_batch.sum(axis=0).tolist(), zip(self._numbers, self._ranks, strict=True)
+        self._totals = [Totals(*totals[n // k], (n + 1) % k == 0 or n + 1 == lengths[rank]) for n, rank in places]
+        self._end = None if has_batch[done:].all() else replace(cursor.after(len(plan) - done), is_over=True)
 
     def __enter__(self) -> Pass:
         self._sampler._progress = _Progress(Cursor(self._cursor.epoch + 1), reached=self._cursor, is_running=True)
@@ -180,37 +183,36 @@ class Pass:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         progress = self._sampler._progress
         if progress.reached is self._cursor:
-            self._sampler._progress = progress._replace(reached=self._cursor if error else self._end, is_running=False)
+            progress = progress if error else progress._replace(reached=self._end, steps=0)
+            self._sampler._progress = progress._replace(is_running=False)
 
     def steps(self) -> Iterator[Step]:
-        plan, seed = self._plan, self._sampler._settings.seed
-        for number, rank in zip(self._numbers, self._ranks, strict=True):
-            step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
-            step.totals, step.key = (
-                self._totals_of(number, rank),
-                (seed, self._cursor.epoch, self._first + number, rank),
-            )
-            step.world_size = self._sampler.world_size
+        for step, indices in self.unlisted_steps():
+            step += indices.tolist()
             yield step
+
+    def unlisted_steps(self) -> Iterator[tuple[Step, Array]]:
+        """Each step without its indices, and those as an array."""
+        plan, seed, epoch = self._plan, self._sampler._settings.seed, self._cursor.epoch
+        bounds = (each[self._numbers, self._ranks].tolist() for each in (plan.starts, plan.stops))
+        for number, rank, totals, start, stop in zip(self._numbers, self._ranks, self._totals, *bounds, strict=True):
+            step = Step()
+            step.totals, step.world_size = totals, self._sampler.world_size
+            step.key = seed, epoch, self._first + number, rank
+            yield step, plan.indices[start:stop].astype(np.int64)
 
     def advance(self) -> Totals:
         """Count a batch as handed over.
 
         The sampler's state follows whichever pass did this last, so a peek in mid-epoch does not spoil it.
         """
-        number, rank = self._numbers[self._taken], self._ranks[self._taken]
-        self._taken += 1
-        if self._numbers[self._taken : self._taken + 1] != [number]:
-            *earlier, (settings, steps) = self._cursor.legs
-            self._cursor = Cursor(self._cursor.epoch, (*earlier, Leg(settings, steps + 1)))
-            if self._end is not None and number == len(self._plan) - 1:
-                self._cursor = self._end
-        self._sampler._progress = self._sampler._progress._replace(reached=self._cursor, is_running=True)
-        return self._totals_of(number, rank)
-
-    def _totals_of(self, number: int, rank: int) -> Totals:
-        whole_step, place = divmod(number, self._accumulate)
-        return Totals(*self._totals[whole_step], place + 1 == self._accumulate or number + 1 == self._lengths[rank])
+        number, self._taken = self._numbers[self._taken], self._taken + 1
+        is_done = self._taken == len(self._numbers) or self._numbers[self._taken] > number
+        steps = number + is_done - self._done
+        if is_done and self._end is not None and number == len(self._plan) - 1:
+            self._cursor, steps = self._end, 0
+        self._sampler._progress = _Progress(*self._sampler._progress[:3], self._cursor, True, steps)
+        return self._totals[self._taken - 1]
 
 
 def read_state(sampler: Sampler, state: Mapping[str, Any]) -> tuple[Cursor, bool]:

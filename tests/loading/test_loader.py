@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from bucketdata import Batch, DataLoader, PrefetchDataLoader, PrefetchGenerator, Sampler, StateError, collate_fn
-from bucketdata.loading.batch import compose_fields
 from tests.helpers import SAMPLE, check_resuming, epoch, reference, snapshot, wait_until, write
 
 
@@ -200,11 +199,21 @@ def test_persistent_workers_of_a_stock_loader_follow_the_mode():
 
 
 def test_every_batch_goes_through_the_thread_however_fast_the_loop(monkeypatch):
-    threads, real = [], compose_fields
-    monkeypatch.setattr(
-        'bucketdata.loading.loader.compose_fields',
-        lambda *args: threads.append(threading.current_thread()) or real(*args),
-    )
+    threads, real = [], Batch.__init__
+    monkeypatch.setattr(Batch, '__init__', lambda *args: threads.append(threading.current_thread()) or real(*args))
     loader = reference().build(60, 4, True).loader
     assert len(list(loader)) == len(threads) > 50
     assert {thread.name for thread in threads} == {'bucketdata-prefetch'}
+
+
+@pytest.mark.parametrize('options', [{'n_buckets': 4}, {'pad_to_multiple_of': 8}, {'packed': True}], ids=str)
+def test_batches_that_are_made_together_are_independent(options):
+    data = reference()
+    expected, found = epoch(data.build(60, shuffle=True, prefetch=0, **options).loader), []
+    for batch in data.build(60, shuffle=True, **options).loader:
+        found.append(snapshot(batch))
+        for tensor in batch:
+            assert tensor._base is None and tensor.is_contiguous()
+            assert tensor.untyped_storage().nbytes() == 8 * tensor.numel()
+            tensor.fill_(-1)
+    assert found == expected

@@ -2,14 +2,13 @@ import contextlib
 import gc
 import threading
 import time
-from collections import namedtuple
+from collections import Counter, namedtuple
 from dataclasses import dataclass
 
 import pytest
 import torch
 
-from bucketdata import Batch, BatchOp, Pipeline, PrefetchDataLoader, SentenceOp, Sometimes, StateError, WordDropout
-from bucketdata.loading.batch import compose_fields, selection_of
+from bucketdata import BatchOp, Pipeline, PrefetchDataLoader, SentenceOp, Sometimes, StateError, WordDropout
 from bucketdata.loading.device import CudaTransfer, _side_stream, map_tensors
 from bucketdata.loading.prefetch import prefetched
 from tests.helpers import Child, epoch, reference
@@ -252,15 +251,26 @@ def test_devices_and_memory():
     assert epoch(dataset.loader) == on_device
 
 
-def test_widening_after_the_copy_gives_what_widening_before_it_does(calls):
-    dataset = reference().build(300, 4)
-    widen = CudaTransfer(torch.device('cpu'), pin=False).widen
-    for batch in dataset.loader:
-        with torch.device('meta'):
-            twin = compose_fields(Batch(selection_of(batch)), dataset.transform.flattened_fields, widen)
-        assert all(
-            a.dtype == b.dtype and a.equal(b) for a, b in zip((*batch, batch.lens), (*twin, twin.lens), strict=True)
-        )
+def sent(data, **options):
+    """The batches of a loader that takes the CPU for a CUDA device."""
+    loader = data.build(300, **options).loader
+    loader._begin = lambda: (data.transform.flattened_fields, CudaTransfer(torch.device('cpu'), pin=False))
+    return loader
+
+
+@pytest.mark.parametrize('options', [{'prefetch': 0}, {}, {'packed': True, 'pad_to_multiple_of': 64}, {'n_workers': 1}])
+def test_a_batch_goes_as_one_block_and_is_widened_after_the_copy(calls, options, monkeypatch):
+    data = reference()
+    expected = [[(t.dtype, t.tolist()) for t in tensors_in(batch)] for batch in data.build(300, **options).loader]
+    # Here a tensor that has arrived is still on the CPU, and would be sent again.
+    if 'n_workers' not in options:
+        monkeypatch.setattr(CudaTransfer, '_add_to_parcel', lambda transfer, tensor: tensor)
+    calls.clear()
+    batches = list(sent(data, **options))
+    assert [[(t.dtype, t.tolist()) for t in tensors_in(batch)] for batch in batches] == expected
+    counts = Counter(call[1:3] for call in calls)
+    assert counts['copy', 'side'] == counts['record', 'side'] == counts['wait', 'compute'] <= len(batches)
+    assert counts['keep', 'compute'] == sum(map(len, expected)) and not counts['copy', 'compute']
 
 
 def longer(sentence):

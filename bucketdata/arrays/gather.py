@@ -1,0 +1,83 @@
+"""Gathering several batches at once. Each array operation lets go of the interpreter's lock, so few are best."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise, starmap
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array, max_rows, offsets_of, spread
+
+# A run along an array's first axis, and the shape to give it.
+Part = tuple[slice, tuple[int, ...]]
+
+
+class Stack(NamedTuple):
+    """Narrow `values` that stand for `dtype`. They hold one of `parts` for each of the batches with these `numbers`."""
+
+    values: Array
+    dtype: np.dtype[Any]
+    numbers: Sequence[int]
+    parts: Sequence[Part]
+
+    @staticmethod
+    def of_one(values: Array, dtype: np.dtype[Any], number: int) -> Stack:
+        return Stack(values, dtype, [number], [(slice(None), values.shape)])
+
+    def arrays(self) -> list[Array]:
+        return [self.values[run].reshape(shape) for run, shape in self.parts]
+
+
+def by_batch(stacks: Sequence[Stack], items: Iterable[Iterable[Any]]) -> list[Any]:
+    """The items that were made of each stack's parts, in the order of the batches."""
+    ordered: dict[int, Any] = {}
+    for stack, own in zip(stacks, items, strict=True):
+        ordered.update(zip(stack.numbers, own, strict=True))
+    return list(map(ordered.__getitem__, range(len(ordered))))
+
+
+def parts_of(sizes: Iterable[int], shapes: Iterable[tuple[int, ...]]) -> list[Part]:
+    """Runs of these sizes, end to end."""
+    return list(zip(starmap(slice, pairwise(accumulate(sizes, initial=0))), shapes, strict=True))
+
+
+class Gather:
+    """Batch `b` has `rows[bounds[b]:bounds[b + 1]]`, and `extras[b]` padding beyond its longest row.
+
+    Without `extras`, each batch's rows lie end to end.
+    """
+
+    def __init__(self, rows: Array, bounds: Sequence[int], extras: Sequence[int] | None) -> None:
+        self.rows, self.bounds, self.extras = rows, bounds, extras
+        self._places: dict[bytes, tuple[Array, list[Part]]] = {}
+
+    def batches(self) -> Iterator[Gather]:
+        for number, (start, stop) in enumerate(pairwise(self.bounds)):
+            yield Gather(self.rows[start:stop], (0, stop - start), self.extras and self.extras[number : number + 1])
+
+    def by_sentence(self) -> list[Part]:
+        """The parts of an array that has an entry for each row."""
+        return [(slice(start, stop), (stop - start,)) for start, stop in pairwise(self.bounds)]
+
+    def places(self, starts: Array, lengths: Array, digest: bytes) -> tuple[Array, list[Part]]:
+        """Positions in the values of a ragged column, 0 for padding, and each batch's part of those.
+
+        Columns with the same `digest` of their lengths share the result.
+        """
+        if digest not in self._places:
+            self._places[digest] = self._find_places(starts.take(self.rows), lengths.take(self.rows).astype(np.int64))
+        return self._places[digest]
+
+    def _find_places(self, starts: Array, lengths: Array) -> tuple[Array, list[Part]]:
+        if self.extras is None:
+            totals = np.diff(offsets_of(lengths).take(self.bounds)).tolist()
+            return spread(starts, lengths), parts_of(totals, zip(totals, strict=True))
+        n_rows, widths = np.diff(self.bounds), max_rows(lengths, self.bounds) + self.extras
+        # Each row is a run of its own values, and then one of padding.
+        firsts, sizes = np.full(2 * len(starts), -(2**62)), np.empty(2 * len(starts), np.int64)
+        firsts[::2], sizes[::2], sizes[1::2] = starts, lengths, widths.repeat(n_rows) - lengths
+        shapes = zip(n_rows.tolist(), widths.tolist(), strict=True)
+        positions = spread(firsts, sizes)
+        return np.maximum(positions, 0, out=positions), parts_of((n_rows * widths).tolist(), shapes)
