@@ -35,8 +35,9 @@ def cold_and_epoch(make_loader: Callable[[], Iterable[Any]], epochs: int = 3) ->
     """Cold ends with the first batch. An epoch is the median of some full passes."""
     started = time.perf_counter()
     loader = make_loader()
-    next(iter(loader))
+    next(batches := iter(loader))
     cold = time.perf_counter() - started
+    del batches
     return {'cold': cold, 'epoch': seconds(lambda: drain(loader), epochs), 'ids': digest_of(loader)}
 
 

@@ -6,10 +6,12 @@ Arrays cross to and from Arrow as bare buffers, since `pa.array` and `to_numpy` 
 from __future__ import annotations
 
 import json
-import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from functools import cached_property
+from itertools import chain, count, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -93,8 +95,9 @@ class TextColumn:
         if all(type(cell) in (list, tuple) for cell in cells):
             tokens, lengths = list(chain.from_iterable(cells)), list(map(len, cells))
             kinds = set(map(type, tokens))
-            if kinds <= {str} and not re.search('[\ud800-\udfff]', ''.join(tokens)):
-                return cls.of_tokens(tokens, lengths)
+            if kinds <= {str}:
+                with suppress(UnicodeEncodeError):  # UTF-8 has no lone surrogates, and JSON has.
+                    return cls.of_tokens(tokens, lengths)
             if kinds <= {str, int, float, bool}:
                 scalars = list(map(str if kinds == {int} else json.dumps, tokens))
                 return replace(cls.of_tokens(scalars, lengths), kind='json')
@@ -103,7 +106,7 @@ class TextColumn:
     @classmethod
     def of_tokens(cls, tokens: Sequence[str], lengths: Sequence[int] | Array) -> TextColumn:
         """The column of these strings, of which each sentence takes the next `lengths[i]`."""
-        numbers = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
+        numbers: dict[str, int] = defaultdict(count().__next__)
         ids = np.fromiter(map(numbers.__getitem__, tokens), np.int64, len(tokens))
         return cls(narrow(ids), offsets_of(lengths), Strings.of(numbers))
 
@@ -158,8 +161,13 @@ class MergedColumn:
     def decoded_types(self) -> Iterator[tuple[int, list[Any]]]:
         """The types as Python values, some at a time to bound memory, each list with its first type id."""
         for start in range(0, len(self.types), _TYPES_AT_ONCE):
-            types = self.types.tolist(start, start + _TYPES_AT_ONCE)
+            types = self.types.tolist(start, start + _TYPES_AT_ONCE) if start else self._first_types
             yield start, json.loads(f'[{",".join(types)}]') if self.kind == 'json' else types
+
+    @cached_property
+    def _first_types(self) -> list[str]:
+        """Kept, since each field of the column reads them twice, and most columns have no more."""
+        return self.types.tolist(0, _TYPES_AT_ONCE)
 
     def translate(self, by_type: Array) -> Iterator[tuple[TextColumn, Array]]:
         """Each chunk, with `by_type` looked up for each of its tokens."""
@@ -216,7 +224,8 @@ def _of_arrow_lists(array: Any) -> TextColumn | None:
         return None
     encoded = pc.dictionary_encode(tokens)
     types = Strings.from_arrow(encoded.dictionary.cast(pa.large_string()))
-    offsets = offsets_of(pc.list_value_length(array).to_numpy())
+    lengths = pc.list_value_length(array).cast(pa.int64())
+    offsets = offsets_of(np.frombuffer(lengths.buffers()[1] or b'', np.int64)[lengths.offset :][: len(array)])
     return TextColumn(narrow(_dictionary_ids(encoded)), offsets, types, 'text' if is_text else 'json')
 
 

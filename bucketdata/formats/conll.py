@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from bucketdata.fields.field import RawField
@@ -127,6 +129,8 @@ class CoNLL(TreebankTransform):
         >>> CoNLL.toconll([('Hi', 'INTJ')])
         '1\tHi\t_\tINTJ\t_\t_\t_\t_\t_\t_\n'
         """
+        if type(tokens) in (list, tuple) and (text := _filled_in(tokens)):
+            return text
         lines = []
         for number, row in enumerate(token_rows(tokens), 1):
             if not 1 <= len(row) <= 3 or not isinstance(row[0], str):
@@ -156,10 +160,33 @@ class CoNLL(TreebankTransform):
         return replace(source, options={**source.options, 'extra': self._extra}) if source.options else source
 
     def _spell(self, instance: Any) -> str:
-        return self.toconll(instance).replace('\n', '\t_' * len(self._extra) + '\n') + '\n'
+        text = self.toconll(instance)
+        return (text.replace('\n', '\t_' * len(self._extra) + '\n') if self._extra else text) + '\n'
 
     def _spell_numbered(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
         if self._extra:
             standard = {name: ud_name for ud_name, name in UD_NAMES.items()}
             yield f'# global.columns = {" ".join(standard.get(c, c) for c in (*COLUMNS, *self._extra))}\n'.encode()
         yield from super()._spell_numbered(instances, name)
+
+
+def _filled_in(tokens: Sequence[Any]) -> str | None:
+    """The lines of the usual sentence, whose tokens are all alike and whose cells are plain strings, in one step."""
+    width, cells = 1, tokens
+    if tokens and type(tokens[0]) is not str:
+        if not {list, tuple}.issuperset(map(type, tokens)) or set(map(len, tokens)) not in ({2}, {3}):
+            return None
+        width, cells = len(tokens[0]), list(chain.from_iterable(tokens))
+    if set(map(type, cells)) != {str}:
+        return None
+    joined = ''.join(cells)
+    is_blank = width > 1 and not all(map(str.strip, cells))
+    if is_blank or '\t' in joined or '\n' in joined or '\r' in joined:
+        return None
+    return _form(len(tokens), width) % tuple(cells)
+
+
+@lru_cache(512)
+def _form(n_tokens: int, width: int) -> str:
+    cells = ('%s\t_\t_', '%s\t_\t%s', '%s\t%s\t%s')[width - 1] + '\t_' * 6
+    return ''.join(f'{number}\t{cells}\n' for number in range(1, n_tokens + 1))

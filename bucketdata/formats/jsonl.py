@@ -8,8 +8,8 @@ from typing import Any
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.chunk_transform import KeyedTransform
 from bucketdata.formats.format import Format, chunk_of_records, shorten, with_options
+from bucketdata.formats.regular_json import MAX_NESTING, regular_chunk
 
-_MAX_NESTING = 100
 _SEPARATORS = re.compile(r'[\s,:]*')
 _ARRAY_START = re.compile(rb'\s*\[\s*(?=[{\]])')
 _AFTER_OBJECT = re.compile(r'[ \t\r\n]*(,[ \t\r\n]*|(?=\]))')
@@ -29,7 +29,8 @@ class JSONLinesFormat(Format):
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         if not self.is_array:
-            return super().parse_chunk(text, wanted)
+            chunk = regular_chunk(text, wanted) if wanted else None
+            return super().parse_chunk(text, wanted) if chunk is None else chunk
         spans: list[tuple[int, int]] = []
         try:
             spans.extend(_objects_in(text))
@@ -60,8 +61,8 @@ class JSONLinesFormat(Format):
             ) from None
         if not isinstance(record, dict):
             raise ValueError(f'expected a JSON object, found {shorten(text)}. Is there one object to a line?')
-        if text.count('[') + text.count('{') > _MAX_NESTING and _depth(record) > _MAX_NESTING:
-            raise ValueError(f'the object is nested over {_MAX_NESTING} levels deep. Is this the right file?')
+        if text.count('[') + text.count('{') > MAX_NESTING and _depth(record) > MAX_NESTING:
+            raise ValueError(f'the object is nested over {MAX_NESTING} levels deep. Is this the right file?')
         return record
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
@@ -74,7 +75,7 @@ class JSONLinesFormat(Format):
             spans[key] = start, position
         values = {key: json.dumps(value, ensure_ascii=False, allow_nan=False) for key, value in edits.items()}
         for key, value in edits.items():
-            if _depth(value) >= _MAX_NESTING or json.loads(values[key]) != value:
+            if _depth(value) >= MAX_NESTING or json.loads(values[key]) != value:
                 raise ValueError(f'{key!r} would not read back from {shorten(values[key])}. Are all its keys strings?')
         added = ''.join(f', {json.dumps(key, ensure_ascii=False)}: {values[key]}' for key in values if key not in spans)
         text = text[:position] + (added if spans else added[2:]) + text[position:]

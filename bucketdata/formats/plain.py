@@ -91,8 +91,10 @@ def split_line(line: str, tokenizer: Tokenizer | None) -> list[str]:
         raise TypeError(
             f'tokenizer must be one function from a line to its words, such as str.split; got {tokenizer!r}.'
         )
-    # Not `str.split`, which would also split at a no-break space.
-    return re.findall('[^ \t]+', line) if tokenizer is None else list(tokenizer(line))
+    if tokenizer is not None:
+        return list(tokenizer(line))
+    # Not at any whitespace, which would take in a no-break space.
+    return list(filter(None, line.replace('\t', ' ').split(' ')))
 
 
 def head_of(file: File, encoding: str) -> bytes:

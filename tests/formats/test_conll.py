@@ -2,6 +2,7 @@ import bz2
 import codecs
 import gzip
 import lzma
+import random
 
 import pytest
 
@@ -218,3 +219,19 @@ def test_extra_columns_can_be_predicted_for_token_lists(tmp_path):
     dataset[0].names = ['LOC']
     dataset.save(tmp_path / 'out')
     assert Dataset(transform, tmp_path / 'out').names == [('LOC',)]
+
+
+@pytest.mark.parametrize('seed', range(20))
+def test_a_list_of_tokens_is_spelled_as_any_other_sequence_of_them(seed):
+    def spelled(tokens):
+        try:
+            return CoNLL.toconll(tokens)
+        except (ValueError, TypeError) as error:
+            return str(error)
+
+    rng = random.Random(seed)
+    for _ in range(100):
+        cells = ['a', '%s', 'é', *rng.sample(['', ' ', '\xa0', 'a\tb', '\n', '\r', None, 3, ['x']], rng.randint(0, 1))]
+        widths = rng.sample(range(5), rng.choice([1, 1, 2]))
+        tokens = [rng.choices(cells, k=n) if n else rng.choice(cells) for n in rng.choices(widths, k=rng.randint(0, 3))]
+        assert spelled(tokens) == spelled(iter(tokens))

@@ -1,13 +1,16 @@
 """Chunked, vectorised reading against simple line-by-line readers, on sound and on mutated files."""
 
 import gzip
+import itertools
 import json
 import random
 import re
 
 import pytest
 
-from bucketdata import Columns, CoNLL, Dataset, FormatError, JSONLines, RawField, Tree
+from bucketdata import Columns, CoNLL, Dataset, Format, FormatError, JSONLines, RawField, Tree
+from bucketdata.formats.jsonl import JSONLinesFormat
+from bucketdata.formats.regular_json import regular_chunk
 from tests.helpers import conll, saved_bytes, write
 
 TOKENS = ['a', 'bb', '#', '_', '"', 'é', '字\u2028', 'NA', '1', '-']
@@ -103,3 +106,30 @@ def test_a_mutated_file_loads_whole_or_raises_a_format_error(name, tmp_path, chu
             outcomes.add('loaded')
             assert words == reference(bytes(data)), seed
     assert outcomes == {'loaded', 'refused'}
+
+
+JSON_ODDITIES = [
+    *('null', '[]', '[null]', '"a"', '1', '[1]', '[1.0]', '[-0]', '[1e3]', '[true]', '["1"]', '[["a"]]', '{}', 'NaN'),
+    *('Inf', '-NaN', '-Infinity', '[99999999999999999999]', '[01]', '["a",]', '["a"]} {"w": ["b"]', '["a"], "w": []'),
+    *(r'["\ud800"]', r'["\udc00"]', r'["\ud83d\ude00"]', r'["\u0000"]', '["\x00"]', '["\t"]', r'["\x"]', '["é"]'),
+    *('[' * 101 + ']' * 101, '{"a": {}\n{}}', '["a"]\r', '"2020-01-01"', '["a"]} x {', '1e999', '["a"] /**/'),
+]
+
+
+@pytest.mark.parametrize('oddity', JSON_ODDITIES, ids=range(len(JSON_ODDITIES)))
+def test_json_lines_give_the_same_through_arrow_as_one_by_one(oddity):
+    def summary(chunk):
+        cells = {n: (c.kind, [repr(c.cell(row)) for row in range(len(chunk))]) for n, c in chunk.columns.items()}
+        return (
+            cells,
+            chunk.faults,
+            [each.tolist() for each in (chunk.starts, chunk.stops, chunk.numbers, chunk.lengths)],
+        )
+
+    usual, wanted = {'w': '["a", "b"]', 'n': '[1, 2, 3]', 's': '"x"', 'i': '7', 'other': '0'}, ['i', 'n', 's', 'w']
+    line = ('{{' + ', '.join(f'"{key}": {{{key}}}' for key in usual) + '}}\r\n\n').format
+    assert regular_chunk(line(**usual).encode() * 2, wanted) is not None
+    for key, order in itertools.product(usual, (1, -1)):
+        text = ''.join([line(**usual), line(**{**usual, key: oddity})][::order]).encode()
+        format = JSONLinesFormat()
+        assert summary(format.parse_chunk(text, wanted)) == summary(Format.parse_chunk(format, text, wanted)), text
