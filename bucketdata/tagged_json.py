@@ -6,7 +6,9 @@ Lists and scalars are written as they are. Every other value is an object with o
 import base64
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,13 @@ from bucketdata.errors import CacheError
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, type] = {'tuple': tuple, 'set': set, 'frozenset': frozenset}
+_ENCODER = json.JSONEncoder(separators=(',', ':'), check_circular=False)
+
+
+@lru_cache(8)
+def _decoder(untag: Callable[[dict[str, Any]], Any]) -> json.JSONDecoder:
+    """Making one takes longer than decoding a sentence."""
+    return json.JSONDecoder(object_hook=untag)
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,10 @@ class TaggedJSON:
             tagged = self._tag(value)
         except RecursionError:
             tagged = self._pickle(value)
-        return json.dumps(tagged, separators=(',', ':')).encode()
+        return _ENCODER.encode(tagged).encode()
 
     def loads(self, data: bytes | str) -> Any:
-        return json.loads(data, object_hook=self._untag)
+        return _decoder(self._untag).decode(data if isinstance(data, str) else data.decode())
 
     @staticmethod
     def holds_pickle(data: bytes) -> bool:

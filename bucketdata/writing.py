@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import mmap
 import os
 import tempfile
 import uuid
@@ -143,6 +144,8 @@ class Writer:
                 f'The batch is from a view built for {selection.step.world_size} rank(s), and this writer is for '
                 f"{self._world_size}. Use the view's writer, or build this dataset for the same ranks."
             )
+        texts, offset = [], self._part.tell()
+        places: list[int] = []
         for sentence in batch.sentences:
             home = sentence.fields
             if not isinstance(home, RowFields) or home.edits not in self._members:
@@ -152,8 +155,11 @@ class Writer:
             if not self._is_own[number]:
                 raise ValueError('The batch holds a sentence that is not in this view. Write it through its own.')
             patch = self._patcher.patch(self._rows.members[member].corpus, sentence)
-            self._places.extend((number, self._part.tell(), _UNCHANGED if patch is None else len(patch)))
-            self._part.write(patch or b'')
+            places += number, offset, _UNCHANGED if patch is None else len(patch)
+            texts.append(patch or b'')
+            offset += len(texts[-1])
+        self._part.write(b''.join(texts))
+        self._places.extend(places)
 
     def _give_up(self) -> None:
         if self._in_group:
@@ -274,7 +280,9 @@ def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
             spans[patched[:, 0]] = patched[:, 1:] + np.array([start, 0])
             slots.update(facts['slots'])
             rank, world_size = rank + 1, facts['world_size']
-        write_rows(rows, output, partial(_written_patch, joined, spans), slots)
+        joined.flush()
+        with mmap.mmap(joined.fileno(), 0, access=mmap.ACCESS_READ) as texts:
+            write_rows(rows, output, partial(_written_patch, texts, spans), slots)
     parts.remove()
     if slots and (left_out := len(rows) - len(served)):
         logger.warning("%s: the %d sentence(s) that max_len left out keep the source's labels.", output.name, left_out)
@@ -282,9 +290,6 @@ def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
         logger.warning('%s: %d sentence(s) were in no batch, and are written unchanged.', output.name, missing)
 
 
-def _written_patch(joined: IO[bytes], spans: Array, number: int) -> bytes | None:
+def _written_patch(texts: mmap.mmap, spans: Array, number: int) -> bytes | None:
     offset, length = spans[number].tolist()
-    if length == _UNCHANGED:
-        return None
-    joined.seek(offset)
-    return joined.read(length)
+    return None if length == _UNCHANGED else texts[offset : offset + length]

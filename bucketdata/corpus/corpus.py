@@ -13,6 +13,7 @@ from bucketdata.arrays.ragged import Array, by_segment, offsets_of
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.files.reading import file_signature
+from bucketdata.formats.brackets import BracketsFormat
 from bucketdata.formats.cells import Cells, ChunkReader, DetachedSentence, copied_class_names
 from bucketdata.formats.chunk_transform import ChunkTransform, column_names
 from bucketdata.formats.class_labels import agreed_names
@@ -84,7 +85,9 @@ class Corpus:
 
     def require_one_value(self, row: int, by_field: Mapping[str, Any]) -> None:
         """Refuse different values for the fields of one column, of which only the last would count."""
-        slots, first_in = slots_of(self.transform) if len(by_field) > 1 else {}, dict[int, str]()
+        if len(by_field) < 2:
+            return
+        slots, first_in = slots_of(self.transform), dict[int, str]()
         for name in filter(slots.__contains__, by_field):
             other = first_in.setdefault(slots[name], name)
             if other != name and as_lists(by_field[name]) != as_lists(by_field[other]):
@@ -108,6 +111,10 @@ class Corpus:
     def column_key(self, name: str) -> Any:
         """What a field reads, for the key of its layers."""
         return slots_of(self.transform)[name]
+
+    def holds_trees(self, name: str) -> bool:
+        """Whether a field's column is one of trees, each of which is parsed when it is asked for."""
+        return False
 
     def class_names(self, name: str) -> list[str] | None:
         """What a field's column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
@@ -220,6 +227,10 @@ class ChunkCorpus(Corpus):
     def column_key(self, name: str) -> Any:
         slot = slots_of(self.transform)[name]
         return sorted({column_names(self.transform, info.origin.format)[slot] for info in self.infos})
+
+    def holds_trees(self, name: str) -> bool:
+        is_read = slots_of(self.transform)[name] < self._n_slots
+        return is_read and isinstance(self.infos[0].origin.format, BracketsFormat) and self.column_key(name) == ['TREE']
 
     def class_names(self, name: str) -> list[str] | None:
         slot = slots_of(self.transform)[name]

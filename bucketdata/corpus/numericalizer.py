@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import pairwise
@@ -28,8 +28,11 @@ from bucketdata.fields.by_sentence import ObjectColumn, RawColumn
 from bucketdata.fields.encoder import EncodedColumn, EncoderField
 from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
 from bucketdata.fields.label import LabelField
+from bucketdata.fields.sparse import ColumnForm, column_counts, column_ids, has_sparse_form
+from bucketdata.fields.vocab import Vocab
 from bucketdata.fingerprint import Fingerprinter, Unfingerprintable, cache_key_of
 from bucketdata.formats.cells import DetachedSentence
+from bucketdata.formats.dependency_charts import COLUMN_FORMS
 from bucketdata.formats.format import shorten
 from bucketdata.formats.transform import all_fields, slots_of
 from bucketdata.parallel import Workers
@@ -67,7 +70,8 @@ class Numericalizer:
         if not isinstance(field, Field):
             self._slot(field)
             self.corpus.check(field, rows)
-            return RawColumn(field, self.corpus.snapshot(field.name), remember=self.corpus.edits.keeps_predictions)
+            read, is_costly = self.corpus.snapshot(field.name), self.corpus.holds_trees(field.name)
+            return RawColumn(field, read, self.corpus.edits.keeps_predictions, is_costly)
         if not overrides(field, 'transform'):
             require_vocab(field)
         edits = self.corpus.edits
@@ -167,7 +171,9 @@ class Numericalizer:
 
     def _count(self, field: Field, rows: Array | None) -> TokenCounts:
         self.corpus.check(field, rows)
-        column = self._merged_column(field, rows, 'preprocess')
+        if (charts := self._chart_column(field, rows)) and (totals := column_counts(*charts)) is not None:
+            return by_type.sorted_counts(field, totals)
+        column = self._merged_column(field, rows, by_type.column_kinds(field, 'preprocess'))
         with self._locating_errors(field, rows, column):
             if column is not None:
                 return by_type.count(field, column)
@@ -181,11 +187,15 @@ class Numericalizer:
     def _build_ids(
         self, field: Field, rows: Array | None, chunk_size: int, codec: TaggedJSON | None, stage: Stage
     ) -> dict[str, Any]:
-        remarks = self.corpus.check(field, rows)
-        column = self._merged_column(field, rows, 'preprocess', 'transform')
+        remarks, summaries = self.corpus.check(field, rows), list[Any]()
+        column = self._merged_column(field, rows, by_type.column_kinds(field, 'preprocess', 'transform'))
         with self._locating_errors(field, rows, column), tally_unseen() as unseen:
             result = None if column is None else by_type.numericalize(field, column)
-        if column is not None and result is not None:
+        if (charts := self._chart_column(field, rows)) and (shards := column_ids(field, *charts)):
+            meta: dict[str, Any] = {'kind': 'charts', 'dtype': 'int64', 'pad': field.pad_index}
+            for arrays in shards:
+                stage.spool.append(arrays)
+        elif column is not None and result is not None:
             place = column.first_place(by_type.types_giving(field, column, unseen)) if unseen else None
             meta, summaries = result[0], [summarize(unseen, place)]
             for arrays in result[1]:
@@ -204,9 +214,15 @@ class Numericalizer:
         stage.add('ids', arrays if rows is None else _among_empty_rows(arrays, rows, len(self.corpus)))
         return {**meta, 'remarks': remarks}
 
-    def _merged_column(self, field: Field, rows: Array | None, *hooks: str) -> MergedColumn | None:
-        """The text column, if the field can be run once for each of its types."""
-        kinds, slot = by_type.column_kinds(field, *hooks), self._slot(field)
+    def _chart_column(self, field: Field, rows: Array | None) -> tuple[ColumnForm, MergedColumn] | None:
+        """For one of our own chart functions, its form for whole columns, and the column."""
+        has_form = has_sparse_form(field) and type(getattr(field, 'vocab', {})) in (Vocab, dict)
+        column = self._merged_column(field, rows, ['text']) if has_form else None
+        return None if column is None or field.fn is None else (COLUMN_FORMS[field.fn], column)
+
+    def _merged_column(self, field: Field, rows: Array | None, kinds: Collection[str]) -> MergedColumn | None:
+        """The text column, if it is of one of the kinds on which the field can be run once for each type."""
+        slot = self._slot(field)
         if not kinds or self.corpus.is_edited(field.name):
             return None
         digest = None if rows is None else rows_digest(rows)

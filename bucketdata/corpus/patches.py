@@ -70,4 +70,6 @@ def _first_among(value: Any, tokens: Collection[Any]) -> str | None:
     if isinstance(value, str):
         return value if value in tokens else None
     items = value if tokens and isinstance(value, list | tuple) else ()
+    if set(map(type, items)) == {str} and set(tokens).isdisjoint(items):
+        return None
     return next((found for item in items if (found := _first_among(item, tokens)) is not None), None)

@@ -159,11 +159,16 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
     previous_file, tail = 0, b''
     for place in chunks:
         reader, patched = place.patched(patches)
-        text, position = reader.chunk.text[:], 0
+        text, starts, stops, position = (
+            reader.chunk.text[:],
+            reader.chunk.starts.tolist(),
+            reader.chunk.stops.tolist(),
+            0,
+        )
         texts: list[bytes] = []
         for row, patch in patched.items():
-            texts += text[position : int(reader.chunk.starts[row])], patch
-            position = int(reader.chunk.stops[row])
+            texts += text[position : starts[row]], patch
+            position = stops[row]
         data = b''.join([*texts, text[position:]])
         if place.info.origin.file != previous_file and tail.strip():
             gap = gap_after(reader.format, reader.text(0).encode()) if len(reader.chunk) else b'\n' * reader.format.gap

@@ -8,6 +8,7 @@ import torch
 
 from bucketdata.arrays.ids import NamedArrays
 from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of
+from bucketdata.checks import overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField
@@ -37,10 +38,15 @@ class ObjectColumn:
 
 
 class RawColumn:
-    """A raw field's values are never stored: they are made when asked for and, in memory, remembered."""
+    """A raw field's values are never stored: they are made when asked for and, in memory, remembered.
 
-    def __init__(self, field: RawField, read: Callable[[int], Any], remember: bool) -> None:
+    `can_wait` marks values that are costly to make again in every epoch, and that need none of the user's code.
+    """
+
+    def __init__(self, field: RawField, read: Callable[[int], Any], remember: bool, is_costly: bool) -> None:
         self._field, self._read, self._remember = field, read, remember
+        runs_hooks = field.fn is not None or overrides(field, 'preprocess', 'transform', 'compose')
+        self.can_wait = is_costly and not remember and not runs_hooks
         self._known: dict[int, Any] = {}
 
     def value(self, row: int) -> Any:

@@ -1,12 +1,13 @@
 """Charts that are never made dense, so that a long sentence costs its length and not its square."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Shard, narrow
+from bucketdata.arrays.interned import MergedColumn
+from bucketdata.arrays.ragged import Array, Shard, narrow
 from bucketdata.checks import overrides
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, ids_of, numeric_specials
@@ -26,6 +27,22 @@ class SparseChart(NamedTuple):
         return chart
 
 
+class SparseCharts(NamedTuple):
+    """Those of a chunk. Each of `values` lies at one of `corners` in the chart of one of the ascending `sentences`.
+
+    With `labels`, the values number those.
+    """
+
+    shapes: Array
+    fill: int
+    sentences: Array
+    corners: Array
+    values: Array
+    labels: list[str] | None = None
+
+
+# Gives a column's charts, chunk by chunk. It raises `ValueError` for a bad cell, and leaves it to others to say where.
+ColumnForm = Callable[[MergedColumn], Iterator[SparseCharts]]
 # For a field's `fn`, the function that gives the same chart sparsely, and whether its cells are labels or numbers.
 SPARSE_FORMS: dict[Callable[..., Any], tuple[Callable[[Sequence[Any]], SparseChart], bool]] = {}
 
@@ -65,6 +82,40 @@ def sparse_shard(charts: list[SparseChart]) -> Shard:
         'fills': np.array([chart.fill for chart in charts], np.int64),
     }
     return {name: narrow(array) for name, array in arrays.items()}, {'kind': 'charts', 'rank': 2, 'dtypes': ['int64']}
+
+
+def column_counts(form: ColumnForm, column: MergedColumn) -> Counter[Any] | None:
+    """The labels of the charts, or `None` if they must be counted sentence by sentence."""
+    totals: Counter[Any] = Counter()
+    try:
+        for charts in form(column):
+            if charts.labels is None:
+                return None
+            totals.update(dict(zip(charts.labels, np.bincount(charts.values).tolist(), strict=False)))
+    except (ValueError, OverflowError):
+        return None
+    return +totals
+
+
+def column_ids(field: Field, form: ColumnForm, column: MergedColumn) -> list[dict[str, Array]] | None:
+    """The arrays that `sparse_shard` would give, or `None` unless every label is known and no row need be filled."""
+    ends = [index for token, index in ((field.bos, field.bos_index), (field.eos, field.eos_index)) if token is not None]
+    shards = []
+    try:
+        for shapes, fill, sentences, corners, values, labels in form(column):
+            if set(ends) - {fill} or not all(label in field.vocab for label in labels or ()):
+                return None
+            arrays = {
+                'shapes': shapes + np.array([len(ends), 0]),
+                'values': values if labels is None else ids_of(field, labels).take(values),
+                'corners': corners + np.array([field.bos is not None, 0]),
+                'counts': np.bincount(sentences, minlength=len(shapes)),
+                'fills': np.full(len(shapes), fill),
+            }
+            shards.append({name: narrow(array) for name, array in arrays.items()})
+    except (ValueError, OverflowError):
+        return None
+    return shards
 
 
 def _chart(field: Field, value: Any) -> SparseChart:

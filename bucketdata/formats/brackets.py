@@ -24,11 +24,10 @@ from bucketdata.formats.format import (
     Format,
     shorten,
 )
+from bucketdata.formats.regular_brackets import MAX_TREE_DEPTH, WHITESPACE, Forest, charts_of, forest_of, renamed
 
-MAX_TREE_DEPTH = 300
 # `0`, `*` or a name between stars, with any numeric index.
 USUAL_TRACES = r'(0|\*([^*]+\*)?)(-[0-9]+)*'
-WHITESPACE = ' \t\n\r\f\v'
 
 # A tag with its word, an opening bracket with its label, a closing bracket, or stray text.
 _ITEM = re.compile(r'\(\s*([^\s()]+)\s+([^\s()]+)\s*\)|\(\s*([^\s()]*)|(\))|([^\s()]+)', re.ASCII)
@@ -105,7 +104,64 @@ class BracketsFormat(Format):
         return self
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        with_charts = wanted is None or 'CHART' in wanted
+        forest, with_charts = forest_of(text), wanted is None or 'CHART' in wanted
+        chunk = None if forest is None else self._chunk_of_forest(text, forest, with_charts)
+        chunk = self._chunk_of_trees(text, with_charts) if chunk is None else chunk
+        if n_empty := chunk.n_found - chunk.n_faulty - len(chunk):
+            chunk.left_out['tree(s) with no words'] = n_empty
+        if not self.records_root:
+            chunk.attributes.clear()
+        return chunk
+
+    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
+        if column != 'TREE':
+            return chunk.columns[column].cell(row) if column in chunk.columns else ('_',) * int(chunk.lengths[row])
+        return convert(next(self._trees_in(chunk.sentence_text(row), {}))[2], import_extra('nltk', 'trees').Tree)
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        if 'CHART' in edits:
+            raise ValueError('a chart has no place in brackets. Make a tree of it with Tree.build, and assign that.')
+        if 'TREE' in edits:
+            text = self._replacement(text, edits['TREE'])
+        if 'POS' not in edits and 'WORD' not in edits:
+            return text
+        items, position = self._word_matches(text), 0
+        pieces: list[str] = []
+        tags, words = (
+            map(escape, column_texts(edits[column], len(items), column, WHITESPACE))
+            if column in edits
+            else [item[group] for item in items]
+            for column, group in (('POS', 1), ('WORD', 2))
+        )
+        for item, tag, word in zip(items, tags, words, strict=True):
+            if not self._is_word(tag, word):
+                raise ValueError(f'({tag} {word}) would not read back as a word.')
+            pieces += text[position : item.start(1)], tag, text[item.end(1) : item.start(2)], word
+            position = item.end(2)
+        return ''.join([*pieces, text[position:]])
+
+    def _chunk_of_forest(self, text: bytes, forest: Forest, with_charts: bool) -> Chunk | None:
+        labels, words = forest.labels.types.tolist(), forest.words.types.tolist()
+        is_kept = np.array([self._keeps(label) for label in labels], bool).take(forest.labels.ids.take(forest.tags))
+        if self.traces is not None:
+            is_kept &= np.array([not self._is_trace(word) for word in words], bool).take(forest.words.ids)
+        tags, roots = forest.tags[is_kept], np.flatnonzero(forest.parents < 0)
+        lengths = np.diff(tags.searchsorted(roots), append=len(tags))
+        if not len(tags) or lengths.max() > MAX_SENTENCE_TOKENS:
+            return None
+        numbers, labels = np.flatnonzero(lengths), list(map(self._phrase_label, labels))
+        lengths, kept = lengths[numbers], roots[numbers]
+        columns = {
+            'WORD': renamed(forest.words, np.flatnonzero(is_kept), lengths, unescape if self.unescape else str),
+            'POS': renamed(forest.labels, tags, lengths),
+        }
+        if with_charts:
+            spans, corners = charts_of(forest, labels, tags, self.mark, self.left, self.implicit)
+            columns['CHART'] = replace(spans, kind='spans', corners=corners, sides=narrow(lengths + 1))
+        places, root = (forest.starts[kept], forest.stops[kept], numbers, lengths), labels[forest.labels.ids[kept[0]]]
+        return Chunk(text, *places, columns, len(roots), attributes={'root': root})
+
+    def _chunk_of_trees(self, text: bytes, with_charts: bool) -> Chunk:
         # Flat lists only: trees that stayed alive would keep the garbage collector busy.
         places: list[int] = []
         spans: list[Any] = []
@@ -136,38 +192,9 @@ class BracketsFormat(Format):
             corners = narrow(np.array([spans[0::3], spans[1::3]], np.int64).T.copy())
             labels = TextColumn.of_tokens(spans[2::3], 2 * lengths - 1)
             chunk.columns['CHART'] = replace(labels, kind='spans', corners=corners, sides=narrow(lengths + 1))
-        if n_empty := n_found - len(faults) - len(chunk):
-            chunk.left_out['tree(s) with no words'] = n_empty
-        if root is not None and self.records_root:
+        if root is not None:
             chunk.attributes['root'] = root
         return chunk
-
-    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
-        if column != 'TREE':
-            return chunk.columns[column].cell(row) if column in chunk.columns else ('_',) * int(chunk.lengths[row])
-        return convert(next(self._trees_in(chunk.sentence_text(row), {}))[2], import_extra('nltk', 'trees').Tree)
-
-    def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        if 'CHART' in edits:
-            raise ValueError('a chart has no place in brackets. Make a tree of it with Tree.build, and assign that.')
-        if 'TREE' in edits:
-            text = self._replacement(text, edits['TREE'])
-        if 'POS' not in edits and 'WORD' not in edits:
-            return text
-        items, position = self._word_matches(text), 0
-        pieces: list[str] = []
-        tags, words = (
-            map(escape, column_texts(edits[column], len(items), column, WHITESPACE))
-            if column in edits
-            else [item[group] for item in items]
-            for column, group in (('POS', 1), ('WORD', 2))
-        )
-        for item, tag, word in zip(items, tags, words, strict=True):
-            if not self._is_word(tag, word):
-                raise ValueError(f'({tag} {word}) would not read back as a word.')
-            pieces += text[position : item.start(1)], tag, text[item.end(1) : item.start(2)], word
-            position = item.end(2)
-        return ''.join([*pieces, text[position:]])
 
     def _replacement(self, old: str, tree: Any) -> str:
         if not isinstance(tree, str) and not (isinstance(tree, list) and hasattr(tree, 'label')):
@@ -184,8 +211,16 @@ class BracketsFormat(Format):
         return [item for item in _ITEM.finditer(text) if item.lastindex == _TAGGED and self._is_word(item[1], item[2])]
 
     def _is_word(self, tag: str, word: str) -> bool:
-        is_empty = tag == '-NONE-' or (self.traces is not None and re.fullmatch(self.traces, word) is not None)
-        return tag not in _METADATA and (self.keep_empty or not is_empty)
+        return self._keeps(tag) and not self._is_trace(word)
+
+    def _keeps(self, tag: str) -> bool:
+        return tag not in (_METADATA if self.keep_empty else NOT_WORDS)
+
+    def _is_trace(self, word: str) -> bool:
+        return not self.keep_empty and self.traces is not None and re.fullmatch(self.traces, word) is not None
+
+    def _phrase_label(self, label: str) -> str:
+        return _FUNCTION_TAGS.sub(r'\1', label) if self.strip_function_tags else label
 
     def _read_segment(self, segment: bytes, known: dict[str, Node | None]) -> list[_Found]:
         """The trees between two boundaries, with byte positions. After any fault, none of them can be trusted."""
@@ -230,7 +265,7 @@ class BracketsFormat(Format):
                 if not stack:
                     yield start, item.end(), Node('', tags), tags
             elif kind == _OPEN:
-                stack.append(Node(_FUNCTION_TAGS.sub(r'\1', item[3]) if self.strip_function_tags else item[3]))
+                stack.append(Node(self._phrase_label(item[3])))
                 if len(stack) > MAX_TREE_DEPTH:
                     raise _Malformed(text[:start], f'the tree is over {MAX_TREE_DEPTH} levels deep. Is a ")" missing?')
             elif kind == _CLOSE and stack and previous != _OPEN:

@@ -13,6 +13,9 @@ from bucketdata.arrays.interned import Strings, TextColumn, select_rows
 from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of
 
 _FRAME = 1 << 16
+# A frame holds dozens of sentences, and takes as long to decompress as several take to write. So some are kept.
+_FRAMES_KEPT = 512
+_recent: dict[tuple[object, int], bytes] = {}
 _PER_SENTENCE = ('starts', 'stops', 'numbers', 'lengths')
 
 
@@ -21,6 +24,7 @@ class Frames:
 
     def __init__(self, data: Array, offsets: Array, size: int) -> None:
         self.data, self.offsets, self.size = data, offsets, size
+        self._name = object()
 
     @classmethod
     def compress(cls, text: bytes) -> Frames:
@@ -33,16 +37,23 @@ class Frames:
 
     def __getitem__(self, span: slice) -> bytes:
         start, stop, _ = span.indices(self.size)
-        first, codec = start // _FRAME, pa.Codec('zstd')
-        frames = [
-            codec.decompress(
-                self.data[self.offsets[frame] : self.offsets[frame + 1]],
-                min(_FRAME, self.size - frame * _FRAME),
-                asbytes=True,
-            )
-            for frame in range(first, -(-stop // _FRAME))
-        ]
+        first, last = start // _FRAME, -(-stop // _FRAME)
+        frames = map(self._recent if last - first <= 2 else self._frame, range(first, last))
         return b''.join(frames)[start - first * _FRAME : stop - first * _FRAME]
+
+    def _recent(self, number: int) -> bytes:
+        if (frame := _recent.get(key := (self._name, number))) is None:
+            if len(_recent) >= _FRAMES_KEPT:
+                _recent.clear()
+            frame = _recent[key] = self._frame(number)
+        return frame
+
+    def _frame(self, number: int) -> bytes:
+        data, size = (
+            self.data[self.offsets[number] : self.offsets[number + 1]],
+            min(_FRAME, self.size - number * _FRAME),
+        )
+        return bytes(pa.Codec('zstd').decompress(data, size, asbytes=True))
 
 
 @dataclass(eq=False)

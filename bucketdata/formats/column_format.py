@@ -14,7 +14,7 @@ from bucketdata.arrays.ragged import Array, spread
 from bucketdata.formats import first_tokens, signs
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.delimited import DelimitedGrid
-from bucketdata.formats.editing import Line, chart_rows, token_values
+from bucketdata.formats.editing import Line, chart_rows, token_values, with_plain_cells
 from bucketdata.formats.format import TOO_LONG, Doubt, Format, shorten
 from bucketdata.formats.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs, SpacedGrid
 
@@ -122,25 +122,14 @@ class ColumnsFormat(Format):
         yield from signs.odd_cells(self, chunk, exempt)
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        texts, tokens = text.split('\n'), self.token_lines(text)
-        lines = [self._line(texts[number]) for number in tokens]
-        for name in sorted(edits.keys() - {REST}, key=self._fixed_position):
-            position = self._fixed_position(name)
-            for line, value in zip(lines, token_values(edits[name], len(lines), name), strict=True):
-                if position > len(line) or (position < 0 and not self.varies):
-                    raise ValueError(f'column {name} cannot be added to a file of {len(line)} column(s).')
-                if self.sentence_by is not None and position == self._id_position and value != line[position]:
-                    raise ValueError(f'column {name} tells the sentences apart, and cannot be changed.')
-                line.set(position + len(line) if position < 0 else position, value, name)
-        for line, cells in zip(lines, chart_rows(edits[REST], len(lines)), strict=True) if REST in edits else ():
-            if cells and len(line) < self.n_leading:
-                raise ValueError(f'rest follows column {self.n_leading - 1}, which the file lacks. Assign that too.')
-            line.splice(self.n_leading, len(line) - max(self.width - self.n_leading, 0), cells, 'rest')
-        for number, line in zip(tokens, lines, strict=True):
-            texts[number] = str(line)
-            edited = texts[number].rstrip(TRAILING).encode()
-            if self._is_edge(edited) or self._is_comment(edited):
-                raise ValueError(f'{shorten(edited)} would not read back as a token.')
+        tokens, edited = self.token_lines(text), None
+        if self.sep in ('\t', ' ') and self.sentence_by is None and REST not in edits:
+            new = {self._fixed_position(name): values for name, values in edits.items()}
+            edited = with_plain_cells(text, tokens, self.sep, new) if min(new, default=0) >= 0 else None
+        texts = self._edited_lines(text, tokens, edits) if edited is None else edited.split('\n')
+        for line in (texts[number].rstrip(TRAILING).encode() for number in tokens):
+            if self._is_edge(line) or self._is_comment(line):
+                raise ValueError(f'{shorten(line)} would not read back as a token.')
         return '\n'.join(texts)
 
     def render_header(self, text: str, added: Sequence[str]) -> str:
@@ -178,6 +167,25 @@ class ColumnsFormat(Format):
         if self.sep == '\t':
             return self.width if self.varies or self.has_header else 0
         return 0 if self.sep == ' ' and self.varies else self.width
+
+    def _edited_lines(self, text: str, tokens: Sequence[int], edits: Mapping[str, Any]) -> list[str]:
+        texts = text.split('\n')
+        lines = [self._line(texts[number]) for number in tokens]
+        for name in sorted(edits.keys() - {REST}, key=self._fixed_position):
+            position = self._fixed_position(name)
+            for line, value in zip(lines, token_values(edits[name], len(lines), name), strict=True):
+                if position > len(line) or (position < 0 and not self.varies):
+                    raise ValueError(f'column {name} cannot be added to a file of {len(line)} column(s).')
+                if self.sentence_by is not None and position == self._id_position and value != line[position]:
+                    raise ValueError(f'column {name} tells the sentences apart, and cannot be changed.')
+                line.set(position + len(line) if position < 0 else position, value, name)
+        for line, cells in zip(lines, chart_rows(edits[REST], len(lines)), strict=True) if REST in edits else ():
+            if cells and len(line) < self.n_leading:
+                raise ValueError(f'rest follows column {self.n_leading - 1}, which the file lacks. Assign that too.')
+            line.splice(self.n_leading, len(line) - max(self.width - self.n_leading, 0), cells, 'rest')
+        for number, line in zip(tokens, lines, strict=True):
+            texts[number] = str(line)
+        return texts
 
     def _grid(self, text: bytes) -> Grid:
         if self.sep in ('\t', ' '):

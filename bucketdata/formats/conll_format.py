@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array, spread, sum_rows
 from bucketdata.formats import dependencies, signs
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.editing import Line, chart_rows, column_texts, token_values
+from bucketdata.formats.editing import Line, chart_rows, column_texts, token_values, with_plain_cells
 from bucketdata.formats.format import Check, Doubt, Failure, Format, shorten
 from bucketdata.formats.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
 
@@ -90,6 +90,15 @@ class CoNLLFormat(Format):
         return super().cell(chunk, row, column)
 
     def token_lines(self, text: str) -> Sequence[int]:
+        if self.columns[0] == 'ID':
+            first, n_lines = (
+                0 if text.startswith('1\t') else text.count('\n', 0, text.find('\n1\t') + 1),
+                text.count('\n') + 1,
+            )
+            # Ids count from 1, so the last one tells whether only words follow the first.
+            if text.startswith(f'{n_lines - first}\t', text.rfind('\n') + 1):
+                return range(first, n_lines)
+            return [i for i, line in enumerate(text.split('\n')) if line.partition('\t')[0].rstrip(TRAILING).isdigit()]
         rows = [(i, line.rstrip(TRAILING).encode()) for i, line in enumerate(text.split('\n'))]
         rows = [(i, line) for i, line in rows if not self._is_comment(line)]
         if 'ID' not in self.columns:
@@ -121,15 +130,18 @@ class CoNLLFormat(Format):
     def losses(self, chunk: Chunk, check: Check) -> Mapping[str, Array]:
         if check[0] != 'relations':
             return {}
-        column, by_type = chunk.columns[check[1]], []
-        for cell in column.types.tolist():
-            heads = [head for head, _ in dependencies.relations_in(cell)] if _highest_head(cell) != _INVALID else []
-            by_type.append(len(heads) - len({head for head in heads if '.' not in head}))
-        counts = sum_rows(np.array(by_type, np.int64).take(column.ids), column.offsets)
+        column = chunk.columns[check[1]]
+        counts = sum_rows(_by_token(_n_lost, column), column.offsets)
         return {'edge(s) that come from an empty node or repeat a head': counts}
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        texts, words, columns = text.split('\n'), self.token_lines(text), [*self.columns, *self.absent]
+        words = self.token_lines(text)
+        # A line that starts with its id cannot become a comment.
+        if self.columns[0] == 'ID' and all(name in self.columns[1:] for name in edits):
+            new = {self.columns.index(name): _checked_values(cell, len(words), name) for name, cell in edits.items()}
+            if (edited := with_plain_cells(text, words, '\t', new)) is not None:
+                return edited
+        texts, columns = text.split('\n'), [*self.columns, *self.absent]
         lines = [Line(texts[number], '\t', len(self.columns)) for number in words]
         for line in lines if self.absent and not edits.keys() <= set(self.columns) else ():
             line.splice(len(line), len(line), [None] * len(self.absent), 'extra')
@@ -216,6 +228,9 @@ class CoNLLFormat(Format):
 def _checked_values(values: Any, length: int, name: str) -> list[Any]:
     if name not in ('HEAD', 'ID'):
         return token_values(values, length, name)
+    are_numbers = type(values) is list and len(values) == length and set(map(type, values)) == {int}
+    if name == 'HEAD' and are_numbers and 0 <= min(values) <= max(values) <= length:
+        return list(values)
     texts = ['_' if text == '-1' else text for text in column_texts(values, length, name)]
     if name == 'HEAD' and not all(-1 <= _head_number(head) <= length for head in texts):
         raise ValueError(f'heads must be numbers from 0 to {length}, found {values}.')
@@ -234,6 +249,14 @@ def _head_number(text: str) -> int:
     return -1 if text == '_' else int(text) if text.isascii() and text.isdigit() and len(text) < 10 else _INVALID
 
 
+def _n_lost(cell: str) -> int:
+    if ('|' not in cell and '.' not in cell) or _highest_head(cell) == _INVALID:
+        return 0
+    heads = [head for head, _ in dependencies.relations_in(cell)]
+    return len(heads) - len({head for head in heads if '.' not in head})
+
+
+@lru_cache(1 << 14)
 def _highest_head(cell: str) -> int:
     try:
         heads = [_head_number(head.partition('.')[0]) for head, _ in dependencies.relations_in(cell)]

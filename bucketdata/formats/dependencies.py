@@ -62,12 +62,19 @@ def _edges(sequence: Sequence[str]) -> SparseChart:
 def _labels(sequence: Sequence[str]) -> SparseChart:
     side, labels = len(sequence) + 1, {}
     for word, cell in enumerate(sequence, 1):
-        for head, label in relations_in(cell):
-            if '.' not in head:
-                if _head(head) not in range(side):
-                    raise ValueError(f'the head in {cell!r} is not a number from 0 to {len(sequence)}')
-                labels[word, int(head)] = label
+        for head, label in labels_by_head(cell).items():
+            if head >= side:
+                raise ValueError(f'the head in {cell!r} is not a number from 0 to {len(sequence)}')
+            labels[word, head] = label
     return SparseChart((side, side), None, labels)
+
+
+def labels_by_head(cell: str) -> dict[int, str]:
+    """The edges of a DEPS cell, without those from empty nodes."""
+    labels = {_head(head): label for head, label in relations_in(cell) if '.' not in head}
+    if -1 in labels:
+        raise ValueError(f'the head in {cell!r} is not a number')
+    return labels
 
 
 SPARSE_FORMS.update({get_sibs: (_sibs, False), get_edges: (_edges, False), get_labels: (_labels, True)})

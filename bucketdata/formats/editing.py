@@ -1,7 +1,7 @@
 """Puts assigned values into the cells of token-a-line text, and refuses those that would not read back."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bucketdata.formats.delimited import QUOTED_SEPARATORS, quoted, unquoted
@@ -80,6 +80,39 @@ class Line:
                 spans.append((start, stop))
                 start = stop + 1
         return spans
+
+
+def with_plain_cells(text: str, tokens: Sequence[int], sep: str, columns: Mapping[int, Any]) -> str | None:
+    """The usual edit, many times faster than through `Line`: words or numbers replace cells that single `sep` part.
+
+    `columns` has new values by position, for the lines of these `tokens`. The result is `None` for any other edit.
+    """
+    newline = '\r\n' if '\r' in text else '\n'
+    texts = text.split(newline)
+    has_mixed_ends = newline != '\n' and len(texts) != text.count('\n') + 1
+    if has_mixed_ends or (sep == ' ' and ('\t' in text or '  ' in text or '\n ' in f'\n{text}')):
+        return None
+    for position, values in columns.items():
+        if (
+            type(values) is not list
+            or len(values) != len(tokens)
+            or not (kinds := set(map(type, values))) <= {str, int}
+        ):
+            return None
+        values = list(map(str, values)) if int in kinds else values
+        if ' '.join(values).split() != values:
+            return None
+        try:
+            for number, value in zip(tokens, values, strict=True):
+                cells = texts[number].split(sep)
+                if not cells[-1] or cells[-1][-1] in TRAILING:
+                    return None
+                cells[position] = value
+                texts[number] = sep.join(cells)
+        except IndexError:
+            return None
+    text = newline.join(texts)
+    return text if 4 * len(text) <= MAX_LINE_BYTES else None
 
 
 def cell_text(value: Any, column: str, forbidden: str = '\t\n\r') -> str:

@@ -252,7 +252,7 @@ def as_lists(value: Any) -> Any:
     if type(value) is dict:
         return {key: as_lists(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not hasattr(value, 'label'):
-        return [item if type(item) is str else as_lists(item) for item in value]
+        return list(value) if {str, int}.issuperset(map(type, value)) else list(map(as_lists, value))
     return value.tolist() if hasattr(value, 'tolist') else value
 
 

@@ -158,9 +158,9 @@ class Grid:
             self.reject(np.unique(lines[returns < self.stops[lines]]), lambda line: message)
         message = f'the line exceeds {MAX_LINE_BYTES >> 20} MiB. Is this the right format?'
         self.reject(np.flatnonzero(self.stops - self.starts > MAX_LINE_BYTES), lambda line: message)
-        if not _is_utf8(self.text):
+        if not is_utf8(self.text):
             suspects = np.unique(np.searchsorted(self.ends, np.flatnonzero(self.bytes > 127)))
-            self.reject(suspects[[not _is_utf8(self.line(line)) for line in suspects.tolist()]], self._undecodable)
+            self.reject(suspects[[not is_utf8(self.line(line)) for line in suspects.tolist()]], self._undecodable)
 
     def _undecodable(self, line: int) -> str:
         try:
@@ -225,7 +225,7 @@ class Paragraphs:
         return Paragraphs(inside[firsts], inside[lasts], n_lines)
 
 
-def _is_utf8(text: bytes) -> bool:
+def is_utf8(text: bytes) -> bool:
     if len(text) < 4096:
         return text.decode(errors='ignore').encode() == text
     offsets = pa.py_buffer(np.array([0, len(text)], np.int64))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,8 @@ class Edits:
         counts = slot is not None or self._attributes_count
         if counts:
             flags = self._is_predicted.setdefault(slot, bytearray())
-            flags += bytes(max(row + 1 - len(flags), 0))
+            if row >= len(flags):
+                flags += bytes(row + 1 - len(flags))
             flags[row] = is_prediction
         if is_prediction and not self.keeps_predictions:
             return
@@ -166,20 +167,12 @@ class Sentence:
     def __setattr__(self, name: str, value: Any) -> None:
         own = self.__dict__
         slot = self.maps.get(name) if name not in OWN_ATTRIBUTES and 'values' in own else None
-        key: int | str = name
         if slot is not None and slot < len(self.values):
-            field = next(field for field in fields_in(self.transform[slot]) if field.name == name)
-            if isinstance(field, LabelField) and field.fn is None and _holds_integers(self.values[slot]):
-                value = as_stored(field, value)
-            _refuse_ids(self, slot, field, value)
-            set_slot(self, slot, value)
-            key = slot
-            if isinstance(own.get('fields'), RowFields):
-                own['fields'].record_field(name, value)
-        else:
-            object.__setattr__(self, name, value)
+            _assign(self, slot, _field_in(self.transform, slot, name), value)
+            return
+        object.__setattr__(self, name, value)
         if name != 'fields' and isinstance(own.get('fields'), RowFields):
-            own['fields'].record(key, value)
+            own['fields'].record(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, 'fields': dict(self.fields)}
@@ -202,6 +195,33 @@ class Sentence:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
 
 
+def assign_to_each(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> None:
+    """`setattr` for each, with the name looked up once where the sentences would all look it up alike."""
+    kinds, transforms = set(map(type, sentences)), {id(each.transform): each.transform for each in sentences}
+    are_ours = len(transforms) == 1 and all(kind.__module__.startswith('bucketdata.') for kind in kinds)
+    slot = slots_of(sentences[0].transform).get(name) if are_ours else None
+    field = None if slot is None else _field_in(sentences[0].transform, slot, name)
+    for sentence, value in zip(sentences, values, strict=True):
+        if slot is None or field is None or slot >= len(sentence.values):
+            setattr(sentence, name, value)
+        else:
+            _assign(sentence, slot, field, value)
+
+
+def _field_in(transform: Transform, slot: int, name: str) -> RawField:
+    return next(field for field in fields_in(transform[slot]) if field.name == name)
+
+
+def _assign(sentence: Sentence, slot: int, field: RawField, value: Any) -> None:
+    if isinstance(field, LabelField) and field.fn is None and _holds_integers(sentence.values[slot]):
+        value = as_stored(field, value)
+    _refuse_ids(sentence, slot, field, value)
+    set_slot(sentence, slot, value)
+    if type(home := vars(sentence).get('fields')) is RowFields:
+        home.record_field(field.name, value)
+        home.record(slot, value)
+
+
 def _refuse_ids(sentence: Sentence, slot: int, field: RawField, value: Any) -> None:
     """A model's ids would be written as if they were labels."""
     if not _holds_integers(value):
@@ -221,6 +241,8 @@ def _refuse_ids(sentence: Sentence, slot: int, field: RawField, value: Any) -> N
 def _holds_integers(value: Any) -> bool:
     """Judged by the first entry that is not `None`."""
     if isinstance(value, list | tuple):
+        if value and type(value[0]) is str:
+            return False
         return _holds_integers(next((item for item in value if item is not None), None))
     if isinstance(value, torch.Tensor):
         return not value.is_floating_point() and value.dtype != torch.bool

@@ -14,7 +14,7 @@ from bucketdata.checks import never_stopping, reraise_from_property
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import piece_limit
-from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.sentence import Sentence, assign_to_each
 from bucketdata.formats.transform import Transform, all_fields, require_own_fields
 from bucketdata.loading.build import Selection
 from bucketdata.loading.composer import Composer
@@ -100,8 +100,7 @@ class Batch(HoldsTensors):
         values = list(values)
         if len(values) != len(self):
             raise ValueError(f'batch.{name} needs a value for each of {len(self)} sentences, and got {len(values)}.')
-        for sentence, value in zip(self.sentences, values, strict=True):
-            setattr(sentence, name, value)
+        assign_to_each(self.sentences, name, values)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker sends the fields' names only, since fields hold whole vocabularies.
@@ -257,7 +256,9 @@ def _described(value: Any) -> str:
         return f'({", ".join(map(_described, value))})'
     if isinstance(value, torch.Tensor):
         return str(list(value.shape))
-    return repr(value) if isinstance(value, HoldsTensors) else type(value).__name__
+    return (
+        repr(value) if isinstance(value, HoldsTensors) else 'list' if isinstance(value, list) else type(value).__name__
+    )
 
 
 def _named_fields(selection: Selection, names: Iterable[str]) -> list[RawField]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, cast
 
@@ -14,12 +15,14 @@ from bucketdata.arrays.ragged import Array, distinct_rows, max_rows, narrow, off
 from bucketdata.arrays.windows import Passages
 from bucketdata.checks import overrides
 from bucketdata.corpus.rows import Rows
+from bucketdata.fields.by_sentence import RawColumn
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.encoder import EncodedColumn, EncoderField, encoding_of, passages_of
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField, as_distinct, spelled_out
 from bucketdata.formats.sentence import RowFields
 from bucketdata.loading.build import Build, Selection
+from bucketdata.loading.deferred import Deferred
 from bucketdata.loading.sizes import gains_roots, has_scalars, is_packable
 from bucketdata.packing import Packing, packing_of
 from bucketdata.tensors import Widen, widen
@@ -117,6 +120,9 @@ class Composer:
         is_encoder = isinstance(field, EncoderField) and not overrides(field, 'compose')
         if is_encoder and (passages := rows.passages(field.name)):
             return self._encoded(cast(EncoderField, field), passages, number)
+        columns = (member.columns[field.name] for member in rows.members)
+        if all(isinstance(column, RawColumn) and column.can_wait for column in columns):
+            return Deferred(partial(rows.values, field.name))
         return self.from_values(field, rows.values(field.name), number)
 
     def _encoded(self, field: EncoderField, passages: Passages, number: int) -> Any:

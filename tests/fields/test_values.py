@@ -129,6 +129,26 @@ def test_sparse_charts_are_the_dense_ones(tmp_path, mode, specials):
     assert epoch(sparse.loader) == epoch(dense.loader)
 
 
+@pytest.mark.parametrize('seed', range(10))
+def test_charts_of_whole_columns_are_those_of_each_sentence(tmp_path, mode, seed, chunk_bytes):
+    def sentence(length):
+        heads = ['_', *map(str, range(length + 1))]
+        edges = [f'{head}:{label}' for head in (*heads[1:], '1.1') for label in ('a', 'b:c', f'r{length}')]
+        cells = ((draw.choice(heads), '|'.join(draw.choices(edges, k=draw.randrange(4))) or '_') for _ in range(length))
+        return ''.join(f'{n}\tw\t_\t_\t_\t_\t{h}\t_\t{deps}\t_\n' for n, (h, deps) in enumerate(cells, 1)) + '\n'
+
+    def served(wrap):
+        data = Dataset(chart_fields(wrap, **specials), path, **mode)
+        with_vocabs(data.select(range(seed + 20)))
+        views = data, data.select(range(3, 20, 2))
+        return data.transform.DEPS[1].vocab.itos, [epoch(view.build(60, 3).loader) for view in views]
+
+    chunk_bytes(2000)
+    draw, specials = random.Random(seed), {'bos': '<bos>'} if seed % 2 else {}
+    path = write(tmp_path / 'x', ''.join(sentence(draw.randint(1, 12)) for _ in range(30)))
+    assert served(lambda fn: fn) == served(lambda fn: lambda cells: fn(cells))
+
+
 def peak_bytes(function):
     tracemalloc.start()
     try:

@@ -9,7 +9,9 @@ import re
 import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, Format, FormatError, JSONLines, RawField, Tree
+from bucketdata.formats.brackets import USUAL_TRACES, BracketsFormat
 from bucketdata.formats.jsonl import JSONLinesFormat
+from bucketdata.formats.regular_brackets import forest_of
 from bucketdata.formats.regular_json import regular_chunk
 from tests.helpers import conll, saved_bytes, write
 
@@ -133,3 +135,41 @@ def test_json_lines_give_the_same_through_arrow_as_one_by_one(oddity):
         text = ''.join([line(**usual), line(**{**usual, key: oddity})][::order]).encode()
         format = JSONLinesFormat()
         assert summary(format.parse_chunk(text, wanted)) == summary(Format.parse_chunk(format, text, wanted)), text
+
+
+def random_brackets(rng, depth=0):
+    gap = rng.choice([' ', ' ', '', '\n  ', '\t', '\r\n '])
+    if depth and (depth > 5 or rng.random() < 0.4):
+        tag, word = (
+            rng.choice(['N', 'V', 'N-X', '-NONE-', 'ID']),
+            rng.choice(['a', 'é', '-LRB-', '*T*-1', '0', 'long-word']),
+        )
+        return f'({tag} {word})'
+    children = gap.join(random_brackets(rng, depth + 1) for _ in range(rng.choice([1, 1, 1, 2, 3, 5])))
+    return f'({rng.choice(["", " "])}{rng.choice(["S", "NP-SBJ", "NP=2", "", "X|<>", "ID"])}{gap}{children}{gap})'
+
+
+@pytest.mark.parametrize('seed', range(60))
+def test_brackets_give_the_same_as_arrays_as_tree_by_tree(seed, monkeypatch):
+    def summary(text):
+        chunk = format.parse_chunk(text, None)
+        cells = {
+            name: (sorted(column.types.tolist()), [column.cell(row) for row in range(len(chunk))])
+            for name, column in chunk.columns.items()
+        }
+        places = [each.tolist() for each in (chunk.starts, chunk.stops, chunk.numbers, chunk.lengths)]
+        return cells, places, chunk.n_found, chunk.faults, chunk.left_out, chunk.attributes
+
+    rng = random.Random(seed)
+    options = {
+        name: rng.random() < 0.4 for name in ('keep_empty', 'strip_function_tags', 'unescape', 'implicit', 'left')
+    }
+    format = BracketsFormat(traces=rng.choice([None, USUAL_TRACES]), mark=rng.choice(['|<>', '*']), **options)
+    whole = ''.join(random_brackets(rng) + rng.choice(['\n', '\n\n', ' ', '']) for _ in range(5)).encode()
+    assert forest_of(whole) is not None
+    places = [rng.randrange(len(whole)) for _ in range(20)]
+    junk = [b'', b'(', b')', b' x', b'\n', b'()', b'\xff', b')(']
+    texts = [whole, *(whole[:at] + rng.choice(junk) + whole[at + rng.randint(0, 2) :] for at in places)]
+    found = list(map(summary, texts))
+    monkeypatch.setattr('bucketdata.formats.brackets.forest_of', lambda text: None)
+    assert found == list(map(summary, texts))

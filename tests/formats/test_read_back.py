@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from bucketdata import Arrow, Columns, CoNLL, Dataset, Field, FormatError, FormatTransform, JSONLines, RawField, Tree
+from bucketdata.formats.column_format import ColumnsFormat
+from bucketdata.formats.conll_format import CoNLLFormat
 from tests.formats.test_own_format import WordTag
 from tests.helpers import conll, write
 
@@ -153,3 +155,32 @@ def test_sentences_without_predictions_get_an_added_column_too(tmp_path, mode):
         batch.tags = [['X']]
         writer.write(batch)
     assert (tmp_path / 'out').read_text() == 'a X\n\nb _\nc _\n'
+
+
+@pytest.mark.parametrize('seed', range(30))
+def test_plain_edits_give_what_edits_line_by_line_do(seed, monkeypatch):
+    def rendered(format, text, edits):
+        try:
+            return format.render(text, edits)
+        except ValueError as error:
+            return str(error)
+
+    rng, cases = random.Random(seed), []
+    for _ in range(60):
+        n_words, sep, end = rng.randint(1, 3), rng.choice('\t\t '), rng.choice(['\n', '\n', '\r\n'])
+        rows = [[str(number), *rng.choices(['a', '_', '#', 'é'], k=9)] for number in range(1, n_words + 1)]
+        if sep == '\t':
+            rows.insert(rng.randint(0, n_words), rng.choice([['1-2', *'_' * 9], ['# 1'], ['1.1', *'_' * 9], []]))
+        text = end.join(sep.join(row) + rng.choice([''] * 9 + [' ', '\t', '\r']) for row in rows if row).rstrip()
+        is_conll = sep == '\t' and any(len(row) != 0 and not row[0].isdigit() for row in rows)
+        format = CoNLLFormat() if is_conll else ColumnsFormat(sep=sep, width=10)
+        values = ['x', 'x', 'y', 1, 0, *rng.sample(['', ' ', 'a b', '\xa0', '\n', '#', None, 1.5, True, -1, 9], 1)]
+        names = rng.sample(list(format.column_names()), rng.randint(1, 2))
+        cases.append((format, text, {name: rng.choices(values, k=n_words) for name in names}))
+    found = [rendered(*case) for case in cases]
+    for module in ('conll_format', 'column_format'):
+        monkeypatch.setattr(f'bucketdata.formats.{module}.with_plain_cells', lambda *arguments: None)
+    assert found == [rendered(*case) for case in cases]
+    for format, text, _ in cases:
+        starts = [line.split()[0] for line in text.split('\n')]
+        assert list(format.token_lines(text)) == [number for number, start in enumerate(starts) if start.isdigit()]
