@@ -7,7 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,8 @@ import numpy as np
 import bucketdata
 from benchmarks.harness import ewt, print_table, seconds, side_by_side, spread
 from benchmarks.workload import drain, reference_dataset
+
+_RESUMING = 'Resuming that epoch on another number of ranks / a permutation'
 
 
 def paired(ours: Callable[[], object], baseline: Callable[[], object], turns: int) -> dict[str, float]:
@@ -42,6 +47,28 @@ def planning(from_scratch: bool) -> dict[str, float]:
 
     next(iter(sampler := make_sampler()))
     return paired(lambda: next(iter(make_sampler() if from_scratch else sampler)), lambda: random.permutation(10**7), 3)
+
+
+def resuming() -> dict[str, float]:
+    """From a new sampler on four ranks, with a state from eight, to its first batch."""
+    from bucketdata.sampling.kmeans import bucket_by_size
+
+    random = np.random.default_rng(0)
+    sizes = random.choice(reference_dataset(bucketdata, ewt()).build(5000).sizes, 10**7).astype(np.uint8)
+    make_sampler = partial(bucketdata.Sampler, bucket_by_size(sizes, 32), 5000, True, sizes=sizes, rank=0)
+    earlier = make_sampler(world_size=8)
+    list(islice(earlier, 100))
+
+    def resume() -> None:
+        sampler = make_sampler(world_size=4)
+        sampler.load_state_dict(earlier.state_dict())
+        next(iter(sampler))
+
+    tracemalloc.start()
+    resume()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return {**paired(resume, lambda: random.permutation(10**7), 3), 'peak': peak}
 
 
 def python_step() -> dict[str, float]:
@@ -110,13 +137,16 @@ def overheads(repeats: int) -> None:
         'Importing torch and bucketdata / torch': (importing,),
         'Planning an epoch of 10 million sentences / a permutation': (planning, False),
         'The same with k-means and the layout / a permutation': (planning, True),
+        _RESUMING: (resuming,),
         'Two 50 ms Python steps beside the thread / alone': (python_step,),
         'An epoch through a Pipeline / the bare loader': (bare_pipeline,),
         'BinaryDataset / a sequential read, 640 MB in the page cache': (binary_records,),
         'Waiting for data behind PrefetchDataLoader / without': (hidden_wait,),
     }
+    results = side_by_side(cases, repeats)
     rows = (
         [name, spread(runs, 'ours', 1e3), spread(runs, 'baseline', 1e3), spread(runs, 'ratio')]
-        for name, runs in side_by_side(cases, repeats).items()
+        for name, runs in results.items()
     )
     print_table('Overheads', ['ours / baseline', 'ours, ms', 'baseline, ms', 'ratio'], rows)
+    print(f'\nResuming allocates at most {spread(results[_RESUMING], "peak", 1e-6)} MB.')

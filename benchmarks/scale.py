@@ -29,17 +29,20 @@ def build(path: str, folder: str, n_jobs: int) -> dict[str, Any]:
     peak, done = [0.0], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.05):
+        while not done.wait(0.1):
             children = Path(f'/proc/self/task/{os.getpid()}/children').read_text().split()
             peak[0] = max(peak[0], *map(private_megabytes, ['self', *children]))
 
     shutil.rmtree(folder, ignore_errors=True)
     threading.Thread(target=watch).start()
+    before = time.process_time()
     try:
         took = seconds(lambda: open_loader(path, folder, n_jobs=n_jobs))
     finally:
         done.set()
-    return {'seconds': took, 'peak': peak[0]}
+    own, workers = time.process_time() - before, sum(os.times()[2:4])
+    disk = sum(file.stat().st_size for file in Path(folder).rglob('*.pt'))
+    return {'seconds': took, 'peak': peak[0], 'own': own, 'workers': workers, 'disk': disk}
 
 
 def open_loader(path: str, folder: str, n_jobs: int = 1, **options: Any) -> bucketdata.DataLoader:
@@ -70,14 +73,20 @@ def serve_with_workers(path: str, folder: str) -> dict[str, Any]:
 def scale(repeats: int) -> None:
     from benchmarks.zipf import write_treebank
 
-    rows = []
+    rows, shares = [], []
     for millions in map(int, os.environ.get('BUCKETDATA_MILLIONS', '1,10,100').split(',')):
         with tempfile.TemporaryDirectory() as name:
             path, folder = f'{name}/zipf.conllu', f'{name}/bin'
             write_treebank(Path(path), millions * 10**6)
             os.sync()
             cases = {'one': (build, path, folder, 1), 'two': (build, path, folder, 2), 'warm': (serve, path, folder)}
-            one, two, warm = side_by_side(cases, repeats if millions < 100 else 1).values()
+            cases['eight'] = (build, path, folder, 8)
+            one, two, warm, eight = side_by_side(cases, repeats if millions < 100 else 1).values()
+            for jobs, runs in ((2, two), (8, eight)):
+                own, workers = median(runs, 'own'), median(runs, 'workers')
+                shares.append(
+                    [f'{millions} million', str(jobs), f'{own:.1f}', f'{workers:.1f}', f'{own / (own + workers):.0%}']
+                )
             if millions == 10:
                 totals = ', '.join(
                     f'{total:,.0f}' for total in in_fresh_process(serve_with_workers, path, folder)['totals']
@@ -91,10 +100,12 @@ def scale(repeats: int) -> None:
                     spread(two, 'seconds'),
                     f'{median(one, "seconds") / median(two, "seconds"):.2f}',
                     f'{max(run["peak"] for run in one + two):,.0f}',
+                    f'{median(two, "disk") / 1e6:,.0f}',
                     spread(warm, 'open'),
                     spread(warm, 'rate', 1e-6),
                     f'{median(warm, "memory"):,.0f}',
                 ]
             )
-    header = ['words', 'vocabulary', 'build, 1 job, s', '2 jobs, s', 'gain', 'build peak, MB', 'reopen, s']
+    header = ['words', 'vocabulary', 'build, 1 job, s', '2 jobs, s', 'gain', 'build peak, MB', 'cache, MB', 'reopen, s']
     print_table('Cached Zipf corpora', [*header, 'million tokens/s', 'serving, MB'], rows)
+    print_table("A build's CPU time", ['words', 'jobs', 'caller, s', 'workers, s', "caller's share"], shares)

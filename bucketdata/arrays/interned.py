@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -147,16 +147,48 @@ def select_rows(column: TextColumn, rows: Array) -> TextColumn:
     return replace(selected, corners=column.corners[entries], sides=column.sides[rows])
 
 
-class MergedColumn:
-    """One column of several chunks, under one table of types."""
+class Census(NamedTuple):
+    """The types of some chunks and their counts. `remaps[c]` gives the place there of each of chunk `c`'s types."""
 
-    def __init__(self, chunks: Sequence[TextColumn]) -> None:
+    kind: Kind
+    types: Strings
+    counts: Array
+    remaps: list[Array]
+
+    @staticmethod
+    def of(columns: Sequence[TextColumn | None]) -> Census | None:
+        """`None` unless every chunk has the column, and all are of one kind."""
+        found = list(filter(None, columns))
+        if len(found) < len(columns) or len({column.kind for column in found}) != 1:
+            return None
+        counts = (np.bincount(column.ids, minlength=len(column.types)) for column in found)
+        return Census(found[0].kind, *_summed([column.types for column in found], counts))
+
+    @staticmethod
+    def joined(parts: Sequence[Census | None]) -> Census | None:
+        """What `of` gives for the chunks of all the parts."""
+        found = list(filter(None, parts))
+        if len(found) < len(parts) or len({part.kind for part in found}) != 1:
+            return None
+        types, counts, outer = _summed([part.types for part in found], (part.counts for part in found))
+        remaps = [remap.take(inner) for remap, part in zip(outer, found, strict=True) for inner in part.remaps]
+        return Census(found[0].kind, types, counts, remaps)
+
+
+def _summed(tables: Sequence[Strings], counts: Iterable[Array]) -> tuple[Strings, Array, list[Array]]:
+    types, remaps = merge_tables(tables)
+    totals = np.zeros(len(types), np.int64)
+    for remap, own in zip(remaps, counts, strict=True):
+        totals[remap] += own
+    return types, totals, remaps
+
+
+class MergedColumn:
+    """One column of several chunks, under one table of types. `chunks` gives them, each time that it is called."""
+
+    def __init__(self, census: Census, chunks: Callable[[], Iterable[TextColumn]]) -> None:
+        self.kind, self.types, self.counts, self._remaps = census
         self.chunks = chunks
-        self.kind = chunks[0].kind
-        self.types, self._remaps = merge_tables([chunk.types for chunk in chunks])
-        self.counts = np.zeros(len(self.types), np.int64)
-        for chunk, remap in zip(chunks, self._remaps, strict=True):
-            self.counts[remap] += np.bincount(chunk.ids, minlength=len(remap))
 
     def decoded_types(self) -> Iterator[tuple[int, list[Any]]]:
         """The types as Python values, some at a time to bound memory, each list with its first type id."""
@@ -169,10 +201,14 @@ class MergedColumn:
         """Kept, since each field of the column reads them twice, and most columns have no more."""
         return self.types.tolist(0, _TYPES_AT_ONCE)
 
+    def tables(self, by_type: Array) -> Iterator[Array]:
+        """For each chunk, `by_type` looked up for each of its types."""
+        return (by_type.take(remap, axis=0) for remap in self._remaps)
+
     def translate(self, by_type: Array) -> Iterator[tuple[TextColumn, Array]]:
         """Each chunk, with `by_type` looked up for each of its tokens."""
-        for chunk, remap in zip(self.chunks, self._remaps, strict=True):
-            yield chunk, by_type.take(remap).take(chunk.ids)
+        for chunk, table in zip(self.chunks(), self.tables(by_type), strict=True):
+            yield chunk, table.take(chunk.ids)
 
     def first_place(self, type_ids: Sequence[int]) -> tuple[int, int]:
         """The first sentence that holds any of these types, and the token there."""

@@ -11,6 +11,8 @@ Array = npt.NDArray[Any]
 # Named arrays, and JSON-able facts about them.
 Shard = tuple[dict[str, Array], dict[str, Any]]
 
+# Long arrays are worked through in blocks of so many numbers, where a step would widen them.
+BLOCK = 1 << 16
 # torch has few kernels for wider unsigned types.
 _INTEGER_TYPES = [(np.dtype(kind), np.iinfo(kind)) for kind in (np.uint8, np.int8, np.int16, np.int32, np.int64)]
 
@@ -25,6 +27,14 @@ def narrow(values: Array) -> Array:
     if values.dtype.kind not in 'iu':
         return values
     return values.astype(narrowest(int(values.min(initial=0)), int(values.max(initial=0))), copy=False)
+
+
+def looked_up(table: Array, indices: Array) -> Array:
+    """`table[indices]`, without the int64 copy of all the indices that NumPy would make."""
+    values = np.empty(len(indices), table.dtype)
+    for start in range(0, len(indices), BLOCK):
+        values[start : start + BLOCK] = table.take(indices[start : start + BLOCK])
+    return values
 
 
 def offsets_of(lengths: npt.ArrayLike) -> Array:

@@ -6,11 +6,11 @@ import os
 import re
 import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -103,6 +103,21 @@ class Layer:
         return self.path / Path(shard['file']).name
 
 
+class ChunkAddress(NamedTuple):
+    """All that another process needs to open chunk `number` of a shard."""
+
+    path: Path
+    size: int
+    meta: dict[str, Any]
+    number: int
+
+
+def open_chunks(addresses: Iterable[ChunkAddress]) -> Iterator[Shard]:
+    for (path, size), neighbours in groupby(addresses, lambda address: address[:2]):
+        arrays = read_shard(path, size)
+        yield from (unpack(arrays, address.meta, address.number) for address in neighbours)
+
+
 class MappedChunks(Sequence[Any]):
     """What `open` makes of each chunk of a text layer, given its number. A shard is mapped when it is first used."""
 
@@ -131,6 +146,11 @@ class MappedChunks(Sequence[Any]):
             chunk = unpack(arrays, self._layer.shards[shard]['meta'], number - self._bounds[shard])
             opened = self._opened[number] = self._open(number, chunk)
         return opened
+
+    def address(self, number: int) -> ChunkAddress:
+        place = bisect_right(self._bounds, number) - 1
+        shard = self._layer.shards[place]
+        return ChunkAddress(self._layer.path_of(shard), shard['size'], shard['meta'], number - self._bounds[place])
 
 
 def write_shard(path: Path, arrays: Mapping[str, Array], scratch: Path) -> None:

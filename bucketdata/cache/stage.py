@@ -51,7 +51,7 @@ class Spool:
     def _spill(self) -> None:
         for name, arrays in self._held_arrays.items():
             array, path = np.concatenate(arrays), self._new_path()
-            path.write_bytes(array.tobytes())
+            path.write_bytes(array.data)
             self._spilled.setdefault(name, []).append((path, array.dtype, array.shape))
         self._held_arrays, self._held_bytes = {}, 0
 

@@ -1,15 +1,15 @@
 """`Corpus`: read-only text by row, and beside it an overlay of edits. It knows nothing of ids."""
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.interned import MergedColumn, cells_of, select_rows
+from bucketdata.arrays.interned import cells_of
 from bucketdata.arrays.ragged import Array, by_segment, offsets_of
+from bucketdata.corpus.column_tasks import ColumnJob, Part
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.files.reading import file_signature
@@ -22,6 +22,7 @@ from bucketdata.formats.places import Documents
 from bucketdata.formats.sentence import Edits, RowFields, Sentence, raw_length, set_slot
 from bucketdata.formats.source import ChunkInfo, Source, adler_of
 from bucketdata.formats.transform import Transform, slots_of
+from bucketdata.parallel import Workers
 
 
 class Corpus:
@@ -104,8 +105,8 @@ class Corpus:
         """A function from a row to a field's raw value, which later assignments do not affect."""
         return partial(self._value_with, name, {row: dict(assigned) for row, assigned in self.edits.by_row.items()})
 
-    def merged_column(self, name: str, rows: Array | None) -> MergedColumn | None:
-        """A field's text column for some ascending rows, or for all, if it can take the fast path."""
+    def column_job(self, name: str, rows: Array | None, workers: Workers) -> ColumnJob | None:
+        """The work on a field's text column for some ascending rows, or for all, if it has such a column."""
         return None
 
     def column_key(self, name: str) -> Any:
@@ -123,7 +124,7 @@ class Corpus:
             copied_class_names(first, slots_of(self.transform)[name]) if isinstance(first, DetachedSentence) else None
         )
 
-    def check(self, field: RawField, rows: Array | None) -> list[str]:
+    def check(self, field: RawField, rows: Array | None, workers: Workers) -> list[str]:
         """Raise `FormatError` for a cell that the field cannot read. Returns what the user should be told."""
         return []
 
@@ -214,15 +215,9 @@ class ChunkCorpus(Corpus):
             self._cell, slot, {row: edits[slot] for row, edits in self.edits.by_row.items() if slot in edits}
         )
 
-    def merged_column(self, name: str, rows: Array | None) -> MergedColumn | None:
-        slot, columns = slots_of(self.transform)[name], []
-        if slot >= self._n_slots:
-            return None
-        for reader, local in self._chunks_of(rows):
-            if (column := reader.column(slot)) is None:
-                return None
-            columns.append(column if local is None else select_rows(column, local))
-        return MergedColumn(columns) if len({column.kind for column in columns}) == 1 else None
+    def column_job(self, name: str, rows: Array | None, workers: Workers) -> ColumnJob | None:
+        slot = slots_of(self.transform)[name]
+        return ColumnJob(self.readers, slot, self._parts(slot, rows), workers) if slot < self._n_slots else None
 
     def column_key(self, name: str) -> Any:
         slot = slots_of(self.transform)[name]
@@ -239,25 +234,20 @@ class ChunkCorpus(Corpus):
         firsts = (self.readers[info.number] for info in self.infos if info.first_in_file == 0)
         return agreed_names((reader.class_names for reader in firsts), self.readers[0].names[slot])
 
-    def check(self, field: RawField, rows: Array | None) -> list[str]:
-        slot, losses = slots_of(self.transform)[field.name], Counter[str]()
+    def check(self, field: RawField, rows: Array | None, workers: Workers) -> list[str]:
+        slot = slots_of(self.transform)[field.name]
         if slot >= self._n_slots or self.is_edited(field.name):
             return []
-        for reader, local in self._chunks_of(rows):
-            format, names = reader.format, reader.format.column_names()
-            if reader.column(slot) is None and names is not None and reader.names[slot] not in names:
+        parts, checks = self._parts(slot, rows), self.transform.checks_for(field)
+        for number, format, name, _, _ in parts:
+            names = format.column_names()
+            if names is not None and name not in names and self.readers[number].column(slot) is None:
                 raise FormatError(
-                    f'{reader.locate(0)}: field {field.name!r} reads a column that is not there: {reader.names[slot]} '
+                    f'{self.readers[number].locate(0)}: field {field.name!r} reads a column that is not there: {name} '
                     f'is not among {" ".join(names)}. To predict that column, call transform.eval() first.'
                 )
-            for check in self.transform.checks_for(field):
-                failures = (each for each in format.check(reader.chunk, check) if local is None or each[0] in local)
-                if failure := next(failures, None):
-                    row, line, message = failure
-                    raise FormatError(f'{reader.locate(row, line)}: {message}')
-                for what, counts in format.losses(reader.chunk, check).items():
-                    losses[what] += int((counts if local is None else counts[local]).sum())
-        return [f'left out {count} {what}.' for what, count in losses.items() if count]
+        losses = ColumnJob(self.readers, slot, parts, workers).check(checks) if checks else {}
+        return [f'left out {count} {what}.' for what, count in losses.items()]
 
     def raw_lengths(self) -> Array:
         return np.concatenate([np.zeros(0, np.int64), *(reader.chunk.lengths for reader in self.readers)])
@@ -297,8 +287,14 @@ class ChunkCorpus(Corpus):
         reader, local = self.place(row)
         return assigned[row] if row in assigned else reader.cell(local, slot)
 
-    def _chunks_of(self, rows: Array | None) -> Iterator[tuple[ChunkReader, Array | None]]:
+    def _parts(self, slot: int, rows: Array | None) -> list[Part]:
         """The chunks that hold any of these rows, each with its own of them."""
+        found: list[tuple[ChunkInfo, Array | None, int]]
         if rows is None:
-            return ((self.readers[number], None) for number, info in enumerate(self.infos) if info.n_sentences)
-        return ((self.readers[number], local) for number, _, local in by_segment(self.bounds, rows))
+            found = [(info, None, info.n_sentences) for info in self.infos if info.n_sentences]
+        else:
+            found = [(self.infos[number], local, len(local)) for number, _, local in by_segment(self.bounds, rows)]
+        return [
+            Part(info.number, info.origin.format, column_names(self.transform, info.origin.format)[slot], local, count)
+            for info, local, count in found
+        ]

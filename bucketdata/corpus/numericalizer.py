@@ -69,7 +69,7 @@ class Numericalizer:
         field = next((own for own in all_fields(self.corpus.transform) if own.name == field.name), field)
         if not isinstance(field, Field):
             self._slot(field)
-            self.corpus.check(field, rows)
+            self.corpus.check(field, rows, self._workers)
             read, is_costly = self.corpus.snapshot(field.name), self.corpus.holds_trees(field.name)
             return RawColumn(field, read, self.corpus.edits.keeps_predictions, is_costly)
         if not overrides(field, 'transform'):
@@ -170,7 +170,7 @@ class Numericalizer:
             return None
 
     def _count(self, field: Field, rows: Array | None) -> TokenCounts:
-        self.corpus.check(field, rows)
+        self.corpus.check(field, rows, self._workers)
         if (charts := self._chart_column(field, rows)) and (totals := column_counts(*charts)) is not None:
             return by_type.sorted_counts(field, totals)
         column = self._merged_column(field, rows, by_type.column_kinds(field, 'preprocess'))
@@ -187,7 +187,7 @@ class Numericalizer:
     def _build_ids(
         self, field: Field, rows: Array | None, chunk_size: int, codec: TaggedJSON | None, stage: Stage
     ) -> dict[str, Any]:
-        remarks, summaries = self.corpus.check(field, rows), list[Any]()
+        remarks, summaries = self.corpus.check(field, rows, self._workers), list[Any]()
         column = self._merged_column(field, rows, by_type.column_kinds(field, 'preprocess', 'transform'))
         with self._locating_errors(field, rows, column), tally_unseen() as unseen:
             result = None if column is None else by_type.numericalize(field, column)
@@ -197,9 +197,10 @@ class Numericalizer:
                 stage.spool.append(arrays)
         elif column is not None and result is not None:
             place = column.first_place(by_type.types_giving(field, column, unseen)) if unseen else None
-            meta, summaries = result[0], [summarize(unseen, place)]
-            for arrays in result[1]:
-                stage.spool.append(arrays)
+            meta, summaries = result.meta, [summarize(unseen, place)]
+            job = self.corpus.column_job(field.name, rows, self._workers)
+            assert job is not None
+            job.numericalize(column, result, stage)
         else:
             with self._locating_errors(field, rows, None):
                 meta = self._job(field, codec).numericalize(self._listed(rows), chunk_size, self._workers, stage)
@@ -227,7 +228,8 @@ class Numericalizer:
             return None
         digest = None if rows is None else rows_digest(rows)
         if slot not in self._merged or self._merged[slot][0] != digest:
-            self._merged[slot] = digest, self.corpus.merged_column(field.name, rows)
+            job = self.corpus.column_job(field.name, rows, self._workers)
+            self._merged[slot] = digest, None if job is None else job.merged()
         column = self._merged[slot][1]
         return column if column is not None and column.kind in kinds else None
 

@@ -1,13 +1,14 @@
 """The fast path: a field's work is done once for each distinct token, and looked up for each occurrence."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bucketdata.arrays.interned import MergedColumn, Strings, merge_tables
+from bucketdata.arrays.interned import MergedColumn, Strings, TextColumn, merge_tables
 from bucketdata.arrays.ragged import Array, max_rows, narrow, offsets_of, promote, spread, sum_rows
 from bucketdata.checks import map_located, overrides
 from bucketdata.errors import FormatError
@@ -54,11 +55,17 @@ def count(field: Field, column: MergedColumn) -> TokenCounts:
     return tokens.tolist(), totals[order]
 
 
-def numericalize(field: Field, column: MergedColumn) -> tuple[dict[str, Any], Iterator[Arrays]] | None:
-    """The meta of the field's id column, and its arrays, to be joined by name.
+class TypeIds(NamedTuple):
+    """An id column's `meta` and `first` arrays. Then comes what `of_chunk` makes of each chunk and its types' `ids`."""
 
-    `None` if the tokens turn out to be anything but single numbers, which the per-sentence path deals with.
-    """
+    meta: dict[str, Any]
+    first: Arrays
+    ids: Array
+    of_chunk: Callable[[TextColumn, Array], Arrays]
+
+
+def numericalize(field: Field, column: MergedColumn) -> TypeIds | None:
+    """`None` if the tokens turn out to be anything but single numbers, which the per-sentence path deals with."""
     try:
         groups = [_look_up(field, group) for group in _groups(field, column)]
     except ValueError:
@@ -71,10 +78,16 @@ def numericalize(field: Field, column: MergedColumn) -> tuple[dict[str, Any], It
         {'dtype': holding_specials(field, dtype).name, 'pad': field.pad_index},
     )
     if isinstance(field, SubwordField):
-        return {'kind': 'pieces', **meta}, _pieces(field, column, ids, _joined([lengths for *_, lengths in groups]))
+        table, lengths = _piece_table(field, ids, _joined([lengths for *_, lengths in groups]))
+        # Each type's row of the table, and its length.
+        rows = np.stack((narrow(np.arange(3, len(lengths))), narrow(lengths[3:])), axis=1)
+        ends = _Ends(None if field.bos is None else 1, None if field.eos is None else 2)
+        return TypeIds({'kind': 'pieces', **meta}, table, rows, partial(_pieces, ends))
     if isinstance(field, ChartField):
-        return {'kind': 'charts', **meta}, _charts(column, ids)
-    return {'kind': 'sequences', **meta}, _sequences(field, column, ids)
+        return TypeIds({'kind': 'charts', **meta}, {}, ids, _charts)
+    ends = _Ends(None if field.bos is None else field.bos_index, None if field.eos is None else field.eos_index)
+    padding = {'values': narrow(np.array([field.pad_index]))}
+    return TypeIds({'kind': 'sequences', **meta}, padding, ids, partial(_sequences, ends))
 
 
 def types_giving(field: Field, column: MergedColumn, tokens: Container[Any]) -> list[int]:
@@ -167,38 +180,55 @@ def _joined(arrays: list[Any]) -> Array:
     return np.concatenate(arrays) if arrays else np.zeros(0, np.uint8)
 
 
-def _add_ends(field: Field, values: Array, offsets: Array, bos: int, eos: int) -> tuple[Array, Array]:
-    has_bos, has_eos = field.bos is not None, field.eos is not None
-    if not has_bos and not has_eos:
-        return values, offsets
-    offsets = offsets + np.arange(len(offsets)) * (has_bos + has_eos)
-    result = np.empty(offsets[-1], np.result_type(values, narrow(np.array([bos, eos]))))
-    is_token = np.ones(len(result), bool)
-    if has_bos:
-        result[offsets[:-1]], is_token[offsets[:-1]] = bos, False
-    if has_eos:
-        result[offsets[1:] - 1], is_token[offsets[1:] - 1] = eos, False
-    result[is_token] = values
-    return result, offsets
+class _Ends(NamedTuple):
+    """What goes before and after each sentence, if anything does."""
+
+    bos: int | None
+    eos: int | None
+
+    def around(self, values: Array, offsets: Array) -> tuple[Array, Array]:
+        given = [end for end in self if end is not None]
+        if not given:
+            return values, offsets
+        offsets = offsets + np.arange(len(offsets)) * len(given)
+        result = np.empty(offsets[-1], np.result_type(values, narrow(np.array(given))))
+        is_token = np.ones(len(result), bool)
+        if self.bos is not None:
+            result[offsets[:-1]], is_token[offsets[:-1]] = self.bos, False
+        if self.eos is not None:
+            result[offsets[1:] - 1], is_token[offsets[1:] - 1] = self.eos, False
+        result[is_token] = values
+        return result, offsets
 
 
-def _sequences(field: Field, column: MergedColumn, ids: Array) -> Iterator[Arrays]:
-    yield {'values': narrow(np.array([field.pad_index]))}
-    for chunk, values in column.translate(ids):
-        values, offsets = _add_ends(field, values, chunk.offsets, field.bos_index, field.eos_index)
-        yield {'values': values, 'shapes': narrow(np.diff(offsets))[:, None]}
+def _sequences(ends: _Ends, chunk: TextColumn, ids: Array) -> Arrays:
+    values, offsets = ends.around(ids.take(chunk.ids), chunk.offsets)
+    return {'values': values, 'shapes': narrow(np.diff(offsets))[:, None]}
 
 
-def _charts(column: MergedColumn, ids: Array) -> Iterator[Arrays]:
-    for chunk, values in column.translate(ids):
-        assert chunk.sides is not None and chunk.corners is not None
-        widths = chunk.sides if chunk.kind == 'spans' else narrow(np.diff(chunk.offsets) // chunk.sides)
-        yield {'values': values, 'corners': chunk.corners, 'shapes': np.stack([chunk.sides, widths], 1)}
-        yield {'counts': narrow(np.diff(chunk.offsets)), 'fills': np.full(len(chunk.sides), -1, np.int8)}
+def _charts(chunk: TextColumn, ids: Array) -> Arrays:
+    assert chunk.sides is not None and chunk.corners is not None
+    counts = np.diff(chunk.offsets)
+    widths = chunk.sides if chunk.kind == 'spans' else narrow(counts // chunk.sides)
+    return {
+        'values': ids.take(chunk.ids),
+        'corners': chunk.corners,
+        'shapes': np.stack([chunk.sides, widths], 1),
+        'counts': narrow(counts),
+        'fills': np.full(len(chunk.sides), -1, np.int8),
+    }
 
 
-def _pieces(field: SubwordField, column: MergedColumn, ids: Array, lengths: Array) -> Iterator[Arrays]:
-    """The table's rows are padding, `bos`, `eos`, then the types."""
+def _pieces(ends: _Ends, chunk: TextColumn, rows: Array) -> Arrays:
+    types, offsets = ends.around(rows[:, 0].take(chunk.ids), chunk.offsets)
+    n_pieces, n_tokens, n_ends = narrow(rows[:, 1]).take(chunk.ids), np.diff(offsets), 2 - ends.count(None)
+    widths = max_rows(n_pieces, chunk.offsets).clip(min=min(n_ends, 1))
+    sizes = sum_rows(n_pieces, chunk.offsets) + n_ends
+    return {'values': types, 'shapes': narrow(np.stack((n_tokens, widths), axis=1)), 'sizes': narrow(sizes)}
+
+
+def _piece_table(field: SubwordField, ids: Array, lengths: Array) -> tuple[Arrays, Array]:
+    """The arrays of a table whose rows are padding, `bos`, `eos`, then the types; and each row's length."""
     specials = narrow(np.array([field.pad_index, field.bos_index, field.eos_index, field.unk_index]))
     ids = np.concatenate((specials, ids))
     starts = np.concatenate(([0, 1, 2], np.where(lengths > 0, offsets_of(lengths)[:-1] + len(specials), 3)))
@@ -212,12 +242,5 @@ def _pieces(field: SubwordField, column: MergedColumn, ids: Array, lengths: Arra
     long_types = np.flatnonzero(lengths > width)
     tail_lengths = lengths[long_types] - width
     tail = ids[spread(starts[long_types] + width, tail_lengths)]
-    yield {'head': head, 'long_types': long_types, 'tail': tail, 'tail_lengths': tail_lengths}
-    yield {'values': np.zeros(1, np.uint8)}
-    lengths = narrow(lengths)
-    for chunk, types in column.translate(narrow(np.arange(3, len(lengths)))):
-        types, offsets = _add_ends(field, types, chunk.offsets, 1, 2)
-        n_pieces, n_tokens = lengths.take(types), np.diff(offsets)
-        widths = max_rows(n_pieces, offsets)
-        shapes = narrow(np.stack((n_tokens, widths), axis=1))
-        yield {'values': types, 'shapes': shapes, 'sizes': narrow(sum_rows(n_pieces, offsets))}
+    table = {'head': head, 'long_types': long_types, 'tail': tail, 'tail_lengths': tail_lengths}
+    return {**table, 'values': np.zeros(1, np.uint8)}, lengths

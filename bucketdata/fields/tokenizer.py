@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
 from types import MappingProxyType
@@ -105,14 +105,12 @@ class TransformerTokenizer(GivesKnownPieces):
         """A digest of the tokenizer's rules, since a name may come to mean other files."""
         self._catch_up()
         backend = getattr(self.tokenizer, 'backend_tokenizer', None)
-        if backend is None:
-            rules = [type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs]
-        else:
-            rules = [json.loads(backend.to_str()) | {'padding': None, 'truncation': None}]
         own = {name: value for name, value in vars(self).items() if name not in ('name', 'tokenizer', 'vocab')}
-        settings = fingerprint(MappingProxyType(own), lenient=True)  # In order, as format 1 keys have them.
-        described = [*rules, settings, getattr(self.tokenizer, 'split_special_tokens', False)]
-        return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
+        attributes = fingerprint(MappingProxyType(own), lenient=True)  # In order, as format 1 keys have them.
+        settings = attributes, getattr(self.tokenizer, 'split_special_tokens', False)
+        if backend is not None:
+            return _digest_of_rules(backend.to_str(), settings)
+        return _digest(type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs, *settings)
 
     def field(self, name: str, *, fix_len: int = 0) -> SubwordField:
         """A `SubwordField` with this tokenizer's specials and ids."""
@@ -242,6 +240,16 @@ def _positions_of(name: str) -> int:
         offset = config.pad_token_id + 1 if any(kind in config.model_type for kind in _OFFSET_POSITIONS) else 0
         return int(config.max_position_embeddings - offset) if config.max_position_embeddings > 0 else _NO_LIMIT
     return _NO_LIMIT
+
+
+@lru_cache(1)
+def _digest_of_rules(rules: str, settings: tuple[Any, ...]) -> str:
+    """Kept, since a build asks several times, and sorting the pieces takes as long as reading a treebank."""
+    return _digest(json.loads(rules) | {'padding': None, 'truncation': None}, *settings)
+
+
+def _digest(*described: Any) -> str:
+    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _is_byte_level(tokenizer: Any) -> bool:

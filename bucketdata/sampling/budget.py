@@ -94,13 +94,13 @@ def cut_under_cap(sizes: Array, bounds: Sequence[int], budget: Budget) -> Array:
     for stop, next_stop in pairwise([*bounds[1:], len(sizes)]):
         while cuts[-1] < stop:
             start = cuts[-1]
-            window = sizes[start : min(start + room[sizes[start]], stop)]
-            width = window.max()
+            window = sizes[start : min(start + room.item(sizes.item(start)), stop)]
+            width = window.item(window.argmax())
             rows = len(window)
-            if rows > room[width]:
+            if rows > room.item(width):
                 widths = np.maximum.accumulate(window)
-                rows = int(np.count_nonzero(room[widths] >= row_numbers[:rows]))
-                width = widths[rows - 1]
+                rows = int(np.count_nonzero(room.take(widths) >= row_numbers[:rows]))
+                width = widths.item(rows - 1)
             if start + rows == stop < next_stop:
                 joint_width = max(width, sizes[stop : min(stop + room[width], next_stop)].max())
                 saved = 1 - rows / room[joint_width]

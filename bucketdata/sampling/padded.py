@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, narrow, ranked
+from bucketdata.arrays.ragged import Array, narrow, narrowest, ranked
 from bucketdata.sampling.budget import cut_by_average, cut_further, cut_under_cap
 from bucketdata.sampling.layout import Layout
 from bucketdata.sampling.plan import PlanSettings, seeded
@@ -29,7 +29,9 @@ class PaddedLayout(Layout):
         if settings.shuffle:
             random = seeded(settings.seed)
             for start, stop in pairwise(bounds):
-                random.shuffle(slots[start:stop])
+                # NumPy shuffles numbers of this width fastest.
+                random.shuffle(own := slots[start:stop].astype(np.intp))
+                slots[start:stop] = own
         budget = settings.budget
         cuts = cut_under_cap(slots, bounds, budget) if budget.strict else cut_by_average(means, bounds, budget)
         world, n_steps = settings.world_size, self._steps_for(len(cuts) - 1, min_steps)
@@ -44,11 +46,12 @@ class PaddedLayout(Layout):
         return self._indices
 
     def _shuffled(self, random: np.random.RandomState) -> Array:
-        pool = self._by_size.copy()
-        for start, stop, eligible in self._draws:
-            _draw_to_front(pool[start:eligible], stop - start, random)
-        indices = np.empty_like(pool)
-        indices[self._slot_order] = pool
+        indices = np.empty_like(self._indices)
+        for (first, last), draws in zip(pairwise(self._bounds), self._draws, strict=True):
+            pool = self._indices[first:last].astype(np.intp)
+            for start, stop, eligible in draws:
+                _draw_to_front(pool[start:eligible], stop - start, random)
+            indices[first:last][self._slot_order[first:last]] = pool
         return indices
 
     def _costs(self, slots: Array, cuts: Array) -> tuple[Array, Array]:
@@ -58,22 +61,25 @@ class PaddedLayout(Layout):
         return costs, costs * widths
 
     def _group_slots(self, sizes: Array, slots: Array, cuts: Array) -> None:
-        """Prepare `draw`: a row may hold any sentence of its bucket that is no longer than its batch is wide."""
+        """Prepare `draw`: a row may hold any sentence of its bucket that is no longer than its batch is wide.
+
+        The sentences of each bucket are put in order of size.
+        """
         widths = np.maximum.reduceat(slots, cuts[:-1])
         strict = self._settings.budget.strict
         limits = np.repeat(widths if strict else widths.clip(min=widths.max(initial=0)), np.diff(cuts))
-        self._by_size = narrow(self._indices).copy()
-        self._slot_order = np.empty(len(sizes), narrow(np.array([len(sizes)])).dtype)
-        self._draws: list[tuple[int, int, int]] = []
+        self._indices = narrow(self._indices).copy()
+        self._slot_order = np.empty(len(sizes), narrowest(0, int(np.diff(self._bounds).max(initial=0))))
+        self._draws: list[list[tuple[int, int, int]]] = []
         for start, stop in pairwise(self._bounds):
             own_sizes = sizes[start:stop]
             own_limits = limits[start:stop].clip(max=own_sizes.max())
-            self._by_size[start:stop] = self._by_size[start:stop][np.argsort(own_sizes, kind='stable')]
-            self._slot_order[start:stop] = start + np.argsort(own_limits, kind='stable')
+            self._indices[start:stop] = self._indices[start:stop][np.argsort(own_sizes, kind='stable')]
+            self._slot_order[start:stop] = np.argsort(own_limits, kind='stable')
             n_slots = np.bincount(own_limits)
-            stops, eligible = start + np.cumsum(n_slots), start + np.cumsum(np.bincount(own_sizes))
+            stops, eligible = np.cumsum(n_slots), np.cumsum(np.bincount(own_sizes))
             used = n_slots > 0
-            self._draws += zip(*(array[used].tolist() for array in (stops - n_slots, stops, eligible)), strict=True)
+            self._draws.append(np.stack((stops - n_slots, stops, eligible), axis=1)[used].tolist())
 
 
 def _draw_to_front(pool: Array, count: int, random: np.random.RandomState) -> None:

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, offsets_of, spread
+from bucketdata.arrays.ragged import Array, looked_up, offsets_of
 from bucketdata.checks import whole_number
 from bucketdata.sampling.budget import Budget
 
 # The settings that loader state format 1 lacks, and the values that it stands for.
 NEWER_SETTINGS = {'packed': False, 'accumulate': 1}
+_BATCHES_AT_ONCE = 512
 
 
 def seeded(*key: int) -> np.random.RandomState:
@@ -91,9 +92,8 @@ class Plan:
 
     def members(self) -> Array:
         """The sentences of all steps, without filler."""
-        own = ~self.repeats
-        members: Array = self.indices[spread(self.starts[own], (self.stops - self.starts)[own])]
-        return members
+        bounds = zip(self.starts[~self.repeats].tolist(), self.stops[~self.repeats].tolist(), strict=True)
+        return np.concatenate([self.indices[:0], *(self.indices[start:stop] for start, stop in bounds)])
 
     def reduce(self, operation: np.ufunc, by_sentence: Array) -> Array:
         """[steps, ranks]: a value of each sentence, reduced over each batch. An empty batch gives 0."""
@@ -101,8 +101,12 @@ class Plan:
         order = np.argsort(self.starts, axis=None)
         bounds = np.stack((self.starts.ravel()[order], self.stops.ravel()[order]), axis=1).ravel()
         reduced = np.empty(len(order), np.int64)
-        values = np.append(by_sentence.take(self.indices), np.uint8(0))
-        reduced[order] = operation.reduceat(values, bounds, dtype=np.int64)[::2]
+        values = np.append(looked_up(by_sentence, self.indices), np.uint8(0))
+        # Some batches at a time, since it widens all the values that it is given.
+        for first in range(0, len(order), _BATCHES_AT_ONCE):
+            own = bounds[2 * first : 2 * (first + _BATCHES_AT_ONCE)]
+            results = operation.reduceat(values[own[0] : own.max() + 1], own - own[0], dtype=np.int64)
+            reduced[order[first : first + _BATCHES_AT_ONCE]] = results[::2]
         return np.where(self.stops > self.starts, reduced.reshape(self.starts.shape), 0)
 
     @staticmethod

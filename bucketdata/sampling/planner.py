@@ -5,11 +5,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, narrow, offsets_of, ranked
+from bucketdata.arrays.ragged import BLOCK, Array, looked_up, narrow, narrowest, offsets_of, ranked
 from bucketdata.errors import StateError
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor, Leg
@@ -21,6 +22,7 @@ from bucketdata.sampling.plan import Plan, PlanSettings
 logger = logging.getLogger(__name__)
 
 _LAYOUTS_KEPT = 2
+_SORTED_AT_ONCE = 1 << 20
 
 
 class Totals(NamedTuple):
@@ -65,10 +67,10 @@ class Planner:
         sentences: Sentences | None = None,
         n_steps: int | None = None,
     ) -> None:
-        filled = {mean: np.asarray(members, np.int64) for mean, members in buckets.items() if len(members)}
+        filled = {mean: narrow(np.asarray(members, np.int64)) for mean, members in buckets.items() if len(members)}
         self.means = [float(mean) for mean in filled]
         self._bounds = offsets_of(list(map(len, filled.values()))).tolist()
-        self._indices = narrow(np.concatenate([np.zeros(0, np.int64), *filled.values()]))
+        self._indices = narrow(np.concatenate([np.zeros(0, np.uint8), *filled.values()]))
         self._sizes = self._checked_sizes(sizes)
         self.knows_sizes = sizes is not None
         self._tokens = self._sizes if self.knows_sizes else None
@@ -76,16 +78,19 @@ class Planner:
             self._tokens = sentences.tokens
         self._sentences, self.n_steps = sentences, n_steps
         self._layouts: dict[PlanSettings, Layout] = {}
+        # Loading a state needs the plan of its last leg, and so does the pass that follows.
+        self._resumed: tuple[Cursor, Plan] | None = None
 
     @cached_property
     def data(self) -> dict[str, Any]:
         """What a state must match."""
-        digest = hashlib.sha256()
-        for array in (self._bounds, self._indices, self._sizes[self._indices]):
-            digest.update(np.asarray(array, '<i8').data)
+        digest, sizes = hashlib.sha256(), looked_up(self._sizes, self._indices)
+        for array in (np.array(self._bounds), self._indices, sizes):
+            for start in range(0, len(array), BLOCK):
+                digest.update(array[start : start + BLOCK].astype('<i8').data)
         return {
             'sentences': len(self._indices),
-            'tokens': int(self._sizes[self._indices].sum()),
+            'tokens': int(sizes.sum()),
             'buckets': len(self.means),
             'sizes': digest.hexdigest()[:16],
             'content': None if self._sentences is None else self._sentences.checksum(),
@@ -108,15 +113,14 @@ class Planner:
         legs = list(cursor.legs)
         if not legs or legs[-1].settings != settings:
             legs.append(Leg(settings))
-        plan = self.plan(legs[0].settings, cursor.epoch)
-        for number, leg in enumerate(legs):
-            if number:
-                plan = self.replan(
-                    plan.select(slice(legs[number - 1].steps, None)).members(), leg.settings, cursor.epoch, number
-                )
-            if not 0 <= leg.steps <= len(plan):
-                raise StateError(f'The loader state counts {leg.steps} steps in a plan of {len(plan)}: it is damaged.')
-        return plan, Cursor(cursor.epoch, tuple(legs))
+        cursor = Cursor(cursor.epoch, tuple(legs))
+        if self._resumed is None or self._resumed[0] != cursor:
+            self._resumed = None
+            plan = self._last_plan(cursor)
+            if len(legs) == 1 and not legs[0].steps:
+                return plan, cursor
+            self._resumed = cursor, plan
+        return self._resumed[1], cursor
 
     def totals(self, plan: Plan, accumulate: int) -> list[tuple[int | None, int]]:
         """The tokens and the sentences of each step of the optimizer."""
@@ -148,7 +152,7 @@ class Planner:
         longest = self._sizes.max(initial=0, keepdims=True)
         if not budget.strict or budget.cost_alone(longest) <= budget.capacity:
             return
-        values, sizes = ranked(self._sizes[self._indices])
+        values, sizes = ranked(looked_up(self._sizes, self._indices))
         costs = budget.cost_alone(values)
         if count := np.count_nonzero((costs > budget.capacity)[sizes]):
             logger.warning(
@@ -161,8 +165,7 @@ class Planner:
 
     def lay_out(self, indices: Array, settings: PlanSettings, min_steps: int = 0) -> Layout:
         """A layout for any of the sentences, each any number of times."""
-        indices = indices[np.argsort(self._labels[indices], kind='stable')]
-        counts = np.bincount(self._labels[indices], minlength=len(self.means))
+        indices, counts = self._by_bucket(indices)
         means, bounds = np.array(self.means)[counts > 0].tolist(), offsets_of(counts[counts > 0]).tolist()
         return self._new_layout(indices, bounds, means, settings, min_steps)
 
@@ -173,6 +176,16 @@ class Planner:
     def replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
         """The plan of the sentences that earlier legs left."""
         return self.lay_out(indices, settings).draw(epoch, leg, 0)
+
+    def _last_plan(self, cursor: Cursor) -> Plan:
+        plan = _reaching(self.plan(cursor.legs[0].settings, cursor.epoch), cursor.legs[0])
+        for number, (before, leg) in enumerate(pairwise(cursor.legs), 1):
+            left = plan.select(slice(before.steps, None)).members()
+            # What only the earlier leg needed is freed first, since it is as large as what comes next.
+            del plan
+            self._layouts.pop(replace(before.settings, steps=None), None)
+            plan = _reaching(self.replan(left, leg.settings, cursor.epoch, number), leg)
+        return plan
 
     def _checked_sizes(self, given: Sequence[int] | Array | None) -> Array:
         end = int(self._indices.max()) + 1 if len(self._indices) else 0
@@ -187,9 +200,22 @@ class Planner:
 
     @cached_property
     def _labels(self) -> Array:
-        labels = np.zeros(len(self._sizes), np.int32)
-        labels[self._indices] = np.repeat(np.arange(len(self.means)), np.diff(self._bounds))
-        return narrow(labels)
+        labels = np.zeros(len(self._sizes), narrowest(0, len(self.means)))
+        for label, (start, stop) in enumerate(pairwise(self._bounds)):
+            labels[self._indices[start:stop]] = label
+        return labels
+
+    def _by_bucket(self, indices: Array) -> tuple[Array, Array]:
+        """The sentences sorted stably by bucket, and how many each bucket has."""
+        runs: list[list[Array]] = [[indices[:0]] for _ in self.means]
+        for start in range(0, len(indices), _SORTED_AT_ONCE):
+            block = indices[start : start + _SORTED_AT_ONCE]
+            labels = self._labels.take(block)
+            stops = np.cumsum(np.bincount(labels))
+            for bucket, run in zip(runs, np.split(block[labels.argsort(kind='stable')], stops[:-1]), strict=False):
+                bucket.append(run)
+        counts = np.array([sum(map(len, bucket)) for bucket in runs], np.int64)
+        return np.concatenate([indices[:0], *chain.from_iterable(runs)]), counts
 
     def _layout(self, settings: PlanSettings) -> Layout:
         settings = replace(settings, steps=None)
@@ -203,10 +229,11 @@ class Planner:
         self, indices: Array, bounds: list[int], means: list[float], settings: PlanSettings, min_steps: int
     ) -> Layout:
         layout: Layout
+        sizes = looked_up(self._sizes, indices)
         if settings.budget.packed:
-            layout = PackedLayout(indices, self._sizes[indices], settings, min_steps)
+            layout = PackedLayout(indices, sizes, settings, min_steps)
         else:
-            layout = PaddedLayout(indices, self._sizes[indices], bounds, means, settings, min_steps)
+            layout = PaddedLayout(indices, sizes, bounds, means, settings, min_steps)
         if layout.repeats.any():
             logger.warning(
                 'There are too few sentences to give each of %d ranks %s at every step, so %d are repeated. '
@@ -216,3 +243,9 @@ class Planner:
                 layout.repeats.sum(),
             )
         return layout
+
+
+def _reaching(plan: Plan, leg: Leg) -> Plan:
+    if not 0 <= leg.steps <= len(plan):
+        raise StateError(f'The loader state counts {leg.steps} steps in a plan of {len(plan)}: it is damaged.')
+    return plan
