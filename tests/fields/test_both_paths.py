@@ -90,3 +90,10 @@ def test_a_wrapper_of_a_per_token_function_is_not_taken_for_it():
     shifted = functools.wraps(CoNLL.get_arcs)(lambda heads: [head + 5 for head in CoNLL.get_arcs(heads)])
     dataset = Dataset(CoNLL(HEAD=Field('arcs', use_vocab=False, fn=shifted)), io.StringIO(conll('a b')))
     assert ids_of(dataset.build(9)) == [{'arcs': [5, 6]}]
+
+
+def test_an_empty_list_of_subwords_keeps_its_ends():
+    pieces = SubwordField('pieces', pad='<pad>', bos='<bos>')
+    records = [{'a': ['x'], 'b': []}, {'a': ['x', 'y'], 'b': ['abc']}]
+    dataset = with_vocabs(Dataset(JSONLines({'a': Field('words'), 'b': pieces}, aligned=False), records))
+    assert [sentence.fields['pieces'].tolist() for sentence in dataset.build(9)] == [[[1]], [[1, 0, 0], [2, 3, 4]]]

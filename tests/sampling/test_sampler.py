@@ -181,3 +181,20 @@ def test_batches_on_ewt_are_few_and_tight(ewt):
         assert 1 - cost.sum() / (8 * cost.max(axis=0).sum()) <= limit
     assert 1 - sizes.sum() / (rows * lengths).sum() <= 0.033
     assert sizes.sum() / (5000 * rows.size) >= 0.93
+
+
+def test_working_in_blocks_changes_no_resumed_plan(monkeypatch):
+    sizes = np.random.RandomState(0).randint(1, 40, 500)
+
+    def resumed():
+        buckets = dict(zip(*kmeans(sizes, 5), strict=True))
+        first, second = (Sampler(buckets, 90, True, sizes=sizes, rank=1, world_size=n) for n in (3, 2))
+        next(iter(first))
+        second.load_state_dict(state := first.state_dict())
+        return state, [(list(step), step.tokens) for step in second]
+
+    expected = resumed()
+    for name in ('arrays.ragged.BLOCK', 'sampling.planner.BLOCK', 'sampling.planner._SORTED_AT_ONCE'):
+        monkeypatch.setattr(f'bucketdata.{name}', 7)
+    monkeypatch.setattr('bucketdata.sampling.plan._BATCHES_AT_ONCE', 2)
+    assert resumed() == expected
