@@ -216,7 +216,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             rank: This process's rank, in place of the one that is found.
             world_size: The number of ranks, in place of the one that is found.
             device: Where batches arrive. The default is the current CUDA device, or else the CPU.
-            prefetch: How many batches the thread keeps ready. With 0 there is no thread.
+            prefetch: How many batches, or groups of small ones, the thread keeps ready. With 0 there is no thread.
             prefetch_factor: How many batches each worker keeps ready.
             persistent_workers: Keep the workers between passes.
         """
