@@ -8,7 +8,7 @@ ifdef CORPORA
 export BUCKETDATA_CORPORA := $(abspath $(CORPORA))
 endif
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -24,6 +24,11 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.test
+	$(BIN)/python -m docs.reference
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
+
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -35,7 +40,7 @@ bench: .venv/.bench
 
 # SuPar is an oracle and a peer. Its data layer needs none of the packages that it asks for.
 .venv/.test: .venv/.base
-	$(PIP) -c constraints.txt -e '.[trees,transformers,plot,dask]' --group test --group s3 --group lint
+	$(PIP) -c constraints.txt -e '.[trees,transformers,plot,dask]' --group test --group s3 --group lint --group docs
 	$(PIP) -c constraints.txt --no-deps supar
 	touch $@
 

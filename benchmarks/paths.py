@@ -35,6 +35,13 @@ def built(dataset: Any) -> Any:
 
 def words_of(library_name: str, as_file: bool) -> dict[str, Any]:
     """From a file with a sentence to a line, or from lists of tokens."""
+
+    def source() -> Any:
+        if not as_file:
+            return sentences
+        # SuPar 1.1.4 reads no plain text, so its users split the lines themselves.
+        return str(path) if library_name == OURS else list(map(str.split, path.read_text('utf-8').splitlines()))
+
     library, sentences = importlib.import_module(library_name), read_columns(ewt())['form']
     # SuPar would split these words, or take them for a comment.
     sentences = [[''.join(word.split()) for word in words] for words in sentences]
@@ -42,7 +49,7 @@ def words_of(library_name: str, as_file: bool) -> dict[str, Any]:
         path = Path(folder, 'ewt.txt')
         path.write_text(''.join(' '.join(words) + '\n' for words in sentences), encoding='utf-8')
         transform = library.CoNLL(FORM=library.Field('words', **SPECIALS, lower=True))
-        return cold_and_epoch(lambda: built(library.Dataset(transform, str(path) if as_file else sentences)), 1)
+        return cold_and_epoch(lambda: built(library.Dataset(transform, source())), 1)
 
 
 def json_lines(is_ours: bool) -> dict[str, Any]:

@@ -63,11 +63,12 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     """A corpus read through a transform. Make it, build the fields' vocabularies on it, then `build` it.
 
     Args:
+        transform: The file format, with fields bound to its columns, such as `CoNLL(FORM=WORD)`.
         data: A path, folder, glob, URL or open file, a list of those, or the sentences themselves.
         cache: Keep the corpus and its ids in mapped shards, which later runs and other ranks reuse.
         binarize: Rebuild the cache even if it is there.
         bin: The cache folder. The default is `.bucketdata` beside the source.
-        max_len: At `build`, keep only sentences shorter than this, counting `bos` and `eos`.
+        max_len: At `build`, keep only sentences shorter than this. It counts words, with `bos` and `eos`.
         n_jobs: The size of the process pool. By default, long work uses all the CPUs that this process may.
         executor: Anything with a `concurrent.futures`-style `submit`, in place of the pool.
         allow_pickle: Let the cache hold values that are not plain data. Reading those can run code.
@@ -148,7 +149,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     @property
     def sentences(self) -> Sequence[Sentence]:
-        """In corpus order, or in a view's. After `build`, those that `max_len` kept."""
+        """The sentences, in the order of the corpus or the view. After `build`, only those that `max_len` kept."""
         if self._built is not None:
             self._show_ids(self._current_rows())
         return views.Lazy(len(self), partial(self._current_rows().sentence, ids=self._ids or None))
@@ -192,7 +193,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
     ) -> Dataset:
-        """Numericalise the active fields, and make a fresh `loader` at epoch 1. Earlier loaders keep working.
+        """Turn the active fields into ids, and make a fresh `loader` at epoch 1. Earlier loaders keep working.
 
         Args:
             batch_size: The cap on rows × padded length, or on packed tokens. A sentence over it gets its own batch.
@@ -231,7 +232,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     @_unless_a_field
     def select(self, indices: Iterable[int] | slice) -> Dataset:
-        """A view of the sentences at these positions, in that order.
+        """Return a view of the sentences at these positions, in that order.
 
         A view is an unbuilt `Dataset` that shares this one's text, ids, cache and edits, and has its `max_len`.
         """
@@ -239,12 +240,12 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     @_unless_a_field
     def filter(self, keep: Callable[[Sentence], object]) -> Dataset:
-        """A view of the sentences for which `keep(sentence)` is true."""
+        """Return a view of the sentences for which `keep(sentence)` is true."""
         return self._view(np.flatnonzero([bool(keep(sentence)) for sentence in self]))
 
     @_unless_a_field
     def split(self, fractions: Sequence[float], *, seed: int = 1, by_document: bool = False) -> list[Dataset]:
-        """Disjoint views that together hold every sentence, drawn by `seed` alone. Each keeps this dataset's order.
+        """Split the sentences into disjoint views, drawn by `seed` alone. Each view keeps this dataset's order.
 
         `fractions` sum to 1, or are counts that sum to the length. `by_document` keeps each document in one view,
         whose sizes are then as close to those as the drawn order of the documents allows.
@@ -255,7 +256,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     @_unless_a_field
     @staticmethod
     def concat(datasets: Iterable[Dataset]) -> Dataset:
-        """A view of the sentences of several datasets or views of one transform, end to end."""
+        """Join several datasets or views of one transform, end to end, into one view."""
         datasets = [datasets] if isinstance(datasets, Dataset) else list(datasets)
         if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
             raise TypeError('Dataset.concat takes a list of one or more datasets.')
@@ -290,7 +291,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             )
 
     def writer(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> writing.Writer:
-        """A context manager whose `write(batch)` takes predictions in any order, from any rank.
+        """Open a writer of predictions: a context manager whose `write(batch)` takes any rank's batches in any order.
 
         Every rank of the latest `build` or pipeline must enter it. On leaving, there is one file, as from `save`.
         """

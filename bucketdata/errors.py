@@ -2,16 +2,16 @@
 
 
 class BucketDataError(Exception):
-    """Base of the library's own errors. Bad arguments raise plain `ValueError` or `TypeError`."""
+    """The base of the library's own errors. Bad arguments raise a plain `ValueError` or `TypeError`."""
 
 
 class FormatError(BucketDataError, ValueError):
-    """A corpus cannot be read, or a value cannot be written to it."""
+    """Raised when a corpus cannot be read, or a value cannot be written to it."""
 
 
 class CacheError(BucketDataError, OSError):
-    """A cache cannot be built, opened or trusted."""
+    """Raised when a cache cannot be built, opened or trusted."""
 
 
 class StateError(BucketDataError, ValueError):
-    """Saved state does not fit, ranks disagree, or a step that had to come first was left out."""
+    """Raised when saved state does not fit, ranks disagree, or a step that had to come first was left out."""

@@ -34,13 +34,13 @@ class Packing(HoldsTensors):
         return f'Packing({len(self.offsets) - 1} sentences, {self.n_tokens} of {len(self.segments)} tokens)'
 
     def of(self, name: str) -> Packing:
-        """The packing of a field that has other lengths than `batch.lens`, such as the target of a translation."""
+        """Return the packing of a field that has other lengths than `batch.lens`, such as a translation's target."""
         if name not in self._fields:
             raise ValueError(f'{name!r} is not among the packed fields, {list(self._fields)}.')
         return self._fields[name] or self
 
     def unpack(self, x: torch.Tensor, padding: float = 0) -> torch.Tensor:
-        """`[T, ...]`, or the same without its padding, as `[B, longest, ...]`."""
+        """Turn `[T, ...]`, with or without its padding, into a row for each sentence: `[B, longest, ...]`."""
         if x.shape[:1] not in (self.segments.shape, (self.n_tokens,)):
             raise ValueError(
                 f'unpack takes [T, ...], and T is {len(self.segments)} here; got {list(x.shape)}. Squeeze a leading '

@@ -65,7 +65,7 @@ class _Column:
 
 
 class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
-    """Batches of records that are already numbers: `dataset[i]` is this rank's `i`-th batch, as a dict of tensors.
+    """Serves fixed-width records of numbers. `dataset[i]` is this rank's `i`-th batch, as a dict of tensors.
 
     `columns` maps each name to `(files, dtype, row_shape)`, where `files` is a list or a glob, in which matches are
     sorted by name. Each rank reads one contiguous share. Shares are equally long: where the total does not divide,

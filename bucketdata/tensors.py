@@ -15,7 +15,7 @@ class HoldsTensors:
     """Its tensors can be moved without running any of the user's code."""
 
     def to(self: Holder, device: torch.device | str | int, non_blocking: bool = False) -> Holder:
-        """The same on `device`."""
+        """Return a copy with its tensors on `device`."""
         # Only CUDA keeps the source of such a copy alive.
         non_blocking = non_blocking and torch.device(device).type == 'cuda'
         moved: Holder = self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking), lambda other: other)

@@ -83,8 +83,7 @@ def _has_dropped_predictions(rows: Rows) -> bool:
 class Writer:
     """Takes batches in any order, and makes one file of the rows when the `with` block ends without an error.
 
-    Each rank appends its sentences' output to a part, and keeps only their places in memory. `served` are the rows
-    that batches are expected to hold.
+    Each rank appends its sentences' output to a part, and keeps only their places in memory.
     """
 
     def __init__(self, rows: Rows, served: Rows, output: Output, rank: int, world_size: int) -> None:

@@ -1,4 +1,7 @@
-"""Every Python block of the README, the docs and the docstrings runs. A page's blocks share one namespace."""
+"""Every Python block of the README, the docs and the docstrings runs. A page's blocks share one namespace.
+
+`make docs` checks the links, and that the README lists every page.
+"""
 
 import doctest
 import importlib
@@ -9,38 +12,59 @@ import sys
 import types
 
 import pytest
+import torch
 
 import bucketdata
-from tests.helpers import ROOT, SAMPLE
+from bucketdata import CoNLL, Dataset, Field
+from docs import picture, reference
+from tests.helpers import ROOT, SAMPLE, with_vocabs
 
 PAGES = [ROOT / 'README.md', ROOT / 'CONTRIBUTING.md', *sorted((ROOT / 'docs').glob('*.md'))]
 
 
-def blocks_of(page):
-    return re.findall(r'^```python\n(.*?)^```', page.read_text(encoding='utf-8'), re.DOTALL | re.MULTILINE)
+def examples_of(page):
+    """Each Python block, and the text block that follows it at once, or ''."""
+    pattern = r'^```python\n((?:(?!```).*\n)*)```\n(?:\n```text\n((?:(?!```).*\n)*)```)?'
+    return re.findall(pattern, page.read_text(encoding='utf-8'), re.MULTILINE)
 
 
-@pytest.mark.parametrize('page', list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def copy_samples(folder):
+    """The sample treebank, where a clone has it and under its bare names."""
+    shutil.copytree(SAMPLE.parent, folder / SAMPLE.parent.relative_to(ROOT), ignore=shutil.ignore_patterns('.*'))
     for name in ('train.conllu', 'dev.conllu'):
-        shutil.copy(SAMPLE.with_name(name), name)
+        shutil.copy(SAMPLE.with_name(name), folder)
+
+
+@pytest.mark.parametrize('page', list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+def test_a_pages_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    copy_samples(tmp_path)
     # A real module, since torch's compiler imports the one that a function is from.
     monkeypatch.setitem(sys.modules, 'page', module := types.ModuleType('page'))
-    for number, block in enumerate(blocks_of(page), 1):
+    for number, (block, shown) in enumerate(examples_of(page), 1):
         exec(compile(block, f'{page.name}, block {number}', 'exec'), vars(module))
+        printed = capsys.readouterr().out
+        if shown:
+            assert printed.expandtabs().rstrip() == shown.expandtabs().rstrip(), f'block {number}'
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
+def test_every_output_that_is_shown_follows_its_code():
     for page in PAGES:
-        for target in re.findall(r'\]\((?!https?:)([^)#]+)', page.read_text(encoding='utf-8')):
-            assert (page.parent / target).exists(), f'{page.name}: {target}'
-    assert all(page.name in PAGES[0].read_text(encoding='utf-8') for page in PAGES[1:])
+        assert page.read_text(encoding='utf-8').count('```text') == sum(bool(shown) for _, shown in examples_of(page))
 
 
-def test_the_reference_names_everything_public():
-    reference = (ROOT / 'docs/api.md').read_text(encoding='utf-8')
-    assert [name for name in bucketdata.__all__ if f'`{name}' not in reference] == []
+def test_the_reference_is_up_to_date_and_names_everything_public():
+    assert sorted(' '.join(reference.SECTIONS.values()).split()) == sorted(reference.PUBLIC)
+    assert reference.PAGE.read_text(encoding='utf-8') == reference.page(), 'Run make docs.'
+
+
+def test_the_picture_shows_each_sentence_at_its_length(tmp_path):
+    data = with_vocabs(Dataset(CoNLL(FORM=Field('words', pad='<pad>')), SAMPLE).select(range(24)))
+    for options in picture.WAYS.values():
+        cells = torch.cat([picture.sentences_by_cell(batch).flatten() for batch in data.build(60, **options).loader])
+        assert cells[cells >= 0].bincount().tolist() == data.sizes
+    picture.draw(tmp_path / 'picture.png')
+    assert (tmp_path / 'picture.png').read_bytes().startswith(b'\x89PNG')
 
 
 def test_docstring_examples_hold():

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.helpers import ROOT, SAMPLE, write
-from tests.test_docs import blocks_of
+from tests.helpers import ROOT, write
+from tests.test_docs import copy_samples, examples_of
 
 
 def required_by(name, found):
@@ -53,7 +53,8 @@ def test_an_install_runs_the_main_job_and_the_command_line(route, tmp_path):
                 (site / top).symlink_to(own_site / top)
     assert (site / 'bucketdata/py.typed').exists()
 
-    shutil.copy(SAMPLE, tmp_path / 'train.conllu')
+    copy_samples(tmp_path)
+    example, shown = examples_of(ROOT / 'README.md')[0]
     extras = """
 import bucketdata
 for needs_extra in (lambda: bucketdata.Tree.totree(['a']), lambda: bucketdata.TransformerTokenizer('x')):
@@ -63,7 +64,8 @@ for needs_extra in (lambda: bucketdata.Tree.totree(['a']), lambda: bucketdata.Tr
         print(error)
 """
     output = run(
-        env / 'bin/python', write(tmp_path / 'main.py', blocks_of(ROOT / 'README.md')[0] + extras), cwd=tmp_path
+        env / 'bin/python', write(tmp_path / 'main.py', example + extras), cwd=tmp_path
     )
+    assert output.startswith(shown)
     assert re.findall(r'pip install (\w+)', output) == ['nltk', 'transformers']
     assert '300 sentences' in run(env / 'bin/bucketdata', 'stats', 'train.conllu', cwd=tmp_path)

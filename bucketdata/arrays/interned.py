@@ -89,7 +89,7 @@ class TextColumn:
 
     @classmethod
     def of_cells(cls, cells: Any) -> TextColumn:
-        """The column of a cell for each sentence, as a list or an Arrow array. Cells must be what JSON can hold."""
+        """Make the column of a cell for each sentence, from a list or an Arrow array. JSON must be able to hold them."""
         if isinstance(cells, pa.Array):
             return _of_arrow_lists(cells) or cls.of_cells(cells.to_pylist())
         if all(type(cell) in (list, tuple) for cell in cells):
@@ -105,14 +105,14 @@ class TextColumn:
 
     @classmethod
     def of_tokens(cls, tokens: Sequence[str], lengths: Sequence[int] | Array) -> TextColumn:
-        """The column of these strings, of which each sentence takes the next `lengths[i]`."""
+        """Make the column of these strings, of which each sentence takes the next `lengths[i]`."""
         numbers: dict[str, int] = defaultdict(count().__next__)
         ids = np.fromiter(map(numbers.__getitem__, tokens), np.int64, len(tokens))
         return cls(narrow(ids), offsets_of(lengths), Strings.of(numbers))
 
     @classmethod
     def of_slices(cls, text: bytes, starts: Array, stops: Array, lengths: Sequence[int] | Array) -> TextColumn:
-        """Like `of_tokens` for the tokens `text[start:stop]`, in order and not overlapping. No string is made."""
+        """Make the column of the tokens `text[start:stop]`, which are in order and apart, without making strings."""
         if not len(starts):
             return cls.of_tokens([], lengths)
         sizes = stops - starts
@@ -121,7 +121,7 @@ class TextColumn:
         return cls(ids.astype(narrowest(0, len(types))), offsets_of(lengths), types)
 
     def cell(self, row: int) -> Any:
-        """One sentence's cell."""
+        """Return one sentence's cell."""
         start, stop = self.offsets[row : row + 2].tolist()
         return _decode(self, self.types.take(self.ids[start:stop]), row)
 

@@ -10,7 +10,7 @@ from bucketdata.fields.field import Field, between_ends, ids_of, numbers_of
 
 
 class ChartField(Field):
-    """A matrix of labels for each sentence. `None` becomes -1, and `bos` and `eos` add a row each."""
+    """Turns a column into a matrix of labels. `None` becomes -1, and `bos` and `eos` add a row each."""
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:

@@ -20,7 +20,7 @@ _KNOWN_NAME = re.compile(r'(glove|fasttext|giga|tencent)-[\w-]+')
 
 
 class Embedding:
-    """GloVe, fastText `.vec`, or word2vec vectors as text or binary, for `Field.build(embed=...)`.
+    """Reads pretrained vectors for `Field.build(embed=...)`: GloVe, fastText `.vec`, or word2vec as text or binary.
 
     Indexing by a token gives its vector, and by an id, a list or a tensor of ids their vectors.
 
@@ -79,7 +79,7 @@ class Embedding:
 
     @classmethod
     def load(cls, path: Any, unk: str | None = None, **kwargs: Any) -> Embedding:
-        """The same as `Embedding(path, unk, **kwargs)`."""
+        """Read a file of vectors, as `Embedding(path, unk, **kwargs)` does."""
         return cls(path, unk, **kwargs)
 
     @property

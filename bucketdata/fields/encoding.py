@@ -15,7 +15,7 @@ IGNORED = -100
 
 
 class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
-    """A mapping of what the model takes, each `[rows, pieces]`, so that `model(**encoding)` works.
+    """A batch as a pretrained model takes it: a mapping of `[rows, pieces]` tensors, for `model(**encoding)`.
 
     A sentence has one row, or one for each of its windows. `sentences` is `[rows]`, with each row's place in the batch.
 
@@ -48,11 +48,11 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         return self._inputs[name]
 
     def for_model(self, model: Any) -> dict[str, Any]:
-        """The arguments for a Hugging Face model, as in `model(**encoding.for_model(model))`, packed or not."""
+        """Return the arguments for a Hugging Face model, packed or not: `model(**encoding.for_model(model))`."""
         return dict(self)
 
     def to_words(self, x: torch.Tensor, pooling: str = 'first') -> torch.Tensor:
-        """`[rows, pieces, ...]` as `[B, words, ...]`, each word from the window where it is most central.
+        """Turn `[rows, pieces, ...]` into `[B, words, ...]`. Each word comes from the window where it is most central.
 
         `pooling` takes a word's `'first'` or `'last'` piece, or their `'mean'`. Padding is 0, or -100 for integers.
         """
@@ -71,7 +71,7 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         return flat[places.clamp(max=len(flat) - 1)].masked_fill(counts == 0, IGNORED if is_label else 0)
 
     def to_pieces(self, labels: torch.Tensor) -> torch.Tensor:
-        """`[B, words, ...]` as `[rows, pieces, ...]`: each word's label at its first piece, once, and -100 elsewhere.
+        """Turn labels `[B, words, ...]` into `[rows, pieces, ...]`: once, at each word's first piece, among -100.
 
         Labels may lack the root. Labels of whole sentences, `[B]`, become `[rows]`.
         """

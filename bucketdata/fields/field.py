@@ -86,29 +86,39 @@ class RawField:
         return f'{type(self).__name__}({", ".join(shown)})'
 
     def preprocess(self, sequence: Any) -> Any:
-        """One raw value, before it is looked up."""
+        """Prepare one sentence's raw value for look-up."""
         return sequence if self.fn is None else self.fn(sequence)
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        """Each sentence's numericalised value."""
+        """Yield what each sentence's raw value becomes, such as a tensor of ids."""
         for sequence in sequences:
             yield self.preprocess(sequence)
 
     def compose(self, batch: Iterable[Any]) -> Any:
-        """The batch of some numericalised values."""
+        """Make one batch of some sentences' values, as `transform` gave them."""
         return list(batch)
 
     def build(self: Self, data: Any, min_freq: int = 1) -> Self:
-        """Does nothing, since there is no vocabulary."""
+        """Do nothing, since a raw field has no vocabulary."""
         return self
 
 
 class Field(RawField, PartlyKeyed):
-    """One id for each token: `fn`, `tokenize`, `lower`, the vocabulary, then `bos` and `eos`.
+    """Turns a column into an id for each token, by `fn`, `tokenize`, `lower`, the vocabulary, then `bos` and `eos`.
 
-    `fn` and `tokenize` each take a whole sentence. `vocab` and `embed` exist once built or assigned. With
-    `use_vocab=False`, a special that is a number is used as given. `cache_key`
-    stands in for whatever the cache cannot fingerprint, and for trying the field on a sample. Change it with them.
+    Args:
+        name: What batches and sentences call this field, as in `batch.fields[name]`.
+        pad: The token that fills short rows.
+        unk: The token that stands for any that the vocabulary lacks.
+        bos: A token to put before each sentence, such as a parser's root.
+        eos: A token to put after each sentence.
+        lower: Make the tokens lower case.
+        use_vocab: With `False`, the values must be numbers, and a special that is a number is used as given.
+        tokenize: A function from a whole sentence to its tokens.
+        fn: A function from a sentence's raw value to another. It runs first.
+        cache_key: Stands for your code where the cache cannot read it or should not try it. Change it with that code.
+
+    `vocab` and `embed` exist once they are built or assigned.
 
     >>> tags = Field('tags', bos='<bos>')
     >>> tags.vocab = Vocab({'NOUN': 1, 'VERB': 1}, specials=tags.specials)
@@ -168,7 +178,7 @@ class Field(RawField, PartlyKeyed):
 
     @property
     def device(self) -> str:
-        """Where an overridden `compose` may put its tensors. A loader's worker cannot use CUDA."""
+        """The device on which an overridden `compose` may put its tensors. In a loader's worker it is the CPU."""
         return 'cuda' if torch.utils.data.get_worker_info() is None and torch.cuda.is_available() else 'cpu'
 
     def preprocess(self, sequence: Any) -> Any:

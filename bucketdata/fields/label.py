@@ -16,7 +16,7 @@ from bucketdata.fields.vocab import Vocab
 
 
 class LabelField(Field):
-    """A label for each token, giving `[B, words]`, or one for the sentence, giving `[B]`.
+    """Turns a column into classes to predict: `[B, words]` for labels of tokens, or `[B]` for those of sentences.
 
     It has no specials. Padding and unknown labels are -100, which a loss ignores. The classes are `labels` in that
     order, which may also be a Hugging Face `ClassLabel`. Otherwise `build` takes the names of the column's
@@ -35,12 +35,12 @@ class LabelField(Field):
 
     @property
     def pad_index(self) -> int:
-        """-100."""
+        """The id of padding: -100."""
         return IGNORED
 
     @property
     def unk_index(self) -> int:
-        """-100."""
+        """The id of a label that is not among the classes: -100."""
         return IGNORED
 
     @property
@@ -51,12 +51,12 @@ class LabelField(Field):
 
     @property
     def id2label(self) -> dict[int, str]:
-        """For a model's config."""
+        """Each id's class, for a model's config."""
         return dict(enumerate(map(str, self.labels)))
 
     @property
     def label2id(self) -> dict[str, int]:
-        """For a model's config."""
+        """Each class's id, for a model's config."""
         return {label: index for index, label in self.id2label.items()}
 
     def build(self, data: Any, min_freq: int = 1, embed: Any = None, norm: Any = None) -> LabelField:
@@ -79,7 +79,7 @@ class LabelField(Field):
             yield ids if _is_sequence(value) else ids[0]
 
     def decode(self, ids: Any, lens: Any = None) -> list[Any]:
-        """The labels of `[B]` ids, or of the first `lens` of each row of `[B, words]`.
+        """Turn ids back into labels: those of `[B]`, or of the first `lens` of each row of `[B, words]`.
 
         -100 becomes `None`. Without `lens`, it is dropped at a row's end.
         """

@@ -13,7 +13,7 @@ _MOST_PIECES = 1 << 27
 
 
 class SubwordField(Field):
-    """Several ids for each token: its characters, or the pieces that `tokenize` makes of it.
+    """Turns each token into several ids: those of its characters, or of the pieces that `tokenize` makes of it.
 
     `fn` and `tokenize` each take one token. `fix_len` caps a token's pieces, and 0 means no cap.
 

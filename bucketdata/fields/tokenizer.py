@@ -113,7 +113,7 @@ class TransformerTokenizer(GivesKnownPieces):
         return _digest(type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs, *settings)
 
     def field(self, name: str, *, fix_len: int = 0) -> SubwordField:
-        """A `SubwordField` with this tokenizer's specials and ids."""
+        """Make a `SubwordField` with this tokenizer's specials and ids."""
         field = SubwordField(name, self.pad, self.unk, self.bos, self.eos, tokenize=self, fix_len=fix_len)
         field.vocab = self.vocab
         return field
@@ -127,7 +127,7 @@ class TransformerTokenizer(GivesKnownPieces):
         context: int = 0,
         root: bool = False,
     ) -> EncoderField:
-        """A field that composes to an `Encoding`. It takes a list of words, or a string as running text.
+        """Make a field whose batches are `Encoding` objects. It takes a list of words, or a string as running text.
 
         Args:
             max_pieces: The longest row, with the specials. The default is the model's limit. A longer sentence is cut
@@ -156,7 +156,7 @@ class TransformerTokenizer(GivesKnownPieces):
         return field
 
     def split_text(self, text: str) -> list[list[str]]:
-        """The pieces of running text, by what the tokenizer takes for words."""
+        """Split running text into words, as the tokenizer sees them, and each word into its pieces."""
         encoded = self.tokenizer(text, add_special_tokens=False, verbose=False)
         pieces = self.tokenizer.convert_ids_to_tokens(encoded['input_ids'])
         if not all(map(vars(self).get('vocab', ()).__contains__, pieces)):
@@ -166,7 +166,7 @@ class TransformerTokenizer(GivesKnownPieces):
         return [[piece for _, piece in group] for _, group in groups] or [[self.unk]]
 
     def decode(self, ids: Any) -> str:
-        """The text of some ids, without the special ones."""
+        """Turn ids into text, without the special ones."""
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def extend(self, data: Iterable[str], length: int = 32000) -> 'TransformerTokenizer':
@@ -177,7 +177,7 @@ class TransformerTokenizer(GivesKnownPieces):
         return self
 
     def split_words(self, words: Sequence[str]) -> list[list[str]]:
-        """Each word's pieces. A word that the tokenizer erases, such as a zero-width space, becomes `unk`."""
+        """Split each word into pieces. One that the tokenizer erases, such as a zero-width space, becomes `unk`."""
         if self._word_prefix:
             added = self.tokenizer.get_added_vocab()
             words = [word if word in added else self._word_prefix + word for word in words]

@@ -16,7 +16,7 @@ class _Ids(dict[Any, int]):
 
 
 class Vocab:
-    """The specials, then the tokens seen at least `min_freq` times, in code point order.
+    """Maps tokens to ids and back: first the specials, then the tokens seen `min_freq` times, in code point order.
 
     >>> vocab = Vocab({'b': 2, 'a': 2, 'c': 1}, min_freq=2, specials=['<pad>', '<unk>'], unk_index=1)
     >>> vocab[['a', 'b', 'c']], vocab[2]
@@ -65,7 +65,7 @@ class Vocab:
         return [self[item] for item in key] if isinstance(key, Iterable) else self.itos[key]
 
     def items(self) -> ItemsView[Any, int]:
-        """Pairs of token and id."""
+        """Return the pairs of token and id."""
         return self.stoi.items()
 
     def update(self, tokens: Iterable[Any]) -> Vocab:

@@ -248,7 +248,7 @@ def _blocks(batches: Iterable[Any], schema: Any) -> Iterator[bytes]:
 
 
 class Arrow(KeyedTransform):
-    """A Parquet or Arrow file, a `pyarrow.Table` or a Hugging Face dataset: `Arrow({'tokens': WORD, 'tags': TAG})`.
+    """Reads Parquet, Arrow, a `pyarrow.Table` or a Hugging Face dataset: `Arrow({'tokens': WORD, 'tags': TAG})`.
 
     The arguments are those of `JSONLines`. The one reader option, given to `Dataset`, is `on_error='skip'`.
     """

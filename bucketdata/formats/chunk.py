@@ -58,7 +58,9 @@ class Frames:
 
 @dataclass(eq=False)
 class Chunk:
-    """What `Format.parse_chunk` returns. Sentence `i` is `text[starts[i]:stops[i]]`, and has `lengths[i]` tokens.
+    """A block of a file, parsed into columns, as `Format.parse_chunk` returns it.
+
+    Sentence `i` is `text[starts[i]:stops[i]]`, and has `lengths[i]` tokens.
 
     `n_found` also counts the sentences that are left out, and `numbers[i]` is a sentence's place among all those.
     Whatever lies between sentences stays in `text`, so that writing back loses nothing.
@@ -87,11 +89,11 @@ class Chunk:
         return len(self.starts)
 
     def sentence_text(self, row: int) -> str:
-        """One sentence as it is in the source."""
+        """Return one sentence as it is in the source."""
         return self.text[int(self.starts[row]) : int(self.stops[row])].decode()
 
     def without(self, rows: Collection[int]) -> Chunk:
-        """This chunk with those sentences left out."""
+        """Return this chunk with those sentences left out."""
         if not rows:
             return self
         kept = np.delete(np.arange(len(self)), list(rows))

@@ -41,12 +41,12 @@ class ChunkTransform(Transform):
     _is_probed: bool = False
 
     def load(self, data: Any, **kwargs: Any) -> Iterator[Sentence]:
-        """The sentences of `data`. A `Dataset` reads the same columns without making these objects."""
+        """Read the sentences of `data`. A `Dataset` reads the same columns without making these objects."""
         readers: Iterable[ChunkReader] = self._readers(data, kwargs)
         return _sentences_of(readers if self._is_probed else list(readers))
 
     def checks_for(self, field: RawField) -> list[Check]:
-        """What a field needs of its column. `Format.check` finds the sentences that lack it."""
+        """Say what a field needs of its column. `Format.check` finds the sentences that lack it."""
         return []
 
     def _readers(self, data: Any, options: Mapping[str, Any]) -> Iterator[ChunkReader]:

@@ -21,7 +21,7 @@ Key = int | str
 
 
 class Columns(KeyedTransform):
-    """One token to a line and a blank line after each sentence: `Columns({0: WORD, -1: TAG})`.
+    """Reads a token to a line, with a blank line after each sentence: `Columns({0: WORD, -1: TAG})`.
 
     The keys are column positions, or the names in a header. `targets` lists those that a model predicts, by default
     the last key. A file to be tagged may lack the target's column, which is then added when it is written. Negative

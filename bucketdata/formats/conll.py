@@ -26,7 +26,7 @@ def _alias(name: str) -> property:
 
 
 class CoNLL(TreebankTransform):
-    """Dependency treebanks. Comments, multiword ranges and empty nodes are kept, but are not tokens.
+    """Reads dependency treebanks. Comments, multiword ranges and empty nodes are kept, but are not tokens.
 
     Each slot takes a field or a tuple of them, under its CoNLL-X name or its UD name. `extra` binds further columns
     of a CoNLL-U Plus file by name, as targets. In a ragged file without such a header, it names those after the
@@ -124,7 +124,7 @@ class CoNLL(TreebankTransform):
 
     @staticmethod
     def toconll(tokens: Sequence[str | Sequence[str]]) -> str:
-        r"""A sentence of words, (word, tag) pairs or (word, lemma, tag) triples as CoNLL lines.
+        r"""Spell a sentence of words, (word, tag) pairs or (word, lemma, tag) triples as CoNLL lines.
 
         >>> CoNLL.toconll([('Hi', 'INTJ')])
         '1\tHi\t_\tINTJ\t_\t_\t_\t_\t_\t_\n'

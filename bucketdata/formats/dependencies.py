@@ -14,7 +14,7 @@ def _head(cell: Any, placeholder: str = '_') -> int:
 
 
 def get_arcs(sequence: Sequence[Any], placeholder: str = '_') -> list[int]:
-    """Each word's head as a number, and -1 for `placeholder`."""
+    """Turn `HEAD` cells into numbers, with -1 for `placeholder`."""
     return [_head(cell, placeholder) for cell in sequence]
 
 
@@ -22,17 +22,20 @@ TOKEN_FUNCTIONS.append((get_arcs, _head))
 
 
 def get_sibs(sequence: Sequence[Any], placeholder: str = '_') -> list[list[int]]:
-    """[n, n + 1]: `sibs[d - 1][h]` is the next dependent of `h` on the way from `d` to `h`, or 0."""
+    """Turn `HEAD` cells into a chart of siblings, `[n, n + 1]`.
+
+    `sibs[d - 1][h]` is the next dependent of `h` on the way from `d` to `h`, or 0.
+    """
     return _sibs(sequence, placeholder).dense()
 
 
 def get_edges(sequence: Sequence[str]) -> list[list[int]]:
-    """[n + 1, n + 1] from DEPS cells: `edges[d][h]` is 1 where `h` is a head of `d`. See `get_labels`."""
+    """Turn `DEPS` cells into a chart, `[n + 1, n + 1]`, in which `edges[d][h]` is 1 where `h` is a head of `d`."""
     return _edges(sequence).dense()
 
 
 def get_labels(sequence: Sequence[str]) -> list[list[str | None]]:
-    """[n + 1, n + 1] from DEPS cells: `labels[d][h]` is the relation, or `None`.
+    """Turn `DEPS` cells into a chart, `[n + 1, n + 1]`, in which `labels[d][h]` is the relation, or `None`.
 
     Empty nodes are not tokens, so edges to and from them are left out. Of two relations to one head, the last stays.
     """
@@ -90,7 +93,7 @@ def relations_in(cell: str) -> Iterator[tuple[str, str]]:
 
 
 def build_relations(chart: Sequence[Sequence[str | None]]) -> list[str]:
-    """A DEPS cell for each row of a chart. `build_relations(get_labels(cells)[1:])` gives the cells back."""
+    """Turn each row of a chart into a `DEPS` cell. `build_relations(get_labels(cells)[1:])` gives the cells back."""
     return ['|'.join(f'{head}:{label}' for head, label in enumerate(row) if label is not None) or '_' for row in chart]
 
 

@@ -37,7 +37,7 @@ _BLANK_LINES = re.compile(rb'(\s*\n)?')
 
 
 class Format:
-    """One kind of file. A subclass needs only `parse`, and `spell` to write. See docs/custom.md.
+    """Parses and writes one kind of file. A subclass needs only `parse`, and `spell` to write.
 
     The instance's attributes are its options, and with the class's code they name the cache.
 
@@ -68,15 +68,15 @@ class Format:
         return type(other) is type(self) and vars(other) == vars(self)
 
     def parse(self, text: str) -> Mapping[str, Any] | None:
-        """One sentence's cells by column, or `None` if the text is no sentence. Raise `ValueError` if it is faulty."""
+        """Parse one sentence into cells by column. Return `None` if it is no sentence; raise `ValueError` if faulty."""
         raise NotImplementedError(f'{type(self).__name__} must define parse(text) or parse_chunk(text, wanted).')
 
     def spell(self, cells: Mapping[str, Any]) -> str:
-        """The text of a sentence with these cells: the reverse of `parse`."""
+        """Return the text of a sentence with these cells: the reverse of `parse`."""
         raise NotImplementedError(f'{type(self).__name__} must define spell(cells) to write sentences.')
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        """A sentence's text with new cells in some columns. Raises `ValueError` if they would not read back."""
+        """Return a sentence's text with new cells in some columns. Raise `ValueError` if they would not read back."""
         cells = self.parse(text.replace('\r\n', '\n')) or {}
         spelled = spell_faithfully(self, {**cells, **edits})
         if edits.keys() <= cells.keys() and ''.join(self.spell(cells).split()) != ''.join(text.split()):
@@ -87,43 +87,43 @@ class Format:
         return spelled.replace('\n', '\r\n') if '\r\n' in text else spelled
 
     def render_header(self, text: str, added: Sequence[str]) -> str:
-        """The text that `header` matched, for a file to which predictions add these columns."""
+        """Return the text that `header` matched, as it is to be once predictions have added these columns."""
         return text
 
     def join(self, sentences: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
-        """The pieces of a file of these sentences, after any header. This one puts `gap` after each."""
+        """Yield the pieces of a file of these sentences, after any header. By default `gap` follows each."""
         gap = b''
         for sentence in sentences:
             gap = gap or gap_after(self, sentence, newline)
             yield sentence + gap
 
     def token_lines(self, text: str) -> Sequence[int]:
-        """Each token's line in a sentence's text, from 0, for reports. Empty if tokens have no lines of their own."""
+        """Return each token's line in a sentence's text, from 0, or nothing if tokens have no lines of their own."""
         return ()
 
     def for_file(self, head: bytes) -> Format:
-        """This format with the options that a file's first lines settle. A later chunk does not describe itself."""
+        """Return this format with the options that a file's first lines settle, for all chunks of that file."""
         return self
 
     def column_names(self) -> Sequence[str] | None:
-        """The columns of the file at hand, in order, or `None` if each sentence names its own."""
+        """Return the columns of the file at hand, in order, or `None` if each sentence names its own."""
         return None
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        """The sound sentences of a block, with at least the `wanted` columns, or all. This one calls `parse`."""
+        """Parse a block's sound sentences, with at least the `wanted` columns, or all. By default it calls `parse`."""
         if self.boundary is None:
             raise NotImplementedError(f'{type(self).__name__} has no boundary, so it must define parse_chunk.')
         ends = [match.end() for match in self.boundary.finditer(text)]
         return chunk_of_records(self, text, wanted, pairwise([0, *ends, len(text)]))
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
-        """One sentence's value in a column. Override this for a column that is made on demand."""
+        """Return one sentence's value in a column. Override this for a column that is made on demand."""
         if column in chunk.columns:
             return chunk.columns[column].cell(row)
         return None if self.column_names() is None else ('_',) * int(chunk.lengths[row])
 
     def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
-        """The sentences that lack what a field needs. This one knows 'present', 'list' and 'aligned'."""
+        """Yield the sentences that lack what a field needs. By default it knows 'present', 'list' and 'aligned'."""
         kind, name, *other = check
         lengths = _list_lengths(chunk, name)
         if kind == 'aligned':
@@ -141,11 +141,11 @@ class Format:
                 yield row, 0, f'{name!r} must be a list without nulls, found {found}. Make one of it with fn=.'
 
     def losses(self, chunk: Chunk, check: Check) -> Mapping[str, Array]:
-        """Each sentence's count of what a field with this check cannot represent, by the phrase that reports it."""
+        """Count for each sentence what a field with this check cannot represent, by the phrase that reports it."""
         return {}
 
     def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
-        """What was read, but perhaps not as it was meant. Each becomes a warning. This one finds empty sentences."""
+        """Find what was read, but perhaps not as it was meant, to be warned of. By default that is empty sentences."""
         for row in np.flatnonzero(chunk.lengths == 0)[:1].tolist():
             remedy = (
                 "Remove such sentences, or leave them out by a field's name, as in dataset.filter(lambda s: s.words)."
@@ -157,15 +157,15 @@ class TableFormat(Format):
     """A format that is not text. A chunk's `text` is a block that `cut` made, and errors name rows as lines."""
 
     def cut(self, file: IO[bytes]) -> Iterator[bytes]:
-        """A file as blocks that `parse_chunk` can read alone. Raise `ValueError` if it is damaged."""
+        """Cut a file into blocks that `parse_chunk` can read alone. Raise `ValueError` if it is damaged."""
         raise NotImplementedError(f'{type(self).__name__} must define cut(file).')
 
     def record(self, chunk: Chunk, row: int) -> Mapping[str, Any]:
-        """All the cells of one sentence."""
+        """Return all the cells of one sentence."""
         return {name: column.cell(row) for name, column in chunk.columns.items()}
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        """A sentence is shown as a JSON object."""
+        """Return a sentence with new cells as a JSON object."""
         if json.loads(json.dumps(dict(edits))) != edits and 'NaN' not in json.dumps(dict(edits)):
             raise ValueError(f'{shorten(repr(edits))} would not read back. Are all its keys strings?')
         return json.dumps({**json.loads(text), **edits}, ensure_ascii=False)

@@ -116,7 +116,7 @@ def _depth(value: Any) -> int:
 
 
 class JSONLines(KeyedTransform):
-    """One JSON object to a line, or an array of them: `JSONLines({'tokens': WORD, 'tags': TAG})`.
+    """Reads a JSON object to a line, or an array of them: `JSONLines({'tokens': WORD, 'tags': TAG})`.
 
     `targets` lists the keys that a model predicts, by default the last. Lists that are read token by token must be
     equally long unless `aligned=False`. Reader options, given to `Dataset`: `encoding` and `on_error='skip'`.

@@ -123,7 +123,7 @@ class RowFields(MutableMapping[str, Any]):
 
 
 class Sentence:
-    """`sentence.<name>` is a field's raw value, and `sentence.fields[name]` its numericalised one.
+    """One sentence of a corpus. `sentence.<name>` is a field's raw value, and `sentence.fields[name]` its ids.
 
     A subclass calls `super().__init__(transform, index)`, sets `values` by slot position, and defines `__repr__` as
     its output format. `len` drives `max_len` and `batch.lens`; `size` drives bucketing.

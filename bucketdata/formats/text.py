@@ -92,7 +92,7 @@ def side_of(format: TextFormat, key: str, text: bytes) -> bytes:
 
 
 class Text(KeyedTransform):
-    """A sentence to a line: `Dataset(Text({'de': SOURCE, 'en': TARGET}), {'de': 'train.de', 'en': 'train.en'})`.
+    """Reads a sentence to a line: `Dataset(Text({'de': SOURCE, 'en': TARGET}), {'de': 'train.de', 'en': 'train.en'})`.
 
     With one key, `data` may be just its path. `targets` lists the keys that a model predicts, by default the last of
     several, and their files may be left out. Tokens are split at spaces and tabs. Reader options, given to `Dataset`:

@@ -72,7 +72,7 @@ class Transform:
         return active_fields(self, self.training)
 
     def load(self, data: Any, **kwargs: Any) -> Iterable[_Numericalizable]:
-        """The sentences of `data`. Unknown keywords must be accepted."""
+        """Read the sentences of `data`. It must accept keywords that it does not know."""
         raise NotImplementedError(f'{type(self).__name__} must define load(data, **kwargs), which yields sentences.')
 
     def train(self, training: bool = True) -> None:
@@ -90,7 +90,7 @@ class Transform:
         setattr(self, field.name, field)
 
     def state_dict(self) -> dict[str, Any]:
-        """The vocabularies, and what loading recorded (such as a tree's root label), as plain data."""
+        """Return the vocabularies, and what loading recorded (such as a tree's root label), as plain data."""
         vocabs: dict[str, Any] = {}
         owners: dict[int, str] = {}
         for field in all_fields(self):

@@ -16,7 +16,7 @@ from bucketdata.formats.transform import Slot, fields_in
 
 
 class Tree(TreebankTransform):
-    """Penn-style brackets. `TREE` gives `nltk.Tree` objects, which need the `trees` extra.
+    """Reads Penn-style brackets. `TREE` gives `nltk.Tree` objects, which need the `trees` extra.
 
     `CHART` is [n + 1, n + 1], with the label of each span of the binarized tree. `root` is the root label of the
     file that was loaded last.
@@ -55,12 +55,12 @@ class Tree(TreebankTransform):
 
     @staticmethod
     def totree(tokens: Sequence[str | Sequence[str]], root: str = '') -> Any:
-        """A flat tree over words or (word, tag) pairs, with brackets escaped."""
+        """Make a flat tree over words or (word, tag) pairs, with brackets escaped."""
         return convert(_flat_tree(tokens, root), import_extra('nltk', 'trees').Tree)
 
     @staticmethod
     def binarize(tree: Any, *, left: bool = True, mark: str = MARK, join: str = JOIN, implicit: bool = False) -> Any:
-        """A binary copy, whose root has one child. It branches left or else right.
+        """Return a binary copy of a tree, whose root has one child. It branches left, or with `left=False` right.
 
         An added node is labelled as its phrase plus `mark` or, if `implicit`, not at all. A unary chain becomes one
         node with `join` between its labels.
@@ -79,7 +79,7 @@ class Tree(TreebankTransform):
         root: str | None = None,
         postorder: bool = False,
     ) -> Any:
-        """The tree with the `(start, stop, label)` spans, over the words and tags of a tree or of a list of tokens.
+        """Build the tree of some `(start, stop, label)` spans, over the words and tags of a tree or a list of tokens.
 
         Labels that are empty or end in `mark` give no node, so `build(t, factorize(binarize(t)[0]))` equals `t`.
         The default `mark` also stands for SuPar's `*`. To keep those nodes, pass it as a tuple, `('|<>',)`.

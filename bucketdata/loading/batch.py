@@ -30,7 +30,7 @@ _SENTENCE_INTERFACE = frozenset({'transform', 'values', 'maps', 'size', 'numeric
 
 
 class Batch(HoldsTensors):
-    """Unpacks into its composed fields, while `len` counts its sentences.
+    """Some sentences as tensors. It unpacks into its fields, while `len` counts its sentences.
 
     `batch[i]` and `batch.fields[name]` are padded or packed. Reading `batch.<name>` gives each sentence's unpadded ids,
     and assigning to it sets each sentence's raw value, which is how predictions are recorded.
@@ -114,7 +114,7 @@ class Batch(HoldsTensors):
 
     @property
     def sentences(self) -> list[Sentence]:
-        """In memory, these are the dataset's own objects."""
+        """The batch's sentences. In memory, these are the dataset's own objects."""
         return self._selection.sentences
 
     @property
@@ -124,7 +124,7 @@ class Batch(HoldsTensors):
 
     @property
     def indices(self) -> torch.Tensor:
-        """The sentences' positions in their dataset, on the CPU."""
+        """The sentences' positions in their dataset, on the CPU. A `Mixture` counts through all its corpora."""
         return torch.from_numpy(self._selection.indices.copy())
 
     @property
@@ -134,12 +134,12 @@ class Batch(HoldsTensors):
 
     @property
     def lens(self) -> torch.Tensor:
-        """[B] lengths with `bos` and `eos`. A new tensor at every access."""
+        """Each sentence's length with any `bos` and `eos`, `[B]`. It is a new tensor at every access."""
         return widen(self._selection.lens, _INT64) if self._lens is None else self._lens.clone()
 
     @property
     def mask(self) -> torch.Tensor:
-        """[B, L], or [T] if packed, true for tokens. A new tensor at every access, so it may be edited."""
+        """True for tokens, `bos` and `eos` included: `[B, L]`, or `[T]` if packed. A new tensor at every access."""
         lens = self.lens
         places = torch.arange(n_places(self._selection), device=lens.device)
         return places < (lens.sum() if self._selection.build.shaping.packed else lens[:, None])
@@ -151,7 +151,7 @@ class Batch(HoldsTensors):
         return self
 
     def flatten(self, name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """A subword field as a transformer takes it: `input_ids`, `attention_mask`, and each word's first position.
+        """Lay a subword field out for a transformer: `input_ids`, `attention_mask`, and each word's first position.
 
         The first two are [B, pieces], and the third is [B, L] with 0 for padding.
         """
@@ -172,7 +172,7 @@ class Batch(HoldsTensors):
         return flat
 
     def shrink(self, batch_size: int | None = None, *, generator: torch.Generator | None = None) -> Batch:
-        """An uncomposed batch of that many of these sentences, half by default, drawn by `generator` or torch's own."""
+        """Draw an uncomposed batch of that many of these sentences, by default half, with `generator` or torch's own."""
         size = len(self) // 2 if batch_size is None else batch_size
         if size <= 0:
             raise RuntimeError('The batch cannot shrink to no sentences. If one is too much, lower max_len.')
@@ -182,11 +182,11 @@ class Batch(HoldsTensors):
         return smaller
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
-        """A batch of the same sentences with its tensors on `device`."""
+        """Return a batch of the same sentences with its tensors on `device`."""
         return self._with(*move((self.fields, self._lens, self._packing), device, non_blocking))
 
     def pin_memory(self) -> Batch:
-        """A batch of the same sentences in pinned memory. Without CUDA, nothing is pinned."""
+        """Return a batch of the same sentences in pinned memory. Without CUDA, nothing is pinned."""
         return self._mapped(pinned if torch.cuda.is_available() else lambda tensor: tensor, lambda other: other)
 
     def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Batch:
@@ -204,7 +204,7 @@ class Batch(HoldsTensors):
 
 
 def collate_fn(sentences: Sequence[Sentence]) -> Batch:
-    """A finished `Batch` on the CPU. With this, a `Dataset` and its sampler work in a stock torch `DataLoader`."""
+    """Make a finished `Batch` on the CPU. With this, a `Dataset` and its sampler work in a stock torch `DataLoader`."""
     batch = Batch(sentences)
     selection = batch._selection
     # The loader may have settled the fields when its pass began.

@@ -120,7 +120,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         set_first_epoch(epoch, self.batch_sampler, self.sampler)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed over so far: small, plain data that is the same on every rank."""
+        """Return the position after the batches handed over so far, as small, plain data that all ranks share."""
         return self._own_sampler('state_dict').state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -128,7 +128,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._own_sampler('load_state_dict').load_state_dict(state)
 
     def costliest_batch(self, *, quadratic: bool = False) -> Batch:
-        """The batch of the next epoch, on any rank, that takes the most of the budget, or of rows × length².
+        """Return the next epoch's batch, on any rank, that takes the most of the budget, or of rows × length².
 
         Train on it first, and running out of memory happens in the first minute. The position does not move.
         """

@@ -29,7 +29,7 @@ _CARRIED_OVER = ('collate_fn', 'worker_init_fn', 'generator')
 
 @dataclass(frozen=True)
 class LoaderProfile:
-    """Times are in seconds. The first batch, for which workers start, counts in `startup_time` alone."""
+    """What `profile_dataloader` measured, in seconds. The first batch counts in `startup_time` alone."""
 
     num_batches: int
     startup_time: float
@@ -144,7 +144,7 @@ def _synchronized(device: torch.device) -> float:
 def find_optimal_num_workers(
     dataset: Any, batch_size: int | None = None, *, max_workers: int | None = None, num_batches: int = 50, **kwargs: Any
 ) -> int:
-    """The fewest workers whose steady throughput is within a tenth of the best, among the CPUs that may be used.
+    """Find the fewest workers whose steady throughput is within a tenth of the best that the usable CPUs allow.
 
     `dataset` is a built `Dataset` or `Mixture`, any torch dataset, or a torch `DataLoader`. `kwargs` go to torch's
     `DataLoader`.
@@ -169,7 +169,7 @@ def optimize_dataloader(
     prefetch_factor: int = 2,
     **kwargs: Any,
 ) -> DataLoader[Any]:
-    """A torch `DataLoader` whose settings are valid together. Those that cannot apply are left off.
+    """Make a torch `DataLoader` whose settings are valid together. Those that cannot apply are left off.
 
     Unless given, `num_workers` is found by `find_optimal_num_workers`, which takes the same kinds of `dataset`.
     """

@@ -74,7 +74,7 @@ class PrefetchDataLoader:
         yield from _one_pass(self.loader, lambda item: item, self.prefetch_factor, transfer)
 
     def set_epoch(self, epoch: int) -> None:
-        """Passed on to the loader or its sampler, if either takes it."""
+        """Set the epoch of the loader or its sampler, if either takes one."""
         set_epoch_of(self.loader, epoch)
 
 

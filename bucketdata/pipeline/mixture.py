@@ -169,7 +169,7 @@ class _MixedBuild(Build):
 
 
 class Mixture(Buildable):
-    """Datasets by name, whose transforms share their fields. `batch.corpora` tells each row's.
+    """Serves several named datasets in proportion. Their transforms must share their fields.
 
     Args:
         weights: Each corpus's share of an epoch's sentences, by name or in order.
@@ -235,7 +235,7 @@ class Mixture(Buildable):
         chunk_size: int = 1000,
         **options: Any,
     ) -> Mixture:
-        """Takes the arguments of `Dataset.build`. The datasets need not be built, and their loaders are left alone."""
+        """Make a fresh `loader`, with the arguments of `Dataset.build`. The datasets' own loaders are left alone."""
         chosen = BuildOptions(batch_size, n_buckets, shuffle, distributed, n_workers, pin_memory, chunk_size, **options)
         self._rebuild(chosen.resolved())
         return self

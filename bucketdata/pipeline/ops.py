@@ -64,7 +64,7 @@ class Filter(Op):
 
 
 class SentenceOp(Op):
-    """`fn(sentence)` or `fn(sentence, generator)` assigns raw values to a copy of each sentence, keeping its length."""
+    """Edits a copy of each sentence. `fn(sentence)` or `fn(sentence, generator)` assigns values of the same length."""
 
     def __call__(self, sentence: Sentence, generator: torch.Generator) -> None:
         result = self._call(sentence, generator)
@@ -75,7 +75,7 @@ class SentenceOp(Op):
 
 
 class BatchOp(Op):
-    """`fn(batch)` or `fn(batch, generator)` edits `batch.fields` on the CPU, or returns another batch."""
+    """Edits each batch on the CPU. `fn(batch)` or `fn(batch, generator)` changes `batch.fields`, or returns a batch."""
 
     def __call__(self, batch: Any, generator: torch.Generator) -> Any:
         return self._call(batch, generator)

@@ -36,7 +36,10 @@ _NO_WORKERS: dict[str, Any] = {'n_workers': 0, 'prefetch_factor': None, 'persist
 
 @dataclass(frozen=True)
 class PipelineBenchmark:
-    """`steps_per_sec` is that of the real loader. `stages` has each stage's seconds a step, measured on one thread."""
+    """What `Pipeline.benchmark` measured: the real loader's `steps_per_sec`, and the seconds a step of `stages`.
+
+    The stages are timed on one thread.
+    """
 
     steps: int
     steps_per_sec: float
@@ -49,7 +52,7 @@ class PipelineBenchmark:
 
 
 class Pipeline:
-    """Splits, batch sizes and ops, any of which a schedule may stand for.
+    """Makes the loaders of a whole run from splits, batch sizes and ops, any of which may be a schedule.
 
     Args:
         train: A `Dataset`, a `Mixture`, a dict of them by id, or any other iterable of batches. So are `eval`, `test`.
@@ -97,20 +100,20 @@ class Pipeline:
         return closing(self._loader(mode, epoch, ds_id, steps_per_epoch, output_keys))
 
     def modes(self, epoch: int | None = None) -> list[str]:
-        """The modes that have data in that epoch, or in any."""
+        """List the modes that have data in that epoch, or in any."""
         epochs = self._recipe.epochs if epoch is None else [epoch]
         return [mode for mode in SPLITS if any(self._recipe.data(mode, each) for each in epochs)]
 
     def ds_ids(self, mode: str, epoch: int = 1) -> list[str | None]:
-        """The ids that have data. Data that was given without an id has `None`."""
+        """List the ids that have data. Data that was given without an id has `None`."""
         return list(self._recipe.data(mode, epoch))
 
     def epochs(self, mode: str, total: int) -> list[int]:
-        """The epochs from 1 to `total` in which a mode has data."""
+        """List the epochs from 1 to `total` in which a mode has data."""
         return [epoch for epoch in range(1, total + 1) if self._recipe.data(mode, epoch)]
 
     def transform(self, instance: Any, mode: str = 'infer', *, epoch: int = 1, ds_id: str | None = None) -> Any:
-        """One raw sentence as a batch of its input fields, after that mode's ops; `None` if a filter rejects it."""
+        """Make one raw sentence a batch of its input fields, after that mode's ops; `None` if a filter rejects it."""
         if isinstance(instance, str | os.PathLike):
             raise TypeError(f'transform() takes a list of tokens, got {instance!r}. Split the sentence first.')
         if mode not in MODES:
@@ -135,7 +138,7 @@ class Pipeline:
     def get_results(
         self, mode: str = 'train', epoch: int = 1, ds_id: str | None = None, num_steps: int = 1
     ) -> list[Any]:
-        """An epoch's first batches, to look at."""
+        """Return an epoch's first batches, to look at."""
         with self(mode, epoch, ds_id) as loader:
             return list(islice(loader, whole_number('num_steps', num_steps)))
 

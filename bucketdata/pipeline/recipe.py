@@ -23,7 +23,7 @@ class Schedule(ABC):
 
 
 class EpochSchedule(Schedule):
-    """Each value holds from its epoch until the next. Before the first, the value is `None`, which means none.
+    """Gives a value for each epoch: each holds from its epoch until the next. Before the first it is `None`.
 
     >>> EpochSchedule({1: 2000, 5: 5000}).at(4)
     2000
@@ -39,13 +39,13 @@ class EpochSchedule(Schedule):
         return f'EpochSchedule({dict(zip(self.epochs, self.values, strict=True))})'
 
     def at(self, epoch: int) -> Any:
-        """The value in that epoch."""
+        """Return the value in that epoch."""
         begun = sum(first <= epoch for first in self.epochs)
         return self.values[begun - 1] if begun else None
 
 
 class RepeatSchedule(Schedule):
-    """One value for each epoch from 1, over and over. `None` means none.
+    """Gives one value for each epoch from 1, over and over. `None` means none.
 
     >>> RepeatSchedule(['a', 'b']).at(3)
     'a'
@@ -60,7 +60,7 @@ class RepeatSchedule(Schedule):
         return f'RepeatSchedule({self.values})'
 
     def at(self, epoch: int) -> Any:
-        """The value in that epoch."""
+        """Return the value in that epoch."""
         return self.values[(epoch - 1) % len(self.values)]
 
 

@@ -131,7 +131,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
             self._progress = _Progress(Cursor(epoch), is_chosen=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position reached, as small, plain data that is the same on every rank."""
+        """Return the position reached, as small, plain data that is the same on every rank."""
         upcoming, _, _, reached, _, steps = self._progress
         return (reached.after(steps) if reached else upcoming).to_state(self._planner.data)
 
@@ -149,7 +149,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self._progress = _Progress(cursor, is_spent, is_chosen)
 
     def all_ranks(self) -> Sampler:
-        """A copy that yields every rank's batch of each step in turn, for a trainer that deals batches itself."""
+        """Return a copy that yields every rank's batch of each step in turn, for a trainer that deals batches itself."""
         sampler = copy.copy(self)
         sampler._ranks, sampler._progress = list(range(self.world_size)), self._progress._replace(reached=None)
         return sampler
