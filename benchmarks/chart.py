@@ -1,4 +1,4 @@
-"""Draws the README's chart from the last run of the reference benchmark."""
+"""Draws the chart of docs/benchmarks.md from the last run of the reference benchmark."""
 
 import json
 from pathlib import Path

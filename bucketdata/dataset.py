@@ -20,7 +20,7 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.cache.layer import Layer
 from bucketdata.checks import overrides, reraise_from_property, whole_number
 from bucketdata.corpus.caching import CacheOptions
-from bucketdata.corpus.keys import keywords_of
+from bucketdata.corpus.keywords import keywords_of
 from bucketdata.corpus.numericalizer import Numericalizer
 from bucketdata.corpus.opening import open_corpus
 from bucketdata.corpus.rows import CorpusIds, Rows
@@ -28,11 +28,13 @@ from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, TokenCounts
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
-from bucketdata.files.paths import is_url, local_path
+from bucketdata.files.paths import local_path
+from bucketdata.files.remote import is_url
 from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.formats.transform import Transform, all_fields, require_own_fields, slots_of
 from bucketdata.loading.build import Build, build_rows
-from bucketdata.loading.options import Buildable, BuildOptions
+from bucketdata.loading.buildable import Buildable
+from bucketdata.loading.options import BuildOptions
 from bucketdata.parallel import Executor, Workers
 from bucketdata.pickling import DillFallback
 
@@ -364,12 +366,14 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 def serve(dataset: Dataset, build: Build, options: BuildOptions) -> None:
     """Note that a pipeline serves a dataset, so that `writer` knows its rank and `batch.indices` are positions here."""
     dataset._ranks = options.rank or 0, options.world_size or 1
-    if dataset._built is None:
+    if dataset._built is None or not np.array_equal(dataset._built[0].is_kept, build.is_kept):
         dataset._built = build, options
+        for name in _DERIVED:
+            vars(dataset).pop(name, None)
 
 
 def edits_to_serve(dataset: Dataset) -> tuple[int, int]:
-    """Changes with each edit that a pipeline is to serve. Predictions count only once the dataset is built again."""
+    """Two counts that tell a pipeline to rebuild: direct edits so far, and all kept edits at the last `build`."""
     return sum(member.corpus.edits.n_direct for member in dataset._rows.members), dataset._edits_at_build
 
 

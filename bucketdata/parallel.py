@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -17,14 +16,14 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
 
+from bucketdata.cpus import usable_cpus
 from bucketdata.errors import CacheError
 from bucketdata.fingerprint import is_self_contained
-from bucketdata.ranks import current_rank
+from bucketdata.progress import progress_bar
 
 Task = TypeVar('Task')
 Result = TypeVar('Result')
@@ -32,7 +31,6 @@ Result = TypeVar('Result')
 Submit = Callable[[Any], Callable[[], Any]]
 
 _WORTH_A_POOL_SECONDS = 0.5
-_QUIET_SECONDS = 1.0
 _MOST_THREADS = 8
 _EXECUTOR_WINDOW = 256
 _WINDOW_BYTES = 1 << 28
@@ -43,30 +41,6 @@ _worker = threading.local()
 
 class Executor(Protocol):
     def submit(self, function: Callable[..., Any], /, *args: Any) -> Future[Any]: ...
-
-
-def usable_cpus() -> int:
-    """The CPUs that this process may use, which under SLURM or in a container are fewer than the machine has."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
-    return min([allowed, *cpu_quotas(Path('/'))])
-
-
-def cpu_quotas(root: Path) -> list[int]:
-    """The quotas of this process's cgroups and of those above them, in CPUs. Affinity does not show these."""
-    mount, quotas = root / 'sys/fs/cgroup', []
-    with suppress(OSError):
-        for line in (root / 'proc/self/cgroup').read_text().splitlines():
-            _, controllers, name = line.split(':', 2)
-            if controllers and 'cpu' not in controllers.split(','):
-                continue
-            files = ('cpu.cfs_quota_us', 'cpu.cfs_period_us') if controllers else ('cpu.max',)
-            group = Path(name.lstrip('/'))
-            for folder in (group, *group.parents):
-                with suppress(OSError, ValueError):  # No limit is `max` or -1.
-                    texts = [(mount / controllers / folder / file).read_text() for file in files]
-                    quota, period = map(int, ' '.join(texts).split())
-                    quotas += [-(-quota // period)] if quota > 0 else []
-    return quotas
 
 
 @dataclass(frozen=True)
@@ -105,7 +79,9 @@ class Workers:
                 result = function(task)
                 spent += time.perf_counter() - started
                 yield result
-                expected = spent if total is None else spent / done * (total - done) * (total - done > 1)
+                left = done if total is None else total - done
+                # One last task gains nothing from a pool.
+                expected = spent / done * left if total is None or left > 1 else 0
                 if size > 1 and expected > _WORTH_A_POOL_SECONDS:
                     # A forked process cannot use CUDA once its parent has.
                     if not torch.cuda.is_initialized() and is_self_contained(self.uses):
@@ -126,28 +102,6 @@ class Workers:
                     yield _result_of(pending.popleft()[0]())
             while pending:
                 yield _result_of(pending.popleft()[0]())
-
-
-@contextmanager
-def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int, int | None], None]]:
-    """Yield a function that takes the work done so far and, if known, the total.
-
-    A bar appears for long work only, on a terminal or in a notebook, on rank 0.
-    """
-    watched = 'ipykernel' in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not watched or (current_rank() or (0, 1))[0] != 0:
-        # Even a disabled tqdm starts a monitor thread.
-        yield lambda done, total: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(desc=label, total=total, unit='chunk', delay=_QUIET_SECONDS, leave=False) as bar:
-
-        def show(done: int, total: int | None) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield show
 
 
 def on_threads(function: Callable[[Task], Result], tasks: Iterable[Task], size: int) -> Generator[Result, None, None]:

@@ -25,8 +25,8 @@ from bucketdata.fields.label import LabelField
 from bucketdata.files.outputs import atomic_file
 from bucketdata.formats.transform import active_fields
 from bucketdata.loading.batch import Batch
+from bucketdata.loading.buildable import loader_like, options_of
 from bucketdata.loading.loader import DataLoader
-from bucketdata.loading.options import loader_like, options_of
 from bucketdata.sampling.sampler import Sampler, steps_left
 
 accelerate, transformers = import_extra('accelerate', 'trainer'), import_extra('transformers', 'trainer')

@@ -42,7 +42,7 @@ def checked_positions(indices: Any, length: int) -> Array:
 
 
 def split_positions(length: int, fractions: Sequence[float], seed: int, documents: Array | None = None) -> list[Array]:
-    """Users rely on a seed giving the same split for ever."""
+    """Each part's positions. The draw must never change, since users rely on their seeds."""
     if not isinstance(fractions, Iterable):
         raise TypeError(f'split takes a list of fractions, such as [0.8, 0.2]; got {fractions!r}.')
     shares = list(fractions)

@@ -23,7 +23,7 @@ from bucketdata.corpus.writing import require_writable, write_rows
 from bucketdata.errors import BucketDataError, StateError
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
-from bucketdata.formats.sentence import RowFields
+from bucketdata.formats.edits import RowFields
 from bucketdata.loading.batch import Batch, selection_of
 from bucketdata.ranks import announce, exchange, group_size, launch_name
 
@@ -138,10 +138,11 @@ class Writer:
         if self._part is None:
             raise StateError('Use the writer in a with block: `with dataset.writer(path) as writer`.')
         selection = selection_of(batch)
-        if selection.build.is_view and selection.step.world_size not in (None, self._world_size):
+        if selection.step.world_size not in (None, self._world_size):
             raise StateError(
-                f'The batch is from a view built for {selection.step.world_size} rank(s), and this writer is for '
-                f"{self._world_size}. Use the view's writer, or build this dataset for the same ranks."
+                f'The batch was planned for {selection.step.world_size} rank(s), and this writer is for '
+                f'{self._world_size}. Before writer(), build this dataset for those ranks or open its pipeline. '
+                "For a view's batches, you can also use the view's writer."
             )
         texts, offset = [], self._part.tell()
         places: list[int] = []

@@ -10,8 +10,8 @@ from matplotlib.patches import Rectangle
 from bucketdata import Batch, CoNLL, Dataset, Field
 
 SAMPLE = Path(__file__).parent.parent / 'examples/parsing/sample/train.conllu'
-BUDGET, N_SENTENCES, MARGIN = 60, 24, 5
-WAYS = {'Padded at random': {}, 'Bucketed': {'n_buckets': 5}, 'Packed': {'packed': True}}
+BUDGET, N_SENTENCES, MARGIN = 80, 40, 5
+WAYS = {'Padded at random': {}, 'Bucketed': {'n_buckets': 4}, 'Packed': {'packed': True}}
 
 
 def sentences_by_cell(batch: Batch) -> torch.Tensor:
@@ -25,7 +25,7 @@ def draw(path: Path) -> None:
     words = Field('words', pad='<pad>')
     data = Dataset(CoNLL(FORM=words), SAMPLE).select(range(N_SENTENCES))
     words.build(data)
-    figure = Figure(figsize=(10, 3.9), layout='constrained')
+    figure = Figure(figsize=(10, 4.5), layout='constrained')
     axes, left, colours = figure.subplots(), 0, colormaps['turbo'].resampled(N_SENTENCES + 4)
     for title, options in WAYS.items():
         grids = list(map(sentences_by_cell, data.build(BUDGET, shuffle=True, device='cpu', **options).loader))

@@ -76,7 +76,9 @@ def own_members(kind: type) -> dict[str, Any]:
             break
         members |= {name: getattr(kind, name) for name in vars(owner) if not name.startswith('_')}
     described = (property, cached_property)
-    return {name: each for name, each in members.items() if (callable(each) or isinstance(each, described)) and each.__doc__}
+    return {
+        name: each for name, each in members.items() if (callable(each) or isinstance(each, described)) and each.__doc__
+    }
 
 
 def entry(name: str) -> Iterator[str]:

@@ -63,9 +63,7 @@ for needs_extra in (lambda: bucketdata.Tree.totree(['a']), lambda: bucketdata.Tr
     except ImportError as error:
         print(error)
 """
-    output = run(
-        env / 'bin/python', write(tmp_path / 'main.py', example + extras), cwd=tmp_path
-    )
+    output = run(env / 'bin/python', write(tmp_path / 'main.py', example + extras), cwd=tmp_path)
     assert output.startswith(shown)
     assert re.findall(r'pip install (\w+)', output) == ['nltk', 'transformers']
     assert '300 sentences' in run(env / 'bin/bucketdata', 'stats', 'train.conllu', cwd=tmp_path)

@@ -89,7 +89,7 @@ class TextColumn:
 
     @classmethod
     def of_cells(cls, cells: Any) -> TextColumn:
-        """Make the column of a cell for each sentence, from a list or an Arrow array. JSON must be able to hold them."""
+        """Make the column of a cell for each sentence, from a list or an Arrow array of what JSON can hold."""
         if isinstance(cells, pa.Array):
             return _of_arrow_lists(cells) or cls.of_cells(cells.to_pylist())
         if all(type(cell) in (list, tuple) for cell in cells):

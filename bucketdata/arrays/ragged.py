@@ -11,6 +11,7 @@ Array = npt.NDArray[Any]
 # Named arrays, and JSON-able facts about them.
 Shard = tuple[dict[str, Array], dict[str, Any]]
 
+INT64 = np.dtype(np.int64)
 # Long arrays are worked through in blocks of so many numbers, where a step would widen them.
 BLOCK = 1 << 16
 # torch has few kernels for wider unsigned types.

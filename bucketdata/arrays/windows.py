@@ -39,7 +39,7 @@ class Passages(NamedTuple):
         return Passages(pieces, sizes, np.array([[0, start, len(sizes) - (end - stop), len(sizes)]]))
 
 
-class Laid(NamedTuple):
+class ModelRows(NamedTuple):
     """`inputs` are [rows, pieces], and `sentences` and `lengths` give each row's.
 
     `firsts` and `counts` are [sentences, words]: each word's first place among all the rows' pieces end to end, and its
@@ -101,7 +101,7 @@ class Windows:
         """Every window counts as full, since a batch may pad it to that."""
         return len(self.cut(sizes)[0]) * self.max_pieces
 
-    def lay_out(self, passages: Passages, extra_words: int, shaping: Shaping) -> Laid:
+    def lay_out(self, passages: Passages, extra_words: int, shaping: Shaping) -> ModelRows:
         offsets, (_, own_starts, own_stops, _) = offsets_of(passages.sizes), passages.bounds.T
         n_words = own_stops - own_starts
         sentences, starts, stops, row_of_word = self._rows(passages, offsets)
@@ -131,7 +131,7 @@ class Windows:
             rows = sentences.searchsorted(np.arange(len(n_words)))
             to_special = -len(self.frame.before) if self.frame.before else n_pieces[rows]
             firsts.ravel()[beginnings], counts.ravel()[beginnings] = bodies[rows] + to_special, 1
-        return Laid(self._inputs(pieces, bodies, n_pieces, shape), sentences, lengths, firsts, counts)
+        return ModelRows(self._inputs(pieces, bodies, n_pieces, shape), sentences, lengths, firsts, counts)
 
     def _bodies(self, lengths: Array, shaping: Shaping) -> tuple[tuple[int, int], Array]:
         """The shape of the inputs, and where each row's own pieces start once they are flattened."""

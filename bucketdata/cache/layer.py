@@ -17,7 +17,7 @@ import torch
 
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.digests import file_digest, json_digest, read_json, write_json
-from bucketdata.cache.joining import PACKED, metas_in, unpack
+from bucketdata.cache.joining import JOINED, chunk_in, metas_in
 from bucketdata.errors import CacheError
 from bucketdata.files.outputs import atomic_file
 
@@ -41,8 +41,8 @@ def is_readable(folder: Path) -> bool:
 
 
 def write_manifest(folder: Path, content: dict[str, Any], scratch: Path) -> None:
-    is_packed = any(PACKED in shard['meta'] for shard in content['shards'])
-    manifest = {'library': 'bucketdata', 'format': CACHE_FORMAT if is_packed else 1, **content}
+    is_joined = any(JOINED in shard['meta'] for shard in content['shards'])
+    manifest = {'library': 'bucketdata', 'format': CACHE_FORMAT if is_joined else 1, **content}
     write_json(folder / MANIFEST, {**manifest, 'checksum': json_digest(manifest)}, scratch)
 
 
@@ -112,10 +112,10 @@ class ChunkAddress(NamedTuple):
     number: int
 
 
-def open_chunks(addresses: Iterable[ChunkAddress]) -> Iterator[Shard]:
+def read_chunks_at(addresses: Iterable[ChunkAddress]) -> Iterator[Shard]:
     for (path, size), neighbours in groupby(addresses, lambda address: address[:2]):
         arrays = read_shard(path, size)
-        yield from (unpack(arrays, address.meta, address.number) for address in neighbours)
+        yield from (chunk_in(arrays, address.meta, address.number) for address in neighbours)
 
 
 class MappedChunks(Sequence[Any]):
@@ -143,7 +143,7 @@ class MappedChunks(Sequence[Any]):
                 if len(self._mapped) >= _MOST_MAPPED:
                     self._mapped, self._opened = {}, {}
                 arrays = self._mapped[shard] = self._layer.read(shard)
-            chunk = unpack(arrays, self._layer.shards[shard]['meta'], number - self._bounds[shard])
+            chunk = chunk_in(arrays, self._layer.shards[shard]['meta'], number - self._bounds[shard])
             opened = self._opened[number] = self._open(number, chunk)
         return opened
 

@@ -17,7 +17,7 @@ from bucketdata.cache.digests import json_digest, source_digests
 from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError, is_readable
 from bucketdata.cache.stage import DiskStage, Stage
 from bucketdata.errors import BucketDataError, CacheError
-from bucketdata.files.paths import DISK_FULL
+from bucketdata.files.remote import DISK_FULL
 
 logger = logging.getLogger(__name__)
 
@@ -79,12 +79,12 @@ class DiskStore(Store):
     def get(self, key: Key, build: Callable[[DiskStage], dict[str, Any]]) -> Layer:
         label, stem = _names(key)
         # Before the search, or a layer that is published in between would be built once more.
-        generations = {folder: _next_generation(folder, stem) for folder in self.folders}
+        generation = max(_next_generation(folder, stem) for folder in self.folders)
         layer, reason = self._search(key)
         if layer is not None:
             return layer
         folder = self._writable_folder(label, reason)
-        target = folder / f'{stem}-{generations[folder]}'
+        target = folder / f'{stem}-{generation}'
         description = json.loads(json.dumps(key.description))
         reason = reason or self._why(label, description)
         logger.info('Building the %s layer of %r in %s: %s.', key.kind, key.name, target, reason)
@@ -108,8 +108,10 @@ class DiskStore(Store):
         stem, reason = _names(key)[1], ''
         if self._rebuild and not any(layer.path.name.startswith(stem) for layer in self.layers):
             return None, 'binarize=True'
-        for folder in self.folders:
-            if generation := _readable_generation(folder, stem):
+        # A rebuilt layer may lie in a later folder, if the first is read-only.
+        generations = {folder: _readable_generation(folder, stem) for folder in self.folders}
+        for folder, generation in sorted(generations.items(), key=lambda pair: -pair[1]):
+            if generation:
                 try:
                     return self._open(folder / f'{stem}-{generation}', key), ''
                 except NewerFormatError:
@@ -189,7 +191,7 @@ def _readable_generation(folder: Path, stem: str) -> int:
 
 
 def _next_generation(folder: Path, stem: str) -> int:
-    """There is no use in waiting for a builder whose layer this user could not read."""
+    """The generation to build or wait for: the one after all layers, and after claims that this user cannot read."""
     entries = _entries_of(folder, stem)
     return 1 + max((generation for generation, is_claim, readable in entries if not (is_claim and readable)), default=0)
 

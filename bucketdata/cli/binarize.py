@@ -12,6 +12,7 @@ from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transfo
 from bucketdata.dataset import Dataset, cached_layers
 from bucketdata.fields.field import Field
 from bucketdata.formats.transform import Transform
+from bucketdata.sampling.budget import NO_CAP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
                 if field.use_vocab:
                     field.build(dataset, min_freq=int(min_freqs.get(field.name, 1)))
             if given is not None:
-                dataset.build(2**40)
+                dataset.build(NO_CAP)
             layers = [str(layer.path) for layer in cached_layers(dataset)]
             reports.append({'file': name, 'sentences': len(dataset), 'layers': layers})
             if not args.json:

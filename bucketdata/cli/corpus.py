@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bucketdata.corpus.keys import keywords_of
+from bucketdata.corpus.keywords import keywords_of
 from bucketdata.fields.field import RawField
 from bucketdata.files.paths import find_files, local_copies
-from bucketdata.files.reading import open_bytes, open_text
+from bucketdata.files.reading import HEAD_BYTES, open_bytes, open_text
 from bucketdata.formats.arrow import Arrow, ArrowFormat
 from bucketdata.formats.brackets import BracketsFormat
 from bucketdata.formats.chunk_transform import ChunkTransform
@@ -74,6 +74,8 @@ def make_transform(
     args: argparse.Namespace, data: Any, words: Slot = None, heads: RawField | None = None
 ) -> ChunkTransform:
     kind, column = args.format or _guess_format(data, args.encoding or 'utf-8'), getattr(args, 'column', None)
+    if column and kind in ('conll', 'tree', 'text'):
+        raise ValueError(f'--column is for columns, jsonl and arrow, and this is read as {kind}. Leave it out.')
     if kind == 'conll':
         return CoNLL(FORM=words, HEAD=heads)
     if kind == 'tree':
@@ -98,7 +100,9 @@ def _guess_format(data: Any, encoding: str) -> str:
             if opened.read(8).startswith((b'PAR1\x15', b'ARROW1\0')):
                 return 'arrow'
         with open_text(file, encoding) as stream:
-            lines = [line for line in stream.read(1 << 16).splitlines() if line.strip() and not line.startswith(b'#')]
+            lines = [
+                line for line in stream.read(HEAD_BYTES).splitlines() if line.strip() and not line.startswith(b'#')
+            ]
     first = lines[0].strip() if lines else b''
     if not first or (first[:1].isdigit() and first.count(b'\t') >= 7):
         return 'conll'

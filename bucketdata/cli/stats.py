@@ -14,6 +14,7 @@ from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transfo
 from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field
 from bucketdata.files.outputs import Output
+from bucketdata.sampling.budget import NO_CAP
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.sampler import Sampler
 
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if not len(dataset):
         raise ValueError(f'{args.file} holds no sentences.')
     words.build(dataset)
-    lengths = np.array(dataset.build(2**40).sizes)
+    lengths = np.array(dataset.build(NO_CAP).sizes)
     counts = [count for count in _BUCKET_COUNTS if count < 2 * len(np.unique(lengths))]
     trials = [_try_buckets(lengths, count, args.batch_size) for count in counts]
     least = min(trial['padding'] for trial in trials)

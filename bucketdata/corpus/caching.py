@@ -14,7 +14,7 @@ from typing import Any
 
 from bucketdata.arrays.ragged import Shard
 from bucketdata.cache.digests import SMALL_FILE, file_digest
-from bucketdata.cache.joining import metas_in, pack
+from bucketdata.cache.joining import join_chunks, metas_in
 from bucketdata.cache.layer import COPY, Layer, MappedChunks
 from bucketdata.cache.probe import ANSWERS, probed
 from bucketdata.cache.stage import DiskStage
@@ -23,8 +23,8 @@ from bucketdata.corpus.corpus import ChunkCorpus, Corpus
 from bucketdata.corpus.keys import REVISION, describe_load, describe_source, stored_options
 from bucketdata.corpus.objects import StoredObjects, first_loaded, states_of, store_objects
 from bucketdata.errors import CacheError
-from bucketdata.files.paths import Remote
 from bucketdata.files.reading import File, unchanged
+from bucketdata.files.remote import Remote
 from bucketdata.fingerprint import cache_key_of, fingerprint
 from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk import from_shard, to_shard
@@ -191,7 +191,7 @@ def _tasks(source: Source) -> Iterator[tuple[str, list[_Task]]]:
 
 
 def _parse_all(wanted: Collection[str] | None, tasks: list[_Task]) -> Shard:
-    return pack([_parse(block, options, wanted) for block, options in tasks])
+    return join_chunks([_parse(block, options, wanted) for block, options in tasks])
 
 
 def _parse(block: Block, options: dict[str, Any], wanted: Collection[str] | None) -> Shard:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows
 from bucketdata.arrays.ragged import Array, Shard
-from bucketdata.cache.layer import ChunkAddress, MappedChunks, open_chunks
+from bucketdata.cache.layer import ChunkAddress, MappedChunks, read_chunks_at
 from bucketdata.cache.stage import Spool, Stage
 from bucketdata.errors import FormatError
 from bucketdata.fields.by_type import Arrays, TypeIds
@@ -27,7 +27,7 @@ _SENTENCES_PER_TASK = 1 << 17
 _FEWEST_WORKERS = 8
 
 
-class Part(NamedTuple):
+class ChunkRows(NamedTuple):
     """Chunk `number` has a column's cells under `name`. Of its sentences, `n_rows` are wanted: `rows`, or all."""
 
     number: int
@@ -48,26 +48,28 @@ class _Verdict(NamedTuple):
     losses: Counter[str]
 
 
-_Opened = Iterator[tuple[Part, Chunk]]
-_Task = list[tuple[Part, ChunkAddress]]
+_Opened = Iterator[tuple[ChunkRows, Chunk]]
+_Task = list[tuple[ChunkRows, ChunkAddress]]
 
 
 class ColumnJob:
-    """One slot of some `parts` of a corpus. The results are the same wherever the work is done."""
+    """One slot of some `chunks` of a corpus. The results are the same wherever the work is done."""
 
-    def __init__(self, readers: Sequence[ChunkReader], slot: int, parts: Sequence[Part], workers: Workers) -> None:
-        self._readers, self._slot, self._parts, self._workers = readers, slot, parts, workers
+    def __init__(
+        self, readers: Sequence[ChunkReader], slot: int, chunks: Sequence[ChunkRows], workers: Workers
+    ) -> None:
+        self._readers, self._slot, self._chunks, self._workers = readers, slot, chunks, workers
         self._tasks: list[_Task] = []
         has_workers = workers.size >= _FEWEST_WORKERS or workers.executor is not None
-        if has_workers and isinstance(readers, MappedChunks) and len(runs := _in_runs(parts)) > 1:
-            self._tasks = [[(part, readers.address(part.number)) for part in run] for run in runs]
+        if has_workers and isinstance(readers, MappedChunks) and len(runs := _in_runs(chunks)) > 1:
+            self._tasks = [[(wanted, readers.address(wanted.number)) for wanted in run] for run in runs]
 
     def merged(self) -> MergedColumn | None:
         """`None` unless every chunk has the column, and all are of one kind."""
         if self._tasks:
             census = Census.joined(list(self._on_workers(_census, 'Counting')))
             return census and MergedColumn(census, self._columns)
-        columns = [part.column_in(chunk) for part, chunk in self._opened()]
+        columns = [wanted.column_in(chunk) for wanted, chunk in self._opened()]
         census = Census.of(columns)
         return census and MergedColumn(census, partial(filter, None, columns))
 
@@ -96,40 +98,40 @@ class ColumnJob:
             (f'chunks-{task[0][0].number}-to-{task[-1][0].number}', (task, list(islice(tables, len(task)))))
             for task in self._tasks
         )
-        make, label = partial(_ids, type_ids.of_chunk), f'Numericalising {self._parts[0].name}'
+        make, label = partial(_ids, type_ids.of_chunk), f'Numericalising {self._chunks[0].name}'
         with closing(stage.run(self._workers, make, named, label, len(self._tasks))) as shards:
             for arrays, _ in shards:
                 stage.spool.append(arrays)
 
     def _on_workers(self, function: Callable[[_Opened], Result], verb: str) -> Generator[Result, None, None]:
-        label = f'{verb} {self._parts[0].name}'
+        label = f'{verb} {self._chunks[0].name}'
         return self._workers.map(partial(_run, function), self._tasks, label, len(self._tasks))
 
     def _opened(self) -> _Opened:
-        for part in self._parts:
-            reader = self._readers[part.number]
+        for wanted in self._chunks:
+            reader = self._readers[wanted.number]
             reader.column(self._slot)  # In memory, this parses a column that had no field.
-            yield part, reader.chunk
+            yield wanted, reader.chunk
 
     def _columns(self) -> Iterator[TextColumn]:
-        return filter(None, starmap(Part.column_in, self._opened()))
+        return filter(None, starmap(ChunkRows.column_in, self._opened()))
 
 
-def _in_runs(parts: Sequence[Part]) -> list[list[Part]]:
-    runs: list[list[Part]] = []
+def _in_runs(chunks: Sequence[ChunkRows]) -> list[list[ChunkRows]]:
+    runs: list[list[ChunkRows]] = []
     n_rows = _SENTENCES_PER_TASK
-    for part in parts:
+    for wanted in chunks:
         if n_rows >= _SENTENCES_PER_TASK:
             runs.append([])
             n_rows = 0
-        runs[-1].append(part)
-        n_rows += part.n_rows
+        runs[-1].append(wanted)
+        n_rows += wanted.n_rows
     return runs
 
 
 def _open(task: _Task) -> _Opened:
-    parts, addresses = zip(*task, strict=True)
-    return zip(parts, starmap(from_shard, open_chunks(addresses)), strict=True)
+    chunks, addresses = zip(*task, strict=True)
+    return zip(chunks, starmap(from_shard, read_chunks_at(addresses)), strict=True)
 
 
 def _run(function: Callable[[_Opened], Result], task: _Task) -> Result:
@@ -137,7 +139,7 @@ def _run(function: Callable[[_Opened], Result], task: _Task) -> Result:
 
 
 def _census(opened: _Opened) -> Census | None:
-    return Census.of(list(starmap(Part.column_in, opened)))
+    return Census.of(list(starmap(ChunkRows.column_in, opened)))
 
 
 def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
@@ -154,6 +156,6 @@ def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
 
 def _ids(of_chunk: Callable[[TextColumn, Array], Arrays], work: tuple[_Task, list[Array]]) -> Shard:
     (task, tables), spool = work, Spool()
-    for column, table in zip(filter(None, starmap(Part.column_in, _open(task))), tables, strict=True):
+    for column, table in zip(filter(None, starmap(ChunkRows.column_in, _open(task))), tables, strict=True):
         spool.append(of_chunk(column, table))
     return spool.finish(), {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from bucketdata.arrays.interned import cells_of
 from bucketdata.arrays.ragged import Array, by_segment, offsets_of
-from bucketdata.corpus.column_tasks import ColumnJob, Part
+from bucketdata.corpus.column_tasks import ChunkRows, ColumnJob
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.files.reading import file_signature
@@ -17,9 +17,10 @@ from bucketdata.formats.brackets import BracketsFormat
 from bucketdata.formats.cells import Cells, ChunkReader, DetachedSentence, copied_class_names
 from bucketdata.formats.chunk_transform import ChunkTransform, column_names
 from bucketdata.formats.class_labels import agreed_names
+from bucketdata.formats.edits import Edits, RowFields
 from bucketdata.formats.format import TableFormat, as_lists
 from bucketdata.formats.places import Documents
-from bucketdata.formats.sentence import Edits, RowFields, Sentence, raw_length, set_slot
+from bucketdata.formats.sentence import Sentence, raw_length, set_slot
 from bucketdata.formats.source import ChunkInfo, Source, adler_of
 from bucketdata.formats.transform import Transform, slots_of
 from bucketdata.parallel import Workers
@@ -217,7 +218,7 @@ class ChunkCorpus(Corpus):
 
     def column_job(self, name: str, rows: Array | None, workers: Workers) -> ColumnJob | None:
         slot = slots_of(self.transform)[name]
-        return ColumnJob(self.readers, slot, self._parts(slot, rows), workers) if slot < self._n_slots else None
+        return ColumnJob(self.readers, slot, self._chunk_rows(slot, rows), workers) if slot < self._n_slots else None
 
     def column_key(self, name: str) -> Any:
         slot = slots_of(self.transform)[name]
@@ -238,15 +239,15 @@ class ChunkCorpus(Corpus):
         slot = slots_of(self.transform)[field.name]
         if slot >= self._n_slots or self.is_edited(field.name):
             return []
-        parts, checks = self._parts(slot, rows), self.transform.checks_for(field)
-        for number, format, name, _, _ in parts:
+        chunks, checks = self._chunk_rows(slot, rows), self.transform.checks_for(field)
+        for number, format, name, _, _ in chunks:
             names = format.column_names()
             if names is not None and name not in names and self.readers[number].column(slot) is None:
                 raise FormatError(
                     f'{self.readers[number].locate(0)}: field {field.name!r} reads a column that is not there: {name} '
                     f'is not among {" ".join(names)}. To predict that column, call transform.eval() first.'
                 )
-        losses = ColumnJob(self.readers, slot, parts, workers).check(checks) if checks else {}
+        losses = ColumnJob(self.readers, slot, chunks, workers).check(checks) if checks else {}
         return [f'left out {count} {what}.' for what, count in losses.items()]
 
     def raw_lengths(self) -> Array:
@@ -267,7 +268,10 @@ class ChunkCorpus(Corpus):
         return reader.locate(local, lines[0] if lines else 0)
 
     def checksum(self) -> str:
-        """The Adler-32 of all the text. Unlike a hash, it can be put together from those of the chunks."""
+        """The Adler-32 of all the text. Unlike a hash, it can be put together from those of the chunks.
+
+        Tables all give the same value.
+        """
         low, high = 1, 0
         for number, info in enumerate([] if self.is_table else self.infos):
             adler, size = info.adler or adler_of(self.readers[number].chunk)
@@ -287,7 +291,7 @@ class ChunkCorpus(Corpus):
         reader, local = self.place(row)
         return assigned[row] if row in assigned else reader.cell(local, slot)
 
-    def _parts(self, slot: int, rows: Array | None) -> list[Part]:
+    def _chunk_rows(self, slot: int, rows: Array | None) -> list[ChunkRows]:
         """The chunks that hold any of these rows, each with its own of them."""
         found: list[tuple[ChunkInfo, Array | None, int]]
         if rows is None:
@@ -295,6 +299,8 @@ class ChunkCorpus(Corpus):
         else:
             found = [(self.infos[number], local, len(local)) for number, _, local in by_segment(self.bounds, rows)]
         return [
-            Part(info.number, info.origin.format, column_names(self.transform, info.origin.format)[slot], local, count)
+            ChunkRows(
+                info.number, info.origin.format, column_names(self.transform, info.origin.format)[slot], local, count
+            )
             for info, local, count in found
         ]

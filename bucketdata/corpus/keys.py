@@ -1,11 +1,7 @@
 """The descriptions that name layers. Format 1 caches hit only while these stay as they are."""
 
-import ast
-import dis
-import inspect
 import os
-import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -13,13 +9,13 @@ from typing import Any
 
 from bucketdata.cache.store import DiskStore
 from bucketdata.checks import overrides
+from bucketdata.corpus.keywords import keywords_read
 from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import Field, RawField, numeric_specials
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab, default_id
 from bucketdata.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity, names_in
-from bucketdata.formats.chunk_transform import ChunkTransform, reader_options_of
 from bucketdata.formats.format import Format
 from bucketdata.formats.source import Source
 from bucketdata.formats.transform import Transform, attributes_of, fields_in
@@ -33,7 +29,6 @@ _FIRST_OPTIONS = {
     'brackets': ('keep_empty', 'traces', 'strip_function_tags', 'unescape', 'records_root'),
 }
 _SETTINGS = ('pad', 'unk', 'bos', 'eos', 'lower', 'use_vocab', 'fix_len', 'cache_key')
-_FORWARDED = '**'
 
 
 def describe_source(source: Source) -> tuple[dict[str, Any], Fingerprinter | None]:
@@ -124,32 +119,6 @@ def _lookup_table(vocab: Any) -> Any:
     return vocab
 
 
-def keywords_of(transform: Transform) -> tuple[set[str], bool]:
-    """The keywords that `load` is seen to read, and whether it may read others."""
-    loads = [vars(owner)['load'] for owner in (transform, *type(transform).__mro__) if 'load' in vars(owner)]
-    names: set[str] = set()
-    for load in loads:
-        if load is ChunkTransform.load:
-            assert isinstance(transform, ChunkTransform)
-            return names | reader_options_of(transform), False
-        load = getattr(load, '__func__', load)
-        names |= _named_parameters(load)
-        rest = inspect.getfullargspec(inspect.unwrap(load)).varkw
-        uses = set() if rest is None else _uses_of(rest, load)
-        if uses is None or (rest and names_in(inspect.unwrap(load)) & {'locals', 'vars'}):
-            return names, True
-        names |= uses - {_FORWARDED}
-        if _FORWARDED not in uses:
-            break
-    return names, False
-
-
-def keywords_read(transform: Transform, keywords: Mapping[str, Any]) -> set[str]:
-    read, reads_any = keywords_of(transform)
-    # Credentials may change while the content stays.
-    return (set(keywords) if reads_any else keywords.keys() & read) - {'storage_options'}
-
-
 def describe_load(
     transform: Transform, names: list[str], keywords: Mapping[str, Any], store: DiskStore
 ) -> tuple[dict[str, Any], Fingerprinter]:
@@ -181,44 +150,8 @@ def describe_load(
     return description, printer
 
 
-def _named_parameters(function: Callable[..., Any]) -> set[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)} - {'self', 'data'}
-
-
-def _uses_of(variable: str, function: Callable[..., Any]) -> set[str] | None:
-    """The constant keys that a function takes from its `**kwargs`, or `None` if it does anything less plain."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, SyntaxError):
-        code = function.__code__
-        plain = variable not in code.co_cellvars and not _loads_local(function, variable)
-        return set() if plain else None
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    uses = set()
-    for node in ast.walk(tree):
-        if not (isinstance(node, ast.Name) and node.id == variable):
-            continue
-        match parents[node], parents.get(parents[node]):
-            case (ast.Subscript(slice=ast.Constant(value=str(key))), _) | (
-                ast.Attribute(attr='get' | 'pop'),
-                ast.Call(args=[ast.Constant(value=str(key)), *_]),
-            ):
-                uses.add(key)
-            case ast.keyword(arg=None), ast.Call(func=ast.Attribute(ast.Call(ast.Name('super')), 'load')):
-                uses.add(_FORWARDED)
-            case _:
-                return None
-    return uses
-
-
-def _loads_local(function: Callable[..., Any], variable: str) -> bool:
-    steps = (step.argval for step in dis.get_instructions(function) if 'FAST' in step.opname)
-    return any(variable == names or (isinstance(names, tuple) and variable in names) for names in steps)
-
-
 def _names_mentioned(transform: Transform, code: list[Any]) -> set[str]:
-    """Every transform names all its slots in these three members, without reading their fields."""
+    """The names that the user's code mentions, except in `__init__`, `src` and `tgt`, which name every slot."""
     members = [vars(kind).get(name) for kind in type(transform).__mro__ for name in ('__init__', 'src', 'tgt')]
     routine = [getattr(member, 'fget', member) for member in members]
     functions = [

@@ -268,6 +268,8 @@ class Numericalizer:
             position, error = failure.args
             if failure.__cause__ is not error:
                 error.__cause__ = failure.__cause__  # The traceback from a worker.
+            # This stays the error's context, and Dask cannot pickle errors that refer to each other.
+            failure.args, failure.__cause__, failure.__context__ = (position,), None, None
         position, token = (position, None) if column is None else column.first_place([position])
         row = int(self._listed(rows)[position])
         where = f'{self.corpus.locate(row, token)}: field {field.name!r} cannot read this sentence'

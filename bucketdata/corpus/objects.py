@@ -15,13 +15,14 @@ from bucketdata.cache.layer import Layer, MappedChunks
 from bucketdata.cache.probe import SAMPLE_SIZE
 from bucketdata.cache.stage import DiskStage
 from bucketdata.corpus.corpus import Corpus
-from bucketdata.corpus.keys import keywords_read
+from bucketdata.corpus.keywords import keywords_read
 from bucketdata.errors import CacheError
 from bucketdata.fingerprint import cache_key_of, fingerprint
 from bucketdata.formats.cells import ChunkSentence, DetachedSentence, detached_state
 from bucketdata.formats.chunk import Chunk, from_shard, to_shard
 from bucketdata.formats.chunk_transform import ChunkTransform, prepare_for_probe
-from bucketdata.formats.sentence import Edits, Sentence, raw_length
+from bucketdata.formats.edits import Edits
+from bucketdata.formats.sentence import Sentence, raw_length
 from bucketdata.formats.source import CHUNK_BYTES
 from bucketdata.formats.transform import Transform, all_fields, attributes_of
 from bucketdata.parallel import Workers
@@ -178,7 +179,7 @@ def _checked(transform: Transform, sentences: Iterable[Any]) -> Iterator[Sentenc
 
 
 def _add_to_checksum(checksum: int, sentence: Sentence) -> int:
-    """Only strings count: the `repr` of other objects may differ between processes."""
+    """Add a sentence's strings to an Adler-32. The `repr` of other objects may differ between processes."""
     for value in sentence.values:
         if isinstance(value, Sequence):
             with suppress(TypeError):

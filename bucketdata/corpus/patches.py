@@ -10,8 +10,9 @@ from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.rows import Rows
 from bucketdata.fields.field import Field
 from bucketdata.formats.cells import Cells
+from bucketdata.formats.edits import RowFields
 from bucketdata.formats.format import TableFormat
-from bucketdata.formats.sentence import RowFields, Sentence
+from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.transform import all_fields, slots_of
 
 logger = logging.getLogger(__name__)

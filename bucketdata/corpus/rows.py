@@ -23,7 +23,8 @@ from bucketdata.fields.by_sentence import numericalize
 from bucketdata.fields.by_type import sorted_counts
 from bucketdata.fields.encoder import EncodedColumn
 from bucketdata.fields.field import Field, RawField, TokenCounts
-from bucketdata.formats.sentence import Edits, RowFields, Sentence
+from bucketdata.formats.edits import Edits, RowFields
+from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import IN_MEMORY
 from bucketdata.formats.transform import Transform
 from bucketdata.parallel import Workers

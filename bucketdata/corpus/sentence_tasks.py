@@ -14,9 +14,9 @@ from bucketdata.cache.probe import SAMPLE_SIZE, attempt
 from bucketdata.cache.stage import Stage
 from bucketdata.checks import map_located, overrides
 from bucketdata.corpus.corpus import Corpus
-from bucketdata.fields.by_sentence import numericalize, to_shard
+from bucketdata.fields.by_sentence import numericalize, values_to_shard
 from bucketdata.fields.by_type import sorted_counts
-from bucketdata.fields.field import Field, TokenCounts, holding_specials, tally_unseen, tokens_of
+from bucketdata.fields.field import Field, TokenCounts, dtype_with_specials, tally_unseen, tokens_of
 from bucketdata.fields.sparse import has_sparse_form, sparse_counts, sparse_ids, sparse_shard
 from bucketdata.fields.vocab import Vocab
 from bucketdata.formats.sentence import scratch_copy
@@ -74,7 +74,7 @@ class SentenceJob:
                     stage.spool.append({'values': narrow(np.array([field.pad_index]))})
                 stage.spool.append(arrays)
         dtype = promote([np.dtype(name) for meta in metas for name in meta.get('dtypes', ())])
-        joined = {'kind': metas[0]['kind'], 'dtype': holding_specials(field, dtype).name, 'pad': field.pad_index}
+        joined = {'kind': metas[0]['kind'], 'dtype': dtype_with_specials(field, dtype).name, 'pad': field.pad_index}
         if 'objects' in metas[0]:
             joined['objects'] = dict(zip(rows.tolist(), (each for m in metas for each in m['objects']), strict=True))
         return {**joined, 'unseen': [meta['unseen'] for meta in metas]}
@@ -106,7 +106,7 @@ class SentenceJob:
             )
             results = map_located(function, items, task.start)
         values, n_seen = [value for value, _ in results], sum(were_seen for _, were_seen in results)
-        arrays, meta = sparse_shard(values) if self._is_sparse else to_shard(self._field, values, self._codec)
+        arrays, meta = sparse_shard(values) if self._is_sparse else values_to_shard(self._field, values, self._codec)
         place = [task.start + n_seen, _first_token(items[n_seen], unseen)] if unseen else None
         return arrays, {**meta, 'unseen': summarize(unseen, place)}
 

@@ -18,7 +18,7 @@ from bucketdata.corpus.rows import Rows
 from bucketdata.errors import FormatError
 from bucketdata.files.archives import ARCHIVES
 from bucketdata.files.outputs import Output
-from bucketdata.files.reading import content_suffix, file_signature, open_bytes
+from bucketdata.files.reading import HEAD_BYTES, content_suffix, file_signature, open_bytes
 from bucketdata.formats.cells import ChunkReader, DetachedSentence
 from bucketdata.formats.chunk_transform import column_names
 from bucketdata.formats.format import EditedChunk, Format, TableFormat, gap_after, known_formats
@@ -27,7 +27,6 @@ from bucketdata.formats.text import TextFormat, side_of
 
 # Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
 Patches = Callable[[int], bytes | None]
-_HEAD_BYTES = 1 << 16
 
 
 class _ChunkAt(NamedTuple):
@@ -85,7 +84,7 @@ def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str
         return (sentence + b'\n' for sentence in _sentences(rows, patches))
     corpus, file = chunks[0].corpus, chunks[0].info.origin.file
     first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
-    head, format = first.chunk.text[:_HEAD_BYTES], first.format
+    head, format = first.chunk.text[:HEAD_BYTES], first.format
     header = head[: _header_size(first)]
     # Without a boundary, only the format can put two files together.
     if rows.index is None and (format.boundary is not None or chunks[-1].info.origin.file == file):
@@ -192,7 +191,7 @@ def _sentences(rows: Rows, patches: Patches) -> Iterator[bytes]:
 
 def _header_size(reader: ChunkReader) -> int:
     header = reader.format.header if reader.info.first_line == 1 else None
-    match = header and header.match(reader.chunk.text[:_HEAD_BYTES])
+    match = header and header.match(reader.chunk.text[:HEAD_BYTES])
     return match.end() if match else 0
 
 

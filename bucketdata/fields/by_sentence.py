@@ -64,7 +64,7 @@ def numericalize(field: RawField, value: Any) -> Any:
     return results[0]
 
 
-def to_shard(field: Field, values: list[Any], codec: TaggedJSON | None) -> Shard:
+def values_to_shard(field: Field, values: list[Any], codec: TaggedJSON | None) -> Shard:
     """Numericalised values as a shard of a column. Other values than tensors stay objects, or go through `codec`."""
     if isinstance(field, LabelField) and any(getattr(value, 'ndim', 1) == 0 for value in values):
         if any(value.ndim for value in values):

@@ -13,7 +13,7 @@ from bucketdata.arrays.ragged import Array, max_rows, narrow, offsets_of, promot
 from bucketdata.checks import map_located, overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
-from bucketdata.fields.field import Field, RawField, TokenCounts, holding_specials, ids_of
+from bucketdata.fields.field import Field, RawField, TokenCounts, dtype_with_specials, ids_of
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenizer import TransformerTokenizer
 from bucketdata.fields.tokenwise import TOKEN_FUNCTIONS, per_token
@@ -75,7 +75,7 @@ def numericalize(field: Field, column: MergedColumn) -> TypeIds | None:
         dtype = np.dtype(np.int64)
     ids, meta = (
         _joined([ids for ids, _, _ in groups]),
-        {'dtype': holding_specials(field, dtype).name, 'pad': field.pad_index},
+        {'dtype': dtype_with_specials(field, dtype).name, 'pad': field.pad_index},
     )
     if isinstance(field, SubwordField):
         table, lengths = _piece_table(field, ids, _joined([lengths for *_, lengths in groups]))

@@ -13,7 +13,8 @@ import torch
 
 from bucketdata.checks import skips_faults, whole_number
 from bucketdata.fields.vector_files import VectorReader
-from bucketdata.files.paths import Remote, find_files, local_copies
+from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.remote import Remote
 
 # The names by which SuPar downloads vectors.
 _KNOWN_NAME = re.compile(r'(glove|fasttext|giga|tencent)-[\w-]+')

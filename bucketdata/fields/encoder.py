@@ -9,7 +9,7 @@ import numpy as np
 
 from bucketdata.arrays.gather import Gather, Stack
 from bucketdata.arrays.ids import IdColumn, NamedArrays, Pieces
-from bucketdata.arrays.ragged import Array, offsets_of, spread
+from bucketdata.arrays.ragged import INT64, Array, offsets_of, spread
 from bucketdata.arrays.shaping import Shaping
 from bucketdata.arrays.windows import Passages, Windows
 from bucketdata.fields.encoding import Encoding
@@ -18,8 +18,6 @@ from bucketdata.fields.packed_encoding import PackedEncoding
 from bucketdata.fields.subword import SubwordField
 from bucketdata.packing import packing_of
 from bucketdata.tensors import Widen, widen
-
-_INT64 = np.dtype(np.int64)
 
 
 class EncoderField(SubwordField):
@@ -115,10 +113,10 @@ class EncodedColumn(IdColumn):
 
 def encoding_of(field: EncoderField, passages: Passages, extra_words: int, shaping: Shaping, widen: Widen) -> Encoding:
     laid = field.windows.lay_out(passages, extra_words, shaping)
-    places = tuple(widen(array, _INT64) for array in (laid.sentences, laid.firsts, laid.counts))
+    places = tuple(widen(array, INT64) for array in (laid.sentences, laid.firsts, laid.counts))
     # A mask of the padding alone would let packed sentences attend to each other.
     names = [name for name in laid.inputs if not (shaping.packed and name == 'attention_mask')]
-    inputs = {name: widen(laid.inputs[name], _INT64) for name in names}
+    inputs = {name: widen(laid.inputs[name], INT64) for name in names}
     if not shaping.packed:
         return Encoding(inputs, places, field.windows.root)
     encoding = PackedEncoding(inputs, places, field.windows.root)

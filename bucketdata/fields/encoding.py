@@ -27,7 +27,7 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
 
     def __init__(self, inputs: dict[str, torch.Tensor], places: tuple[torch.Tensor, ...], has_root: bool) -> None:
         self._inputs, self._has_root = inputs, has_root
-        # As in `Laid`.
+        # As in `ModelRows`.
         self.sentences, self._firsts, self._counts = places
 
     def __repr__(self) -> str:

@@ -228,7 +228,7 @@ class Field(RawField, PartlyKeyed):
         shapes = [tensor.shape for tensor in tensors if tensor.dim() == filled[0].dim()]
         dtype = next((tensor.dtype for tensor in filled if tensor.is_floating_point()), filled[0].dtype)
         if numeric_specials(self) and not dtype.is_floating_point:
-            dtype = torch.int64 if holding_specials(self, np.dtype(np.int64)).kind == 'i' else torch.float32
+            dtype = torch.int64 if dtype_with_specials(self, np.dtype(np.int64)).kind == 'i' else torch.float32
         padded = filled[0].new_full((len(tensors), *map(max, zip(*shapes, strict=True))), self.pad_index, dtype=dtype)
         for row, tensor in enumerate(tensors):
             if tensor.numel():
@@ -364,7 +364,7 @@ def numeric_specials(field: Field) -> list[Any]:
     return [token for token in specials if isinstance(token, Real)]
 
 
-def holding_specials(field: Field, dtype: np.dtype[Any]) -> np.dtype[Any]:
+def dtype_with_specials(field: Field, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """`dtype`, or a wider type if the numeric specials need one."""
     if dtype.kind == 'f' or not (numbers := numeric_specials(field)):
         return dtype
@@ -375,7 +375,10 @@ def between_ends(field: Field, ids: Array) -> Array:
     """Add `bos` and `eos` along the first axis."""
     if field.bos is None and field.eos is None:
         return ids
-    shape, dtype = (1, *ids.shape[1:]), holding_specials(field, np.dtype(np.int64) if ids.dtype == bool else ids.dtype)
+    shape, dtype = (
+        (1, *ids.shape[1:]),
+        dtype_with_specials(field, np.dtype(np.int64) if ids.dtype == bool else ids.dtype),
+    )
     before = [np.full(shape, field.bos_index, dtype)] if field.bos is not None else []
     after = [np.full(shape, field.eos_index, dtype)] if field.eos is not None else []
     return np.concatenate([*before, ids, *after], dtype=dtype)

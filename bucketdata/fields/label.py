@@ -60,7 +60,10 @@ class LabelField(Field):
         return {label: index for index, label in self.id2label.items()}
 
     def build(self, data: Any, min_freq: int = 1, embed: Any = None, norm: Any = None) -> LabelField:
-        """Find the classes in a dataset, a `Mixture`, or a list or dict of those, unless there are some already."""
+        """Find the classes in a dataset, a `Mixture`, or a list or dict of those, unless there are some already.
+
+        `min_freq` applies to the counts of all the datasets together.
+        """
         if embed is not None or norm is not None:
             raise ValueError('A LabelField has no vectors. Leave out embed and norm.')
         if getattr(self, 'vocab', None) is None:
@@ -96,7 +99,7 @@ class LabelField(Field):
                     )
                 return [labels[index] for index in rows]
             if lens is None:
-                return [[labels[index] for index in dropwhile(IGNORED.__eq__, row[::-1])][::-1] for row in rows]
+                return [[labels[index] for index in dropwhile(lambda n: n == IGNORED, row[::-1])][::-1] for row in rows]
             pairs = list(zip(rows, _listed(lens), strict=True))
             if any(len(row) < length for row, length in pairs):
                 raise ValueError('lens exceeds the ids. If it counts a root or a bos, subtract that.')

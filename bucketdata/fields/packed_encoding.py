@@ -42,7 +42,7 @@ class PackedEncoding(Encoding):
         first = config.pad_token_id + 1 if config.model_type in _ENCODERS_AFTER_PAD else 0
         is_causal = getattr(config, 'is_causal', config.model_type in _DECODERS or getattr(config, 'is_decoder', False))
         arguments = {**self._inputs, 'position_ids': packing.positions[None] + first}
-        arguments |= _apart(packing, str(config._attn_implementation), is_causal, model.dtype)
+        arguments |= _attention_arguments(packing, str(config._attn_implementation), is_causal, model.dtype)
         return arguments | ({'use_cache': False} if is_causal else {})
 
     def to_pieces(self, labels: torch.Tensor) -> torch.Tensor:
@@ -69,7 +69,7 @@ def _checked_config(model: Any) -> Any:
     return config
 
 
-def _apart(packing: Packing, attention: str, is_causal: bool, dtype: torch.dtype) -> dict[str, Any]:
+def _attention_arguments(packing: Packing, attention: str, is_causal: bool, dtype: torch.dtype) -> dict[str, Any]:
     """What tells that kind of attention of the sentences. The padding is one more, so that no query is without keys."""
     segments, size = packing.segments, len(packing.segments)
 

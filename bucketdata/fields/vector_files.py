@@ -13,7 +13,7 @@ import numpy as np
 
 from bucketdata.errors import FormatError
 from bucketdata.files.archives import damaged
-from bucketdata.files.reading import File, not_utf8, open_bytes, open_text
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, not_utf8, open_bytes, open_text
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class VectorReader:
 
     def _add_line(self, line: str) -> None:
         if '\r' in line.partition(' ')[2]:
-            raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
+            raise ValueError(LONE_CARRIAGE_RETURN)
         line, sep, dim = self._tidied(line), self.sep or ' ', self.dim
         # From the right, since some tokens hold spaces.
         token, *numbers = line.rsplit(sep, dim)
@@ -199,7 +199,7 @@ def _n_final_numbers(cells: list[str]) -> int:
 
 
 def _holds_decimal(token: str, sep: str, has_header: bool) -> bool:
-    """Such a token has swallowed numbers. With a header, its last part may be one."""
+    """Whether a token has swallowed part of its vector. With a header, its last part may be a decimal."""
     return sep in token and any(map(_DECIMAL.fullmatch, token.split(sep)[1 : -1 if has_header else None]))
 
 

@@ -13,7 +13,8 @@ from typing import IO, Any, BinaryIO
 from xopen import xopen
 
 from bucketdata.files.archives import COMPRESSIONS
-from bucketdata.files.paths import Url, is_open_file, is_url, local_name, name_of
+from bucketdata.files.paths import is_open_file, local_name
+from bucketdata.files.remote import Url, is_url, name_of
 
 
 @contextmanager
@@ -87,7 +88,7 @@ class Output:
 
 
 def _takes_text(file: Any, name: str) -> bool:
-    """Writing nothing also shows, before any work is done, whether the file can be written to."""
+    """Whether the file takes `str` and not bytes. Raises, before any work is done, if it cannot be written to."""
     try:
         try:
             file.write(b'')

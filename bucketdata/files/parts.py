@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from bucketdata.files.outputs import Output
-from bucketdata.files.paths import Url, is_url, local_name
+from bucketdata.files.paths import local_name
+from bucketdata.files.remote import Url, is_url
 
 _MARK = re.compile(r'(\d+)-(\d+)\.(begun|done|failed)')
 

@@ -13,7 +13,10 @@ from typing import IO
 from bucketdata.errors import FormatError
 from bucketdata.files.archives import ARCHIVES, COMPRESSIONS, damaged, open_content
 
-_READ_SIZE = 1 << 20
+READ_SIZE = 1 << 20
+# What a file holds is judged by so much of it.
+HEAD_BYTES = 1 << 16
+LONE_CARRIAGE_RETURN = 'found a carriage return inside the line. Convert the line ends to LF or CRLF.'
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,9 @@ class TextStream:
         start = self._read_raw(4)
         detected = json.detect_encoding(start)
         has_mark = detected in ('utf-8-sig', 'utf-16', 'utf-32')
-        self.encoding = _unmarked(detected if has_mark else encoding, has_mark and not start.startswith(b'\xff'))
+        self.encoding = _codec_without_bom(
+            detected if has_mark else encoding, has_mark and not start.startswith(b'\xff')
+        )
         self.mark_size = len('\ufeff'.encode(self.encoding)) if has_mark else 0
         self._pending = start[self.mark_size :]
         self._decoder = None if self.encoding == 'utf-8' else codecs.getincrementaldecoder(self.encoding)()
@@ -98,7 +103,7 @@ class TextStream:
         """Whether the file's own bytes are the text, so that it can be read by ranges."""
         return self._decoder is None and isinstance(getattr(self.file, 'raw', None), io.FileIO) and self.file.seekable()
 
-    def read(self, size: int = _READ_SIZE) -> bytes:
+    def read(self, size: int = READ_SIZE) -> bytes:
         """About `size` bytes, and none only at the end."""
         raw, self._pending = self._pending + self._read_raw(size), b''
         try:
@@ -140,7 +145,7 @@ class TextStream:
 
 @contextmanager
 def open_text(file: File, encoding: str = 'utf-8') -> Iterator[TextStream]:
-    if file.opened_as is str and _unmarked(encoding) != 'utf-8':
+    if file.opened_as is str and _codec_without_bom(encoding) != 'utf-8':
         raise ValueError(f"{file.name} is open as text, so encoding= cannot apply. Open it with mode 'rb'.")
     with open_bytes(file) as opened:
         yield TextStream(file.name, opened, encoding)
@@ -151,7 +156,7 @@ def not_utf8(error: UnicodeDecodeError) -> str:
     return f"found bytes that are not UTF-8 in {found!r}. Pass the file's encoding, such as encoding='latin-1'."
 
 
-def _unmarked(encoding: str, is_big_endian: bool = False) -> str:
+def _codec_without_bom(encoding: str, is_big_endian: bool = False) -> str:
     """The codec that writes this encoding without adding a byte-order mark."""
     try:
         name = codecs.lookup(encoding).name
@@ -160,3 +165,9 @@ def _unmarked(encoding: str, is_big_endian: bool = False) -> str:
     if name in ('utf-16', 'utf-32'):
         return f'{name}-be' if is_big_endian else f'{name}-le'
     return name.removesuffix('-sig')
+
+
+def head_of(file: File, encoding: str) -> bytes:
+    """The start of a text file, as UTF-8."""
+    with open_text(file, encoding) as stream:
+        return stream.read(HEAD_BYTES)

@@ -24,6 +24,7 @@ from bucketdata.formats.format import (
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
     TOO_LONG,
+    Doubt,
     EditedChunk,
     TableFormat,
     as_lists,
@@ -63,6 +64,10 @@ class ArrowFormat(TableFormat):
             if getattr(error, 'errno', None) not in (None, errno.EINVAL):
                 raise
             raise ValueError(f'not a whole Parquet or Arrow file ({error}). Download or copy it again.') from error
+
+    def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
+        # A table of whole texts has no lists, and so no tokens to miss.
+        return super().doubts(chunk, opens_file) if chunk.lengths.any() else iter(())
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         whole, columns = _table_of(text), {}

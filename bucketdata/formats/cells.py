@@ -18,6 +18,7 @@ from bucketdata.errors import FormatError
 from bucketdata.formats.attributes import ATTRIBUTES
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.class_labels import class_names_in
+from bucketdata.formats.edits import RowFields
 from bucketdata.formats.format import (
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
@@ -31,12 +32,12 @@ from bucketdata.formats.format import (
     with_options,
 )
 from bucketdata.formats.places import Documents, first_lines, meta_of
-from bucketdata.formats.sentence import RowFields, Sentence
+from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import ChunkInfo
 from bucketdata.formats.transform import Transform
 
 _PLACES = ('line', 'document')
-# Sentences that the first release pickled name this module so.
+# The first release's pickles of sentences call this module `formats.views`.
 sys.modules['bucketdata.formats.views'] = sys.modules[__name__]
 
 

@@ -15,11 +15,11 @@ from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of
 _FRAME = 1 << 16
 # A frame holds dozens of sentences, and takes as long to decompress as several take to write. So some are kept.
 _FRAMES_KEPT = 512
-_recent: dict[tuple[object, int], bytes] = {}
+_decompressed: dict[tuple[object, int], bytes] = {}
 _PER_SENTENCE = ('starts', 'stops', 'numbers', 'lengths')
 
 
-class Frames:
+class CompressedText:
     """`size` bytes as Zstandard frames of 64 KiB each, laid end to end in `data`."""
 
     def __init__(self, data: Array, offsets: Array, size: int) -> None:
@@ -27,7 +27,7 @@ class Frames:
         self._name = object()
 
     @classmethod
-    def compress(cls, text: bytes) -> Frames:
+    def compress(cls, text: bytes) -> CompressedText:
         codec, view = pa.Codec('zstd', compression_level=1), memoryview(text)
         frames = [codec.compress(view[start : start + _FRAME], asbytes=True) for start in range(0, len(text), _FRAME)]
         return cls(np.frombuffer(b''.join(frames), np.uint8), offsets_of(list(map(len, frames))), len(text))
@@ -42,10 +42,10 @@ class Frames:
         return b''.join(frames)[start - first * _FRAME : stop - first * _FRAME]
 
     def _recent(self, number: int) -> bytes:
-        if (frame := _recent.get(key := (self._name, number))) is None:
-            if len(_recent) >= _FRAMES_KEPT:
-                _recent.clear()
-            frame = _recent[key] = self._frame(number)
+        if (frame := _decompressed.get(key := (self._name, number))) is None:
+            if len(_decompressed) >= _FRAMES_KEPT:
+                _decompressed.clear()
+            frame = _decompressed[key] = self._frame(number)
         return frame
 
     def _frame(self, number: int) -> bytes:
@@ -72,7 +72,7 @@ class Chunk:
         n_lines: The line feeds in `text`, if parsing has counted them anyway.
     """
 
-    text: bytes | Frames
+    text: bytes | CompressedText
     starts: Array
     stops: Array
     numbers: Array
@@ -102,7 +102,7 @@ class Chunk:
 
 
 def to_shard(chunk: Chunk) -> Shard:
-    frames = Frames.compress(chunk.text[:])
+    frames = CompressedText.compress(chunk.text[:])
     arrays = {'text': frames.data, 'frames': frames.offsets}
     arrays |= {name: narrow(getattr(chunk, name)) for name in _PER_SENTENCE}
     token_offsets = offsets_of(chunk.lengths)
@@ -130,6 +130,6 @@ def from_shard(arrays: dict[str, Array], meta: dict[str, Any]) -> Chunk:
         )
         for number, (name, kind) in enumerate(meta['columns'])
     }
-    text = Frames(arrays['text'], arrays['frames'], meta['n_bytes'])
+    text = CompressedText(arrays['text'], arrays['frames'], meta['n_bytes'])
     n_found = meta['info']['findings']['n_found'] if 'info' in meta else len(arrays['starts'])
     return Chunk(text, arrays['starts'], arrays['stops'], arrays['numbers'], arrays['lengths'], columns, n_found)

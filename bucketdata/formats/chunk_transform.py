@@ -15,8 +15,9 @@ from bucketdata.fields.by_type import reads_tokens
 from bucketdata.fields.encoder import EncoderField
 from bucketdata.fields.field import RawField
 from bucketdata.fields.label import LabelField
-from bucketdata.files.paths import Remote, find_files, local_copies
+from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import File
+from bucketdata.files.remote import Remote
 from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.format import Check, Format, TableFormat, as_lists, gap_after, spell_faithfully
@@ -24,7 +25,8 @@ from bucketdata.formats.places import Documents
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
 from bucketdata.formats.transform import Slot, Transform, all_fields, fields_in, slots_of
-from bucketdata.parallel import on_threads, progress_bar
+from bucketdata.parallel import on_threads
+from bucketdata.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +98,7 @@ class KeyedTransform(ChunkTransform):
     ) -> None:
         super().__init__()
         self._keys, self._aligned = list(columns), aligned
+        targets = [targets] if isinstance(targets, str) else targets
         self._targets = list(self._keys[1:][-1:] if targets is None else targets)
         self._check_keys()
         if not self._keys or not set(self._targets) <= set(self._keys):

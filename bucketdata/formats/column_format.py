@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, spread
+from bucketdata.files.reading import HEAD_BYTES
 from bucketdata.formats import first_tokens, signs
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.delimited import DelimitedGrid
@@ -29,7 +30,7 @@ _LINES_LOOKED_AT = 300
 
 @dataclass(frozen=True)
 class ColumnsFormat(Format):
-    """Files can be written as one if the fields that are compared are equal."""
+    """Text with a token to a line. Options with `compare=False` may differ between files that are written as one."""
 
     name = 'columns'
     suffixes = ('.conll', '.iob', '.iob2', '.bio', '.bioes', '.tsv')
@@ -229,7 +230,9 @@ class ColumnsFormat(Format):
                 f'the header {shorten(grid.line(number))} has {len(names)} column(s), and most lines have '
                 f'{self.width}. Give each column a name, row numbers too. If it is a title, remove it.'
             )
-        names = [name if name and names.count(name) == 1 else str(n) for n, name in enumerate(names)]
+        # A column without a name of its own is called by its position, unless another column has that name.
+        by_position = [f'<{n}>' if str(n) in names else str(n) for n in range(len(names))]
+        names = [name if name and names.count(name) == 1 else by_position[n] for n, name in enumerate(names)]
         size = min(int(grid.ends[number]) + 1, len(head))
         return replace(self, names=names, header_size=size, opening=head[: size + 200].decode('latin-1'))
 
@@ -308,7 +311,7 @@ class ColumnsFormat(Format):
         return f'{message} {signs.MAY_BE_RAGGED}' if is_like_its_sentence and not self.ragged else message
 
     def _first_doubts(self, chunk: Chunk) -> Iterator[Doubt]:
-        text, tokens = chunk.text[: 1 << 16], list[first_tokens.Token]()
+        text, tokens = chunk.text[:HEAD_BYTES], list[first_tokens.Token]()
         for row in range(len(chunk)):
             lines = text[chunk.starts[row] : chunk.stops[row]].decode(errors='replace').split('\n')[:_LINES_LOOKED_AT]
             own = self.token_lines('\n'.join(lines))

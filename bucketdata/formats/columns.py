@@ -7,7 +7,7 @@ from typing import Any
 
 from bucketdata.checks import whole_number
 from bucketdata.fields.field import RawField
-from bucketdata.files.reading import File, member_suffix, open_text
+from bucketdata.files.reading import File, head_of, member_suffix
 from bucketdata.formats.chunk_transform import KeyedTransform, are_files, token_rows
 from bucketdata.formats.column_format import DOCUMENT_START, ColumnsFormat
 from bucketdata.formats.editing import cell_text
@@ -44,7 +44,10 @@ class Columns(KeyedTransform):
 
     def __init__(self, columns: Mapping[Any, Slot], *, targets: Iterable[Key] | None = None, rest: Slot = None) -> None:
         if rest is not None and columns:
-            columns, targets = {**columns, REST: rest}, [*(targets or ()), REST]
+            columns, targets = (
+                {**columns, REST: rest},
+                [*([targets] if isinstance(targets, str) else targets or ()), REST],
+            )
         super().__init__(columns, targets=targets)  # type: ignore[arg-type]
 
     def checks_for(self, field: RawField) -> list[Check]:
@@ -61,9 +64,10 @@ class Columns(KeyedTransform):
         names, width = format.column_names(), format.width
         taken = [names.index(key) if key in names else key for key in self._keys]
         # In a file without tags, counting from the end would land on the words.
-        from_end = {
-            key: width if key + width in taken else key + width for key in taken if type(key) is int and key < 0
-        }
+        negative, end = [key for key in taken if type(key) is int and key < 0], width
+        while any(key + end in taken for key in negative):
+            end += 1
+        from_end = {key: key + end for key in negative}
         positions = (from_end.get(key, key) for key in self._keys)
         return [names[key] if type(key) is int and 0 <= key < width else str(key) for key in positions]
 
@@ -149,8 +153,7 @@ def _separator_of(file: File, encoding: str) -> tuple[str | None, bool]:
     """The comma or the semicolon of a `.csv` file, and whether spaces fit as well. Others are left to the format."""
     if member_suffix(file) != '.csv':
         return None, False
-    with open_text(file, encoding) as stream:
-        head = stream.read(1 << 16)
+    head = head_of(file, encoding)
     sep = likely_separator(head, '\t;, ')
     return (sep, likely_separator(head, f' {sep}') == ' ') if sep in (',', ';') else (None, False)
 

@@ -129,7 +129,7 @@ class CoNLL(TreebankTransform):
         >>> CoNLL.toconll([('Hi', 'INTJ')])
         '1\tHi\t_\tINTJ\t_\t_\t_\t_\t_\t_\n'
         """
-        if type(tokens) in (list, tuple) and (text := _filled_in(tokens)):
+        if type(tokens) in (list, tuple) and (text := _lines_from_template(tokens)):
             return text
         lines = []
         for number, row in enumerate(token_rows(tokens), 1):
@@ -170,7 +170,7 @@ class CoNLL(TreebankTransform):
         yield from super()._spell_numbered(instances, name)
 
 
-def _filled_in(tokens: Sequence[Any]) -> str | None:
+def _lines_from_template(tokens: Sequence[Any]) -> str | None:
     """The lines of the usual sentence, whose tokens are all alike and whose cells are plain strings, in one step."""
     width, cells = 1, tokens
     if tokens and type(tokens[0]) is not str:

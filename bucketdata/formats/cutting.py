@@ -1,5 +1,6 @@
 """Cuts a text file into blocks of at least `size` bytes that end where a sentence does."""
 
+import re
 from collections.abc import Iterator
 
 from bucketdata.errors import FormatError
@@ -21,7 +22,7 @@ def ranges(stream: TextStream, format: Format, size: int) -> Iterator[tuple[int,
             if match is None and len(window) > MAX_SENTENCE_BYTES:
                 file.seek(0)
                 line = 1 + sum(file.read(min(1 << 20, start - at)).count(b'\n') for at in range(0, start, 1 << 20))
-                raise _endless(file.read(size), line, format, stream.name)
+                raise _too_long_error(file.read(size), line, format, stream.name)
         stop = end if match is None else start + size + match.end()
         yield start, stop
         if stop >= end:
@@ -39,7 +40,7 @@ def cut_stream(head: bytes, stream: TextStream, format: Format, size: int) -> It
             line += data.count(b'\n')
             yield data
         elif len(buffer) > size + MAX_SENTENCE_BYTES:
-            raise _endless(bytes(buffer[:size]), line, format, stream.name)
+            raise _too_long_error(bytes(buffer[:size]), line, format, stream.name)
         elif more := stream.read():
             buffer += more
         else:
@@ -56,6 +57,12 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -
         while len(buffer) <= size + margin and (more := stream.read()):
             buffer += more
         if len(buffer) <= size + margin:
+            # Every other block of a JSON array ends after a comma, so its parser cannot tell.
+            if format.name == 'jsonl' and re.search(rb'\}\s*,$', (text := buffer.rstrip())[-100:]):
+                line += text.count(b'\n')
+                raise FormatError(
+                    f'{stream.name}:{line}: the array ends after a comma. Is the file whole? If so, put ] in its place.'
+                )
             yield bytes(buffer)
             return
         chunk = format.parse_chunk(bytes(buffer[: size + margin]), ())
@@ -71,7 +78,7 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -
             margin *= 4
 
 
-def _endless(text: bytes, line: int, format: Format, name: str) -> FormatError:
+def _too_long_error(text: bytes, line: int, format: Format, name: str) -> FormatError:
     """The error for a sentence that starts in `text`, whose first line is `line`, and does not end."""
     assert format.boundary is not None
     start = max((match.end() for match in format.boundary.finditer(text)), default=0)

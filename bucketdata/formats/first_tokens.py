@@ -30,7 +30,7 @@ class Token(NamedTuple):
 
 
 def comment_doubt(tokens: Sequence[Token], sep: str | None) -> Doubt | None:
-    """Where spaces separate, a sentence may well start with the token `#`. It is unlikely that all do."""
+    """A doubt if comments seem to be read as tokens. One sentence may start with `#`, but hardly all."""
     openers = [sentence[0] for sentence in _sentences(tokens)]
     marked = [token for token in openers if re.match('#+ ', token.text)]
     for token in marked:
@@ -41,7 +41,10 @@ def comment_doubt(tokens: Sequence[Token], sep: str | None) -> Doubt | None:
 
 
 def header_doubt(tokens: Sequence[Token], header: Sequence[str], text: bytes) -> Doubt | None:
-    """A label ends many lines of the chunk's `text`, and its column's name only lines that are alike."""
+    """A doubt if the first token looks like a header, or the header like a token.
+
+    A label ends many lines of the chunk's `text`, and its column's name only lines that are alike.
+    """
     first, below = tokens[0].cells, {token.cells[-1] for token in tokens[1:]}
     is_closed = len(first) > 1 and len(tokens) > max(100, 10 * len(below)) and not header
     is_named = any(map(_COLUMN_NAME.fullmatch, first)) or (is_closed and not _LABEL.fullmatch(first[-1]))
@@ -61,7 +64,7 @@ def separator_doubt(tokens: Sequence[Token], head: bytes, sep: str | None) -> Do
 
 
 def quote_doubt(tokens: Sequence[Token], sep: str | None) -> Doubt | None:
-    """R quotes every string, and a spreadsheet those that hold a quote."""
+    """A doubt if cells keep quotes. R quotes every string, and a spreadsheet those that hold a quote."""
     quoted = [token for token in tokens if any(re.fullmatch('".+"', cell) for cell in token.cells)]
     odd = quoted if len(quoted) == len(tokens) > 1 else [token for token in quoted if '""""' in token.cells]
     if sep in QUOTED_SEPARATORS or not odd:

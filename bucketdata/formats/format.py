@@ -12,7 +12,7 @@ import numpy as np
 
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array
-from bucketdata.files.reading import not_utf8
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, not_utf8
 from bucketdata.formats.chunk import Chunk
 
 MAX_LINE_BYTES = 1 << 20
@@ -188,7 +188,7 @@ def chunk_of_records(
         sentence = text[first:stop].rstrip()
         try:
             if ends_in_returns:
-                raise ValueError('found a carriage return inside the line. Convert the line ends to LF or CRLF.')
+                raise ValueError(LONE_CARRIAGE_RETURN)
             if sentence and (record := _parsed(format, sentence)) is not None:
                 kept = record if wanted is None else {name: record[name] for name in wanted if name in record}
                 places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))

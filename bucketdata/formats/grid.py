@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
-from bucketdata.files.reading import not_utf8
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, not_utf8
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.format import (
     MAX_FAULTS_PER_CHUNK,
@@ -154,7 +154,7 @@ class Grid:
         if b'\r' in self.text:
             returns = np.flatnonzero(self.bytes == _CR)
             lines = np.searchsorted(self.ends, returns)
-            message = 'found a carriage return inside the line. Convert the line ends to LF or CRLF.'
+            message = LONE_CARRIAGE_RETURN
             self.reject(np.unique(lines[returns < self.stops[lines]]), lambda line: message)
         message = f'the line exceeds {MAX_LINE_BYTES >> 20} MiB. Is this the right format?'
         self.reject(np.flatnonzero(self.stops - self.starts > MAX_LINE_BYTES), lambda line: message)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from bucketdata.errors import FormatError
-from bucketdata.files.reading import File, member_suffix, open_text
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, head_of, member_suffix, open_text
 from bucketdata.formats import signs
 from bucketdata.formats.chunk_transform import ChunkTransform, are_files
 from bucketdata.formats.format import MAX_LINE_BYTES, Format
@@ -41,9 +41,7 @@ class PlainFile(Sequence[int]):
         with open_text(self._file, self._encoding) as stream:
             for number, line in stream.lines(MAX_LINE_BYTES):
                 if '\r' in line:
-                    raise FormatError(
-                        f'{stream.name}:{number}: found a carriage return inside the line. Use LF or CRLF.'
-                    )
+                    raise FormatError(f'{stream.name}:{number}: {LONE_CARRIAGE_RETURN}')
                 if line := line.strip(' \t'):
                     yield number, line
 
@@ -95,11 +93,6 @@ def split_line(line: str, tokenizer: Tokenizer | None) -> list[str]:
         return list(tokenizer(line))
     # Not at any whitespace, which would take in a no-break space.
     return list(filter(None, line.replace('\t', ' ').split(' ')))
-
-
-def head_of(file: File, encoding: str) -> bytes:
-    with open_text(file, encoding) as stream:
-        return stream.read(1 << 16)
 
 
 def plain_warnings(heads: Mapping[str, bytes]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Signs that a file is not what it was taken for. They lead to a message, and never to another reading."""
+"""Guesses at what a file holds, and the messages for a file that is not what it was taken for."""
 
 import re
 from collections import Counter

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bucketdata.errors import FormatError
-from bucketdata.files.reading import File, TextStream, open_bytes, open_text
+from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, open_text
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.cutting import cut_by_parsing, cut_stream, ranges
 from bucketdata.formats.format import MAX_FAULTS_PER_CHUNK, Check, Format, TableFormat
@@ -17,7 +17,6 @@ from bucketdata.formats.format import MAX_FAULTS_PER_CHUNK, Check, Format, Table
 CHUNK_BYTES = 1 << 23
 FAULTS_SHOWN = 5
 IN_MEMORY = '<sentences>'
-_HEAD_BYTES = 1 << 16
 _SENTENCES_SAMPLED = 32
 # A sentence's place among all that its chunk found, its line there, the column concerned, and a message.
 PlacedDoubt = tuple[int, int, str | None, str]
@@ -140,7 +139,7 @@ class Source:
                 yield from (Block(Origin(self.format, number), self.checks, data) for data in tables)
             elif number in self.spelled:
                 origin = None
-                for data in _gather(self.spelled[number]()):
+                for data in _in_blocks(self.spelled[number]()):
                     origin = origin or Origin(self._settled(data, name), number)
                     yield Block(origin, self.checks, data)
             else:
@@ -156,10 +155,10 @@ class Source:
             head = b''.join(islice(self.spelled[number](), _SENTENCES_SAMPLED))
             return Block(Origin(self._settled(head, self.names[number]), number), (), head)
         with open_text(self.files[0], self.encoding) as stream:
-            head = stream.read(_HEAD_BYTES)
+            head = stream.read(HEAD_BYTES)
         matches = self.format.boundary.finditer(head) if self.format.boundary else ()
         ends = [match.end() for match in islice(matches, _SENTENCES_SAMPLED)]
-        text = head[: ends[-1]] if ends and (len(ends) == _SENTENCES_SAMPLED or len(head) >= _HEAD_BYTES) else head
+        text = head[: ends[-1]] if ends and (len(ends) == _SENTENCES_SAMPLED or len(head) >= HEAD_BYTES) else head
         return Block(Origin(self._settled(head, self.names[0]), 0), (), text)
 
     def estimated_shards(self) -> int | None:
@@ -186,14 +185,14 @@ class Source:
 
     def _cut_text(self, stream: TextStream, number: int) -> Iterator[Block]:
         head = b''
-        while len(head) < _HEAD_BYTES and (more := stream.read(_HEAD_BYTES)):
+        while len(head) < HEAD_BYTES and (more := stream.read(HEAD_BYTES)):
             head += more
         origin = Origin(self._settled(head, stream.name), number, stream.encoding, stream.mark_size > 0)
-        pieces = _pieces(head, stream, origin.format, self.files[number].path.absolute())
-        return (Block(origin, self.checks, data, opens_file=not count) for count, data in enumerate(pieces))
+        blocks = _block_data(head, stream, origin.format, self.files[number].path.absolute())
+        return (Block(origin, self.checks, data, opens_file=not count) for count, data in enumerate(blocks))
 
     def _settled(self, text: bytes, name: str) -> Format:
-        head = text if len(text) < _HEAD_BYTES else text[: text.rfind(b'\n', 0, _HEAD_BYTES) + 1 or _HEAD_BYTES]
+        head = text if len(text) < HEAD_BYTES else text[: text.rfind(b'\n', 0, HEAD_BYTES) + 1 or HEAD_BYTES]
         try:
             return self.format.for_file(head)
         except ValueError as error:
@@ -239,7 +238,7 @@ def _cut_table(file: File, format: TableFormat) -> Iterator[bytes]:
             raise FormatError(f'{file.name}:1: {error}') from error
 
 
-def _pieces(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:
+def _block_data(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:
     if format.boundary is None:
         return cut_by_parsing(head, stream, format, CHUNK_BYTES)
     if stream.is_verbatim:
@@ -247,7 +246,7 @@ def _pieces(head: bytes, stream: TextStream, format: Format, path: Path) -> Iter
     return cut_stream(head, stream, format, CHUNK_BYTES)
 
 
-def _gather(sentences: Iterable[bytes]) -> Iterator[bytes]:
+def _in_blocks(sentences: Iterable[bytes]) -> Iterator[bytes]:
     block = bytearray()
     for sentence in sentences:
         block += sentence

@@ -12,14 +12,15 @@ import numpy as np
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
-from bucketdata.files.paths import Remote, find_files
-from bucketdata.files.reading import File, not_utf8, open_text
+from bucketdata.files.paths import find_files
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, head_of, not_utf8, open_text
+from bucketdata.files.remote import Remote
 from bucketdata.formats.chunk import Chunk
 from bucketdata.formats.chunk_transform import KeyedTransform, are_files
 from bucketdata.formats.editing import cell_text, checked_line
 from bucketdata.formats.format import MAX_LINE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format, as_lists
 from bucketdata.formats.grid import SpacedGrid
-from bucketdata.formats.plain import Tokenizer, head_of, plain_warnings, split_line
+from bucketdata.formats.plain import Tokenizer, plain_warnings, split_line
 from bucketdata.formats.source import Source
 from bucketdata.formats.transform import Slot
 
@@ -210,7 +211,7 @@ def _lines_of(
         except UnicodeDecodeError as error:
             raise FormatError(f'{name}:{number}: {not_utf8(error)}') from error
         if '\r' in text:
-            raise FormatError(f'{name}:{number}: found a carriage return inside the line. Use LF or CRLF.')
+            raise FormatError(f'{name}:{number}: {LONE_CARRIAGE_RETURN}')
         if text and tokenizer:
             tokens = split_line(text, tokenizer)
             if not tokens or split_line(text := ' '.join(tokens), None) != tokens or '\n' in text:

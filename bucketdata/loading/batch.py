@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from bucketdata.arrays.gather import Stack, by_batch
+from bucketdata.arrays.ragged import INT64
 from bucketdata.checks import never_stopping, reraise_from_property
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField
@@ -24,7 +24,6 @@ from bucketdata.packing import Packing
 from bucketdata.sampling.planner import Totals
 from bucketdata.tensors import HoldsTensors, OnObject, OnTensor, Widen, widen
 
-_INT64 = np.dtype(np.int64)
 # Every sentence has these. Trainers probe a batch for such names, and must not find lists.
 _SENTENCE_INTERFACE = frozenset({'transform', 'values', 'maps', 'size', 'numericalize'})
 
@@ -135,7 +134,7 @@ class Batch(HoldsTensors):
     @property
     def lens(self) -> torch.Tensor:
         """Each sentence's length with any `bos` and `eos`, `[B]`. It is a new tensor at every access."""
-        return widen(self._selection.lens, _INT64) if self._lens is None else self._lens.clone()
+        return widen(self._selection.lens, INT64) if self._lens is None else self._lens.clone()
 
     @property
     def mask(self) -> torch.Tensor:
@@ -172,7 +171,7 @@ class Batch(HoldsTensors):
         return flat
 
     def shrink(self, batch_size: int | None = None, *, generator: torch.Generator | None = None) -> Batch:
-        """Draw an uncomposed batch of that many of these sentences, by default half, with `generator` or torch's own."""
+        """Draw an uncomposed batch of that many sentences, by default half, with `generator` or torch's own."""
         size = len(self) // 2 if batch_size is None else batch_size
         if size <= 0:
             raise RuntimeError('The batch cannot shrink to no sentences. If one is too much, lower max_len.')

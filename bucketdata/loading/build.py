@@ -21,10 +21,11 @@ from bucketdata.arrays.shaping import Shaping
 from bucketdata.corpus.rows import Rows, loose_rows
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, RawField
-from bucketdata.formats.sentence import RowFields, Sentence
+from bucketdata.formats.edits import RowFields
+from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.transform import Transform
-from bucketdata.loading.piece_checks import check_pieces
-from bucketdata.loading.sizes import Counts, constant_gap, count, require_counted, warn_of_drift, warn_of_uncounted
+from bucketdata.loading.build_checks import check_pieces, warn_of_drift, warn_of_uncounted
+from bucketdata.loading.sizes import Counts, constant_gap, count, require_counted
 from bucketdata.pickling import DillFallback
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.planner import Planner, Step
@@ -71,15 +72,15 @@ class Build(DillFallback):
     def __getitems__(self, indices: Sequence[int]) -> Selection:
         # NumPy is slow to read a list.
         positions = np.asarray(array('q', indices) if isinstance(indices, list) else indices, np.int64)
-        return Selection(self, positions, indices if isinstance(indices, Step) else Step())
+        if isinstance(indices, Step):
+            return Selection(self, positions, indices)
+        if len(positions) and not -len(self) <= positions.min() <= positions.max() < len(self):
+            raise IndexError(f'An index is outside the {len(self)} sentences.')
+        return Selection(self, np.where(positions < 0, positions + len(self), positions), Step())
 
     @cached_property
     def rows(self) -> Rows:
         return self.all_rows if self.is_kept.all() else self.all_rows.select(np.flatnonzero(self.is_kept))
-
-    @property
-    def is_view(self) -> bool:
-        return self.all_rows.index is not None
 
     def prepare(self, fields: Sequence[RawField]) -> None:
         """Numericalise those of the fields that were not active before, as targets are not in eval mode."""
@@ -93,8 +94,8 @@ class Build(DillFallback):
             return bucket_by_size(self.sizes, n_buckets)
         return {mean: chosen[members] for mean, members in bucket_by_size(self.sizes[chosen], n_buckets).items()}
 
-    def planner(self, n_buckets: int, chosen: Array | None, n_steps: int | None) -> Planner:
-        return Planner(self.buckets(n_buckets, chosen), self.sizes, self, n_steps)
+    def planner(self, n_buckets: int, chosen: Array | None) -> Planner:
+        return Planner(self.buckets(n_buckets, chosen), self.sizes, self)
 
     def checksum(self) -> str:
         return self.all_rows.checksum()

@@ -11,7 +11,7 @@ import torch
 
 from bucketdata.arrays.gather import Gather, Stack, by_batch
 from bucketdata.arrays.ids import Sequences
-from bucketdata.arrays.ragged import Array, distinct_rows, max_rows, narrow, offsets_of, spread
+from bucketdata.arrays.ragged import INT64, Array, distinct_rows, max_rows, narrow, offsets_of, spread
 from bucketdata.arrays.windows import Passages
 from bucketdata.checks import overrides
 from bucketdata.corpus.rows import Rows
@@ -20,14 +20,12 @@ from bucketdata.fields.chart import ChartField
 from bucketdata.fields.encoder import EncodedColumn, EncoderField, encoding_of, passages_of
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField, as_distinct, spelled_out
-from bucketdata.formats.sentence import RowFields
+from bucketdata.formats.edits import RowFields
 from bucketdata.loading.build import Build, Selection
 from bucketdata.loading.deferred import Deferred
 from bucketdata.loading.sizes import gains_roots, has_scalars, is_packable
 from bucketdata.packing import Packing, packing_of
 from bucketdata.tensors import Widen, widen
-
-_INT64 = np.dtype(np.int64)
 
 
 class Composer:
@@ -88,7 +86,7 @@ class Composer:
         return composed
 
     def lens(self) -> list[torch.Tensor]:
-        return self._widen.parts(self._lens, _INT64, Gather(self._positions, self._bounds, None).by_sentence())
+        return self._widen.parts(self._lens, INT64, Gather(self._positions, self._bounds, None).by_sentence())
 
     def packings(self) -> list[Packing | None]:
         """Each batch's, with the fields that were composed so far."""
@@ -138,7 +136,7 @@ class Composer:
 
     def _distinct(self, pieces: Array, dtype: np.dtype[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         spellings, index = distinct_rows(pieces)
-        return self._widen(spellings, dtype), self._widen(index, _INT64)
+        return self._widen(spellings, dtype), self._widen(index, INT64)
 
     def _packed(self, field: RawField, stacks: list[Stack], rows: Rows) -> list[Stack]:
         """The tokens, with any padding after them and any places for roots."""

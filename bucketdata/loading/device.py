@@ -17,7 +17,7 @@ _LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 class Transfer:
-    """Made for one pass, on the consumer's thread. `send` runs on the prefetch thread, and `receive` on that one."""
+    """Moves one pass's items. `send` runs on the prefetch thread, and `receive` on the consumer's, which made this."""
 
     def __init__(self, device: torch.device, pin: bool, non_blocking: bool = True) -> None:
         self.device, self._non_blocking, self.widen = device, non_blocking, widen
@@ -103,7 +103,7 @@ def transfer_to(device: torch.device, pin: bool, non_blocking: bool = True) -> T
 
 
 def check_device(device: torch.device | str | int) -> None:
-    """Without asking the driver, after which a forked process could not use CUDA."""
+    """Refuse CUDA if torch lacks it. The driver is not asked, since a forked process could then not use CUDA."""
     if torch.device(device).type == 'cuda' and not torch.backends.cuda.is_built():
         raise _no_cuda(device)
 

@@ -8,6 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, cast
@@ -32,10 +33,14 @@ _WORKER_OPTIONS = 'num_workers collate_fn timeout worker_init_fn multiprocessing
 
 
 class BuildSampler(Sampler):
-    """The sampler of a build. A pipeline limits it to some fields, and to the states of one epoch."""
+    """The sampler of a build. A pipeline limits it to some fields, and to the states of one epoch.
 
-    def __init__(self, build: Build, planner: Planner, **options: Any) -> None:
+    `n_steps` cuts or extends every epoch to that many steps of the optimizer.
+    """
+
+    def __init__(self, build: Build, planner: Planner, n_steps: int | None, **options: Any) -> None:
         super().__init__(planner, **options)
+        self._settings = replace(self._settings, steps=n_steps and n_steps * self._settings.accumulate)
         self._build = build
         self._only: Collection[str] | None = None
         self._only_epoch: int | None = None
@@ -117,7 +122,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing that of a state just loaded keeps its position."""
-        set_first_epoch(epoch, self.batch_sampler, self.sampler)
+        forward_epoch(epoch, self.batch_sampler, self.sampler)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed over so far, as small, plain data that all ranks share."""
@@ -177,7 +182,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 if self.num_workers:
                     source = self._through_workers(source)
                 elif run and (size := self._group_size(fields, sampler)) > 1:
-                    source = _in_groups(run.unlisted_steps(), size)
+                    source = _in_groups(run.steps_with_arrays(), size)
                     prepare = partial(self._fetch_together, fields, transfer)
                 else:
                     prepare = partial(_in_a_list, partial(self._fetch, fields, transfer))
@@ -256,7 +261,7 @@ def ensure_composed(fields: Sequence[RawField], transfer: Transfer, item: Any) -
     return item
 
 
-def set_first_epoch(epoch: int, *owners: Any) -> None:
+def forward_epoch(epoch: int, *owners: Any) -> None:
     """Call the first `set_epoch` that there is."""
     for owner in owners:
         if hasattr(owner, 'set_epoch'):
@@ -265,7 +270,7 @@ def set_first_epoch(epoch: int, *owners: Any) -> None:
 
 
 def _named(indices: Iterable[int], fields: list[RawField]) -> Step:
-    """A worker's copy of the transform may be in another mode, so each step says which fields it wants."""
+    """The indices as a `Step` that names its fields, since a worker's transform may be in another mode."""
     step = indices if isinstance(indices, Step) else Step(indices)
     step.names = tuple(field.name for field in fields)
     return step

@@ -1,9 +1,8 @@
-"""The arguments of `build()`, checked once, and what a `Dataset` and a `Mixture` do with them alike."""
+"""The arguments of `build()`, checked once, and the sampler and the loader that they ask for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,12 +11,11 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.shaping import Shaping
 from bucketdata.checks import whole_number
 from bucketdata.corpus.keys import vocab_digest
-from bucketdata.fields.field import Countable
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.build import Build
+from bucketdata.loading.build_checks import warn_of_huge_batches
 from bucketdata.loading.device import check_device
 from bucketdata.loading.loader import BuildSampler, DataLoader
-from bucketdata.loading.sizes import warn_of_huge_batches
 from bucketdata.ranks import group_size, require_agreement, resolve_rank
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.sampler import describe_plans
@@ -92,8 +90,8 @@ class BuildOptions:
 
     def make_sampler(self, build: Build, chosen: Array | None = None, n_steps: int | None = None) -> BuildSampler:
         warn_of_huge_batches(build.rows, build.lens, self.batch_size, self.packed)
-        planner = build.planner(self.n_buckets, chosen, n_steps)
-        return BuildSampler(build, planner, **{name: getattr(self, name) for name in _PLANNING})
+        planner = build.planner(self.n_buckets, chosen)
+        return BuildSampler(build, planner, n_steps, **{name: getattr(self, name) for name in _PLANNING})
 
     def make_loader(self, transform: Transform, dataset: Any, sampler: BuildSampler, collate: Any = None) -> DataLoader:
         return DataLoader(
@@ -115,53 +113,3 @@ class BuildOptions:
         if self.distributed and group_size() > 1:
             vocabs = {f'vocabulary of {field.name}': vocab_digest(field) for field in transform.flattened_fields}
             require_agreement({**describe_plans(sampler), **vocabs})
-
-
-class Buildable(Countable):
-    """Data that `build()` turns into a `loader`."""
-
-    transform: Transform
-    _built: tuple[Build, BuildOptions] | None = None
-
-    @cached_property
-    def loader(self) -> DataLoader:
-        """The loader of the latest `build`."""
-        build, options = self._latest('loader')
-        return options.make_loader(self.transform, self._served(build), options.make_sampler(build))
-
-    def _make_build(self, options: BuildOptions) -> Build:
-        raise NotImplementedError
-
-    def _served(self, build: Build) -> Any:
-        """The loader's torch dataset."""
-        return build
-
-    def _latest(self, wanted: str) -> tuple[Build, BuildOptions]:
-        if self._built is None:
-            raise AttributeError(f'A {type(self).__name__} has no {wanted} before build() is called.')
-        return self._built
-
-    def _rebuild(self, options: BuildOptions) -> None:
-        self._built = self._make_build(options), options
-        vars(self).pop('loader', None)
-        options.compare_ranks(self.transform, self.loader.batch_sampler)
-
-
-def make_build(data: Buildable, options: BuildOptions) -> Build:
-    """A build of the data as it is now, which leaves its own `loader` alone."""
-    return data._make_build(options)
-
-
-def options_of(data: Buildable) -> BuildOptions:
-    """Those of the latest build."""
-    if not isinstance(data, Buildable) or data._built is None:
-        raise TypeError(f'Give a Dataset or a Mixture on which build() was called. This {type(data).__name__} is none.')
-    return data._built[1]
-
-
-def loader_like(data: Buildable, **changes: Any) -> DataLoader:
-    """A new loader of the latest build, with other options for its plans or its device."""
-    options, build = replace(options_of(data), **changes), data._latest('loader')[0]
-    sampler = options.make_sampler(build)
-    options.compare_ranks(data.transform, sampler)
-    return options.make_loader(data.transform, data._served(build), sampler)

@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from bucketdata.checks import whole_number
+from bucketdata.cpus import usable_cpus
 from bucketdata.loading.batch import Batch, n_places, selection_of
+from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.device import default_device, move
-from bucketdata.loading.options import Buildable
 from bucketdata.loading.prefetch import release
 from bucketdata.loading.wrappers import PrefetchDataLoader
-from bucketdata.parallel import usable_cpus
 from bucketdata.sampling.sampler import Sampler, keeping_position
 
 # Data holds training back once it takes this share of a step.

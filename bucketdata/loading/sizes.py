@@ -1,25 +1,19 @@
-"""What each sentence counts as, and what a budget by that count does not see."""
+"""What each sentence counts as, and which fields can be packed."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
 from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
 
-from bucketdata.arrays.ids import Charts, IdColumn, Scalars
+from bucketdata.arrays.ids import IdColumn, Scalars
 from bucketdata.arrays.ragged import Array
 from bucketdata.checks import overrides
 from bucketdata.corpus.rows import Rows
 from bucketdata.fields.chart import ChartField
-from bucketdata.fields.encoder import EncodedColumn, EncoderField, encoders_in
+from bucketdata.fields.encoder import EncodedColumn, encoders_in
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.label import LabelField
 from bucketdata.formats.transform import Transform, length_field
-
-logger = logging.getLogger(__name__)
-
-_HUGE = 1 << 30
 
 
 class Counts(NamedTuple):
@@ -31,7 +25,7 @@ class Counts(NamedTuple):
 
 
 def is_packable(field: RawField) -> TypeGuard[Field]:
-    """A chart has two axes of tokens, and a `compose` of the user's own decides its own shape."""
+    """Whether a field can be packed: it has ids, is no chart, and has no `compose` of its own."""
     return isinstance(field, Field) and not isinstance(field, ChartField) and not overrides(field, 'compose')
 
 
@@ -83,59 +77,3 @@ def count(transform: Transform, rows: Rows, size_by: Sequence[str], tokens_by: s
             column = columns[tokens_by]
             tokens[where] = (column.own_sizes if isinstance(column, EncodedColumn) else column.sizes)[own]
     return Counts(lens, sizes, lens if tokens_by is None else tokens)
-
-
-def warn_of_uncounted(rows: Rows, sizes: Array, fields: Sequence[RawField]) -> None:
-    """Packed, a field that is longer than the budget's own has no cap on its length."""
-    for field in filter(is_packable, fields):
-        for member, where, own in rows.by_member():
-            column = cast(IdColumn, member.columns[field.name])
-            lengths = column.sizes if isinstance(field, EncoderField) else column.lengths
-            if (lengths[own] > np.maximum(sizes[where], 1)).any():
-                logger.warning(
-                    'Field %r is longer than what the budget counts, so packed it may exceed batch_size. '
-                    'Name it in size_by, together with the others.',
-                    field.name,
-                )
-                break
-
-
-def warn_of_drift(rows: Rows, fields: Sequence[RawField]) -> None:
-    """Fields that differ in `bos` or `eos` do not line up when packed, and rounding may hide that from their shapes."""
-    packed = [field for field in fields if is_packable(field) and not has_scalars(rows, field)]
-    lengths = {field.name: rows.lengths(field.name) + gains_roots(field, fields) for field in packed}
-    for first, second in combinations(lengths, 2):
-        if len(rows) > 2 and (gap := constant_gap(lengths[first], lengths[second])):
-            logger.warning(
-                'Fields %r and %r differ by %d token(s) in every sentence, so packed they do not line up. '
-                'Give them the same bos and eos, or unpack each by batch.packing.of(name).',
-                first,
-                second,
-                gap,
-            )
-            return
-
-
-def warn_of_huge_batches(rows: Rows, lens: Array, batch_size: int, is_packed: bool) -> None:
-    """The budget counts words, so it does not see one long word, or a long sentence's chart."""
-    longest = int(lens.max(initial=0))
-    in_budget = max(batch_size, longest)
-    for member, _, own in rows.by_member():
-        for name, column in member.columns.items():
-            if not isinstance(column, IdColumn) or isinstance(column, EncodedColumn) or not len(own):
-                continue
-            # In a packed batch, each of many short sentences gets a chart as large as the longest one's.
-            padding = longest / max(lens.mean(), 1) if is_packed and isinstance(column, Charts) else 1
-            shapes, most_words = column.arrays['shapes'], min(in_budget * padding, len(lens) * longest)
-            if shapes.shape[1] < 2 or 8 * most_words * float(shapes.max()) ** (shapes.shape[1] - 1) < _HUGE:
-                continue
-            widths = shapes[own, 1:].prod(axis=1, dtype=np.float64)
-            if (size := 8 * most_words * widths.max()) >= _HUGE:
-                logger.warning(
-                    '%s: field %r has %d entries for each word here, so a batch may take %.1f GB. Cap the pieces of a '
-                    'word with fix_len, or leave long sentences out with max_len or filter().',
-                    member.corpus.locate(int(own[widths.argmax()])),
-                    name,
-                    widths.max(),
-                    size / 1e9,
-                )

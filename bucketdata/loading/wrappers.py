@@ -14,7 +14,7 @@ from bucketdata.checks import whole_number
 from bucketdata.formats.transform import Transform
 from bucketdata.loading.batch import Batch
 from bucketdata.loading.device import Transfer, default_device, transfer_to
-from bucketdata.loading.loader import DataLoader, ensure_composed, set_first_epoch
+from bucketdata.loading.loader import DataLoader, ensure_composed, forward_epoch
 from bucketdata.loading.prefetch import prefetched, release
 
 
@@ -79,7 +79,7 @@ class PrefetchDataLoader:
 
 
 def set_epoch_of(loader: Any, epoch: int) -> None:
-    set_first_epoch(epoch, loader, getattr(loader, 'batch_sampler', None), getattr(loader, 'sampler', None))
+    forward_epoch(epoch, loader, getattr(loader, 'batch_sampler', None), getattr(loader, 'sampler', None))
 
 
 def _one_pass(

@@ -20,8 +20,10 @@ from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field, RawField, TokenCounts, class_names, token_counts
 from bucketdata.formats.transform import all_fields
 from bucketdata.loading.build import Build
-from bucketdata.loading.options import Buildable, BuildOptions, make_build
+from bucketdata.loading.buildable import Buildable, make_build
+from bucketdata.loading.options import BuildOptions
 from bucketdata.loading.sizes import Counts
+from bucketdata.pickling import DillFallback
 from bucketdata.sampling.plan import Plan, PlanSettings, apportion, seeded
 from bucketdata.sampling.planner import Planner
 
@@ -38,14 +40,13 @@ class MixedPlanner(Planner):
         members: Sequence[Array],
         quotas: Sequence[int],
         pattern: Sequence[int] | None,
-        n_steps: int | None,
     ) -> None:
-        super().__init__(buckets, build.sizes, build, n_steps)
+        super().__init__(buckets, build.sizes, build)
         self._members, self._quotas, self._pattern = members, list(quotas), pattern and list(pattern)
         self._latest: tuple[Any, Plan] | None = None
         self._laps: dict[PlanSettings, int] = {}
 
-    def steps(self, settings: PlanSettings, epoch: int) -> Plan:
+    def outline(self, settings: PlanSettings, epoch: int) -> Plan:
         return self.plan(settings, epoch)
 
     @cached_property
@@ -138,10 +139,6 @@ class _MixedBuild(Build):
         self._bounds = offsets_of(list(map(len, builds)))
         self._compared: set[str] = set()
 
-    @property
-    def is_view(self) -> bool:
-        return False
-
     def prepare(self, fields: Sequence[RawField]) -> None:
         if new := [field for field in fields if field.name not in self._compared]:
             names = self._proportions.names
@@ -155,11 +152,11 @@ class _MixedBuild(Build):
             super().prepare(new)
             self._compared.update(field.name for field in new)
 
-    def planner(self, n_buckets: int, chosen: Array | None, n_steps: int | None) -> MixedPlanner:
+    def planner(self, n_buckets: int, chosen: Array | None) -> MixedPlanner:
         chosen = np.arange(len(self)) if chosen is None else chosen
         members = [chosen[start:stop] for start, stop in pairwise(chosen.searchsorted(self._bounds))]
         quotas, pattern = self._proportions.quotas(members, self.sizes), self._proportions.pattern
-        return MixedPlanner(self.buckets(n_buckets, chosen), self, members, quotas, pattern, n_steps)
+        return MixedPlanner(self.buckets(n_buckets, chosen), self, members, quotas, pattern)
 
     def checksum(self) -> str:
         return ' '.join(build.checksum() for build in self._builds)
@@ -168,7 +165,7 @@ class _MixedBuild(Build):
         return [self._proportions.names[n] for n in (self._bounds.searchsorted(positions, 'right') - 1).tolist()]
 
 
-class Mixture(Buildable):
+class Mixture(Buildable, DillFallback):
     """Serves several named datasets in proportion. Their transforms must share their fields.
 
     Args:

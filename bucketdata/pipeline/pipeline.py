@@ -19,18 +19,20 @@ from bucketdata.dataset import Dataset, edits_to_serve, serve
 from bucketdata.fields.field import FieldSnapshot
 from bucketdata.formats.transform import all_fields
 from bucketdata.loading.build import Build
+from bucketdata.loading.buildable import Buildable, make_build
 from bucketdata.loading.loader import BuildSampler, DataLoader
-from bucketdata.loading.options import Buildable, BuildOptions, make_build
+from bucketdata.loading.options import BuildOptions
 from bucketdata.loading.wrappers import set_epoch_of
 from bucketdata.pipeline.mixture import Mixture
 from bucketdata.pipeline.ops import MODES, Filter, kept_by
+from bucketdata.pipeline.pass_through import PassThrough
 from bucketdata.pipeline.recipe import SPLITS, Recipe
-from bucketdata.pipeline.running import Numbered, OpRunner, PassThrough
+from bucketdata.pipeline.running import Numbered, OpRunner
+from bucketdata.sampling.budget import NO_CAP
 
 logger = logging.getLogger(__name__)
 
 _SAMPLERS_KEPT = 16
-_NO_CAP = 2**40
 _NO_WORKERS: dict[str, Any] = {'n_workers': 0, 'prefetch_factor': None, 'persistent_workers': False}
 
 
@@ -73,7 +75,7 @@ class Pipeline:
         ops: Iterable[Any] | None = None,
         **options: Any,
     ) -> None:
-        if BuildOptions(_NO_CAP, **options).accumulate > 1 and train is None:
+        if BuildOptions(NO_CAP, **options).accumulate > 1 and train is None:
             raise ValueError('accumulate is for training, and this Pipeline has no train data. Leave it out.')
         self._options = options
         self._recipe = Recipe({'train': train, 'eval': eval, 'test': test}, batch_size, ops or ())
@@ -121,15 +123,17 @@ class Pipeline:
         candidates = [
             item for split in (mode, *SPLITS) if split in SPLITS for item in self._recipe.data(split, epoch).items()
         ]
-        named = [data for name, data in candidates if ds_id in (None, name) and isinstance(data, Buildable)]
+        named = [(name, data) for name, data in candidates if ds_id in (None, name) and isinstance(data, Buildable)]
         if not named:
             ids = list(dict.fromkeys(name for name, _ in candidates))
             raise ValueError(f'No Dataset or Mixture with ds_id={ds_id!r} says how to read it. The ids are {ids}.')
-        transform = copy.copy(named[0].transform)
+        if len(dict(named)) == 1:
+            ds_id = named[0][0]
+        transform = copy.copy(named[0][1].transform)
         transform.eval()
         alone = {'distributed': False, 'rank': 0, 'world_size': 1, 'prefetch': 0, **_NO_WORKERS}
         # The fields that these name may be targets, which a raw sentence lacks.
-        options = replace(self._build_options(mode, _NO_CAP), size_by=None, tokens_by=None, accumulate=1, **alone)
+        options = replace(self._build_options(mode, NO_CAP), size_by=None, tokens_by=None, accumulate=1, **alone)
         dataset, ops = Dataset(transform, [instance]), self._recipe.ops(mode, ds_id, epoch)
         build = make_build(dataset, options)
         sampler = options.make_sampler(build, _kept(build, ops)).for_epoch(epoch, None)
@@ -188,8 +192,9 @@ class Pipeline:
         ops, only = self._recipe.ops(mode, ds_id, epoch), [only] if isinstance(only, str) else only
         steps = None if steps is None else whole_number('steps_per_epoch', steps)
         if not isinstance(data, Buildable):
-            options = self._build_options(mode, _NO_CAP)
+            options = self._build_options(mode, NO_CAP)
             set_epoch_of(data, epoch)
+            steps = steps and steps * options.accumulate
             return PassThrough(data, OpRunner(ops, timings), (options.seed, epoch, options.rank or 0), steps, only)
         names = [field.name for field in data.transform.flattened_fields]
         if unknown := set(only or ()) - set(names):

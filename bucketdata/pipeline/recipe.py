@@ -7,7 +7,7 @@ from typing import Any
 
 from bucketdata.checks import whole_number
 from bucketdata.formats.transform import all_fields
-from bucketdata.loading.options import Buildable
+from bucketdata.loading.buildable import Buildable
 from bucketdata.pipeline.ops import Op, WordDropout, unwrapped
 from bucketdata.pipeline.running import Numbered
 

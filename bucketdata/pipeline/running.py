@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,6 @@ from bucketdata.formats.sentence import Sentence, scratch_copy
 from bucketdata.loading.batch import Batch, collate_fn, composed_fields, selection_of
 from bucketdata.loading.build import Selection
 from bucketdata.loading.composer import Composer
-from bucketdata.loading.prefetch import release
 from bucketdata.loading.sizes import is_packable
 from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
 from bucketdata.sampling.budget import Budget
@@ -177,48 +176,3 @@ def _may_differ(twin: Sentence, original: Sentence, name: str) -> bool:
         return twin.maps[name] in twin.values.edits()
     value = getattr(twin, name)
     return not (isinstance(value, list | tuple | str) and repr(value) == repr(getattr(original, name)))
-
-
-class PassThrough:
-    """A foreign iterable of batches, with the batch ops applied."""
-
-    def __init__(
-        self,
-        batches: Iterable[Any],
-        runner: OpRunner,
-        key: tuple[int, int, int],
-        steps: int | None,
-        only: Collection[str] | None,
-    ) -> None:
-        self._batches, self._runner, self._key, self._steps, self._only = batches, runner, key, steps, only
-        self._sources: list[Iterator[Any]] = []
-
-    def __len__(self) -> int:
-        return len(self._batches) if self._steps is None else self._steps  # type: ignore[arg-type]
-
-    def __iter__(self) -> Iterator[Any]:
-        (seed, epoch, rank), step = self._key, 0
-        while True:
-            first = step
-            self._sources.append(source := iter(self._batches))
-            for batch in source:
-                yield self._chosen(self._runner.run_batch_ops(batch, (seed, epoch, step, rank)))
-                step += 1
-                if step == self._steps:
-                    return
-            if self._steps is None:
-                return
-            if step == first:
-                raise ValueError(f'The data ran out after {step} of {self._steps} steps, and cannot start again.')
-
-    def close(self) -> None:
-        while self._sources:
-            if (source := self._sources.pop()) is not self._batches:
-                release(source)
-
-    def _chosen(self, batch: Any) -> Any:
-        if self._only is None:
-            return batch
-        if not isinstance(batch, Mapping) or not set(self._only) <= batch.keys():
-            raise ValueError(f'output_keys needs batches that are mappings with the keys {sorted(self._only)}.')
-        return {key: value for key, value in batch.items() if key in self._only}

@@ -13,6 +13,8 @@ import numpy as np
 from bucketdata.arrays.ragged import Array, offsets_of, ranked, spread
 from bucketdata.checks import whole_number
 
+# A budget for builds whose batches do not matter.
+NO_CAP = 2**40
 # A saved batch is worth this share of the budget in padding.
 _WORTH_OF_A_BATCH = 0.1
 

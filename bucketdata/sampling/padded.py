@@ -25,22 +25,22 @@ class PaddedLayout(Layout):
     ) -> None:
         super().__init__(settings)
         self._indices, self._bounds = indices, bounds
-        slots = sizes.copy()
+        places = sizes.copy()
         if settings.shuffle:
             random = seeded(settings.seed)
             for start, stop in pairwise(bounds):
                 # NumPy shuffles numbers of this width fastest.
-                random.shuffle(own := slots[start:stop].astype(np.intp))
-                slots[start:stop] = own
+                random.shuffle(own := places[start:stop].astype(np.intp))
+                places[start:stop] = own
         budget = settings.budget
-        cuts = cut_under_cap(slots, bounds, budget) if budget.strict else cut_by_average(means, bounds, budget)
+        cuts = cut_under_cap(places, bounds, budget) if budget.strict else cut_by_average(means, bounds, budget)
         world, n_steps = settings.world_size, self._steps_for(len(cuts) - 1, min_steps)
         if n_steps * world >= len(cuts) and (settings.even or min_steps or settings.accumulate > 1):
-            cuts = cut_further(cuts, self._costs(slots, cuts)[0], n_steps * world, world)
-        self._deal(cuts, *self._costs(slots, cuts), n_steps)
+            cuts = cut_further(cuts, self._costs(places, cuts)[0], n_steps * world, world)
+        self._deal(cuts, *self._costs(places, cuts), n_steps)
         if settings.shuffle:
-            # The slots hold the same sizes in another order, so both get the same ranks.
-            self._group_slots(ranked(sizes)[1], ranked(slots)[1], cuts)
+            # The places hold the same sizes in another order, so both get the same ranks.
+            self._group_places(ranked(sizes)[1], ranked(places)[1], cuts)
 
     def _in_order(self) -> Array:
         return self._indices
@@ -51,35 +51,35 @@ class PaddedLayout(Layout):
             pool = self._indices[first:last].astype(np.intp)
             for start, stop, eligible in draws:
                 _draw_to_front(pool[start:eligible], stop - start, random)
-            indices[first:last][self._slot_order[first:last]] = pool
+            indices[first:last][self._place_order[first:last]] = pool
         return indices
 
-    def _costs(self, slots: Array, cuts: Array) -> tuple[Array, Array]:
+    def _costs(self, places: Array, cuts: Array) -> tuple[Array, Array]:
         """Each batch's rows × padded length, and rows × its square."""
-        widths = self._settings.budget.padded(np.maximum.reduceat(slots, cuts[:-1]))
+        widths = self._settings.budget.padded(np.maximum.reduceat(places, cuts[:-1]))
         costs = np.diff(cuts) * np.maximum(widths, 1)
         return costs, costs * widths
 
-    def _group_slots(self, sizes: Array, slots: Array, cuts: Array) -> None:
+    def _group_places(self, sizes: Array, places: Array, cuts: Array) -> None:
         """Prepare `draw`: a row may hold any sentence of its bucket that is no longer than its batch is wide.
 
         The sentences of each bucket are put in order of size.
         """
-        widths = np.maximum.reduceat(slots, cuts[:-1])
+        widths = np.maximum.reduceat(places, cuts[:-1])
         strict = self._settings.budget.strict
         limits = np.repeat(widths if strict else widths.clip(min=widths.max(initial=0)), np.diff(cuts))
         self._indices = narrow(self._indices).copy()
-        self._slot_order = np.empty(len(sizes), narrowest(0, int(np.diff(self._bounds).max(initial=0))))
+        self._place_order = np.empty(len(sizes), narrowest(0, int(np.diff(self._bounds).max(initial=0))))
         self._draws: list[list[tuple[int, int, int]]] = []
         for start, stop in pairwise(self._bounds):
             own_sizes = sizes[start:stop]
             own_limits = limits[start:stop].clip(max=own_sizes.max())
             self._indices[start:stop] = self._indices[start:stop][np.argsort(own_sizes, kind='stable')]
-            self._slot_order[start:stop] = np.argsort(own_limits, kind='stable')
-            n_slots = np.bincount(own_limits)
-            stops, eligible = np.cumsum(n_slots), np.cumsum(np.bincount(own_sizes))
-            used = n_slots > 0
-            self._draws.append(np.stack((stops - n_slots, stops, eligible), axis=1)[used].tolist())
+            self._place_order[start:stop] = np.argsort(own_limits, kind='stable')
+            n_places = np.bincount(own_limits)
+            stops, eligible = np.cumsum(n_places), np.cumsum(np.bincount(own_sizes))
+            used = n_places > 0
+            self._draws.append(np.stack((stops - n_places, stops, eligible), axis=1)[used].tolist())
 
 
 def _draw_to_front(pool: Array, count: int, random: np.random.RandomState) -> None:

@@ -43,10 +43,6 @@ class Step(list[int]):
     # The fields to compose, where the loader has settled them.
     names: tuple[str, ...] | None = None
 
-    @property
-    def tokens(self) -> int | None:
-        return self.totals.tokens
-
 
 class Sentences(Protocol):
     """`tokens` is what a step's tokens sum, and `checksum` tells these sentences from others of the same sizes."""
@@ -58,14 +54,13 @@ class Sentences(Protocol):
 
 
 class Planner:
-    """`n_steps` cuts or extends every epoch to that many steps of the optimizer."""
+    """Plans epochs of the sentences in `buckets`, and keeps the layouts that those share."""
 
     def __init__(
         self,
         buckets: Mapping[float, Sequence[int] | Array],
         sizes: Sequence[int] | Array | None,
         sentences: Sentences | None = None,
-        n_steps: int | None = None,
     ) -> None:
         filled = {mean: narrow(np.asarray(members, np.int64)) for mean, members in buckets.items() if len(members)}
         self.means = [float(mean) for mean in filled]
@@ -76,7 +71,7 @@ class Planner:
         self._tokens = self._sizes if self.knows_sizes else None
         if sentences is not None:
             self._tokens = sentences.tokens
-        self._sentences, self.n_steps = sentences, n_steps
+        self._sentences = sentences
         self._layouts: dict[PlanSettings, Layout] = {}
         # Loading a state needs the plan of its last leg, and so does the pass that follows.
         self._resumed: tuple[Cursor, Plan] | None = None
@@ -104,7 +99,7 @@ class Planner:
             laps.append(self.lap(settings, epoch, len(laps)))
         return Plan.join(laps).select(slice(settings.steps)).without_gaps()
 
-    def steps(self, settings: PlanSettings, epoch: int) -> Plan | Layout:
+    def outline(self, settings: PlanSettings, epoch: int) -> Plan | Layout:
         """Enough of a plan to count its batches."""
         return self._layout(settings) if settings.steps is None else self.plan(settings, epoch)
 

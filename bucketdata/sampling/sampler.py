@@ -81,10 +81,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self._planner = buckets if isinstance(buckets, Planner) else Planner(buckets, sizes)
         if packed and (len(self._planner.means) > 1 or not self._planner.knows_sizes):
             raise ValueError('packed=True needs sizes, and mixes all lengths. Give it one bucket: {0: range(n)}.')
-        strict, n_steps = strict and self._planner.knows_sizes, self._planner.n_steps
+        strict = strict and self._planner.knows_sizes
         budget = Budget(batch_size, strict, max_sentences, quadratic_length, pad_to_multiple_of, packed)
-        n_steps = n_steps and n_steps * whole_number('accumulate', accumulate)
-        self._settings = PlanSettings(budget, shuffle, seed, self.world_size, even, n_steps, accumulate)
+        self._settings = PlanSettings(budget, shuffle, seed, self.world_size, even, accumulate=accumulate)
         self._ranks = [self.rank]
         self._found_no_ranks = distributed and self.world_size == 1 and not group_size()
         self._progress = _Progress(Cursor(1))
@@ -112,7 +111,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         """This rank's batches in the whole epoch of the pass in progress, or else of the next."""
         reached = self._progress.reached
         epoch = reached.epoch if reached and self._progress.is_running else self.epoch
-        steps = self._planner.steps(self._settings, epoch)
+        steps = self._planner.outline(self._settings, epoch)
         return int(np.count_nonzero((steps.stops > steps.starts)[:, self._ranks]))
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -149,7 +148,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self._progress = _Progress(cursor, is_spent, is_chosen)
 
     def all_ranks(self) -> Sampler:
-        """Return a copy that yields every rank's batch of each step in turn, for a trainer that deals batches itself."""
+        """Return a copy that yields every rank's batch of each step in turn, for a trainer that deals them itself."""
         sampler = copy.copy(self)
         sampler._ranks, sampler._progress = list(range(self.world_size)), self._progress._replace(reached=None)
         return sampler
@@ -187,11 +186,11 @@ class Pass:
             self._sampler._progress = progress._replace(is_running=False)
 
     def steps(self) -> Iterator[Step]:
-        for step, indices in self.unlisted_steps():
+        for step, indices in self.steps_with_arrays():
             step += indices.tolist()
             yield step
 
-    def unlisted_steps(self) -> Iterator[tuple[Step, Array]]:
+    def steps_with_arrays(self) -> Iterator[tuple[Step, Array]]:
         """Each step without its indices, and those as an array."""
         plan, seed, epoch = self._plan, self._sampler._settings.seed, self._cursor.epoch
         bounds = (each[self._numbers, self._ranks].tolist() for each in (plan.starts, plan.stops))

@@ -6,7 +6,7 @@ import pytest
 from bucketdata.arrays.interned import Strings, TextColumn, merge_tables
 from bucketdata.arrays.ragged import narrow, spread, sum_rows
 from bucketdata.cache.stage import Spool
-from bucketdata.formats.chunk import Frames
+from bucketdata.formats.chunk import CompressedText
 
 
 @pytest.mark.parametrize('values', [[], [0, 255], [-1, 127], [-1, 128], [32_768], [-(2**31) - 1]])
@@ -38,7 +38,7 @@ def test_interning_and_merging_agree_with_python():
 def test_any_slice_of_frames_reads_back():
     rng = random.Random(0)
     text = rng.randbytes(200_000)
-    frames = Frames.compress(text)
+    frames = CompressedText.compress(text)
     for start, stop in [
         (0, 0),
         (65_535, 65_537),

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from bucketdata import CoNLL, Dataset, Field
+from bucketdata.cache.store import DiskStore, Key
 from bucketdata.fingerprint import fingerprint
 from tests.helpers import Pairs, ids_of, pairs, reference, reference_transform, run_python, with_vocabs, write
 
@@ -200,3 +201,13 @@ def test_only_long_work_starts_a_pool(sample, monkeypatch):
     assert pids() > {os.getpid()} == pids(held=threading.Lock())
     monkeypatch.setattr(torch.cuda, 'is_initialized', lambda: True)
     assert pids() == {os.getpid()}
+
+
+def test_a_layer_that_was_rebuilt_elsewhere_replaces_that_of_a_read_only_folder(tmp_path):
+    folders, key = [tmp_path / 'shared', tmp_path / 'own'], Key('text', 'a', {})
+    DiskStore(folders, []).get(key, lambda stage: {'is': 'old'})
+    rebuilding = DiskStore(folders, [], rebuild=True)
+    folders[1].mkdir()
+    rebuilding._writable_folder = lambda *_: folders[1]  # Permissions do not hold for root.
+    rebuilding.get(key, lambda stage: {'is': 'new'})
+    assert DiskStore(folders, []).find(key).meta == {'is': 'new'}

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 from bucketdata.cli.main import main
-from tests.helpers import conll, reference, run_python, write
+from tests.helpers import SAMPLE, conll, reference, run_python, write
 
 
 @pytest.fixture
@@ -117,3 +117,8 @@ def test_a_plot_goes_to_a_url_or_to_standard_output(sample, capsysbinary):
     assert main(['stats', str(sample), '--plot', '-']) == 0
     out, err = capsysbinary.readouterr()
     assert out.startswith(b'\x89PNG') and b'300 sentences' in err and b'300 sentences' not in out
+
+
+def test_a_column_that_cannot_take_effect_is_refused(capsys):
+    assert main(['stats', str(SAMPLE), '--column', 'LEMMA']) == 1
+    assert '--column is for' in capsys.readouterr().err

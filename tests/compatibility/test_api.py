@@ -12,6 +12,8 @@ from bucketdata.writing import Writer
 RECORD = Path(__file__).with_name('api.txt')
 # Not exported, but handed to users.
 RETURNED = [LoaderProfile, PipelineBenchmark, Writer]
+# Users get these from the library, so their constructors are no promise.
+MADE_BY_US = [Writer, bucketdata.Encoding, bucketdata.Packing]
 PROTOCOLS = {'__call__', '__contains__', '__enter__', '__getitem__', '__iter__', '__len__', '__next__'}
 
 
@@ -33,7 +35,7 @@ def surface():
         if inspect.isclass(thing) and issubclass(thing, Exception):
             lines.append(f'{name} < {", ".join(base.__name__ for base in thing.__bases__)}')
             continue
-        if thing is not Writer:
+        if thing not in MADE_BY_US:
             lines.append(name + signature(thing.__init__ if inspect.isclass(thing) else thing))
         for member in own_members(thing) if inspect.isclass(thing) else ():
             value = getattr(thing, member)

@@ -324,3 +324,9 @@ def test_an_ignored_label_keeps_its_place_and_is_no_class(caplog):
 def test_running_text_without_spaces_loses_nothing(caplog):
     (batch,) = Dataset(JSONLines({'w': letters().encoder('p', max_pieces=6)}), [{'w': LETTERS}]).build(99).loader
     assert batch[0].to_words(batch[0].input_ids).tolist() == [pieces_of([LETTERS])] and not caplog.text
+
+
+@pytest.mark.parametrize('shape', [(2, 3), (2, 4, 3)])
+def test_decoding_scores_in_place_of_ids_is_refused(shape):
+    with pytest.raises(ValueError, match='take argmax'):
+        LabelField('tags', ['A', 'B', 'C']).decode(torch.full(shape, 0.5))

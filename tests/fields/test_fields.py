@@ -126,3 +126,10 @@ def test_transform_state_is_plain_and_keeps_sharing():
     assert ids_of(Dataset(fresh, dataset.data).build(99)) == ids_of(dataset.build(99))
     with pytest.raises(StateError, match="'other'"):
         CoNLL(FORM=Field('other')).load_state_dict(fresh.state_dict())
+
+
+def test_an_error_in_a_fn_does_not_refer_to_itself():
+    with pytest.raises(KeyError) as caught:
+        Dataset(CoNLL(FORM=Field('x', use_vocab=False, fn={}.__getitem__)), [['a']]).build(9)
+    context = caught.value.__context__
+    assert context is None or caught.value not in (*context.args, context.__cause__, context.__context__)

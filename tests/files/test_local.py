@@ -130,3 +130,20 @@ def test_an_open_output_is_tried_before_any_work(tmp_path):
         data.save(text)
         text.seek(0)
         assert text.read() == TEXT
+
+
+def test_a_list_of_folders_is_read_and_their_links_are_followed_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ('train', 'dev', 'elsewhere'):
+        (tmp_path / name).mkdir()
+        write(tmp_path / name / 'a.conllu', conll(name))
+    (tmp_path / 'train/link').symlink_to(tmp_path / 'elsewhere')
+    (tmp_path / 'elsewhere/back').symlink_to(tmp_path / 'train')
+    assert Dataset(CoNLL(FORM=RawField('words')), ['./train', 'dev/']).words == [('train',), ('elsewhere',), ('dev',)]
+
+
+def test_a_glob_at_a_url_matches_a_name_that_ends_where_its_star_stands():
+    for name in ('train', 'train2', '.train'):
+        Dataset(CoNLL(FORM=RawField('words')), [[name]]).save(f'memory://star/{name}.conllu')
+    for pattern in ('train*', '*'):
+        assert Dataset(CoNLL(FORM=RawField('words')), f'memory://star/{pattern}').words == [('train',), ('train2',)]

@@ -62,3 +62,18 @@ def test_files_with_other_columns_are_not_written_as_one(tmp_path):
     assert dataset.tags == [('O',), ('O',)]
     with pytest.raises(FormatError, match='different columns'):
         dataset.save(tmp_path / 'out')
+
+
+def test_negative_keys_stay_apart_in_a_file_that_lacks_the_targets(tmp_path):
+    fields = {key: RawField(name) for key, name in zip((0, 1, -2, -1), ('w', 'pos', 'chunk', 'ner'), strict=True)}
+    transform = Columns(fields, targets=[-2, -1])
+    transform.eval()
+    data = Dataset(transform, write(tmp_path / 'a.conll', 'Oslo NNP\n'))
+    data[0].chunk, data[0].ner = ['B-NP'], ['B-LOC']
+    assert saved_bytes(data, tmp_path) == b'Oslo NNP B-NP B-LOC\n'
+
+
+def test_a_header_of_numbers_does_not_move_the_columns(tmp_path):
+    path = write(tmp_path / 'a.csv', ',0,1\n0,Owls,N\n1,hunt,V\n')
+    data = Dataset(Columns({1: RawField('words'), 2: RawField('tags')}), path, header=True)
+    assert (data.words, data.tags) == ([('Owls', 'hunt')], [('N', 'V')])

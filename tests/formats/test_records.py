@@ -135,3 +135,10 @@ def test_lengths_come_from_an_input_though_a_label_is_bound_first():
     assert with_vocabs(Dataset(labelled, [{'label': 'x', 'tokens': ['a', 'b']}])).build(9).sizes == [2]
     with pytest.raises(FormatError, match='several types'):
         with_vocabs(Dataset(JSONLines({'tokens': Field('words')}), [{'tokens': ['a', 1990]}]))
+
+
+def test_an_array_that_is_cut_after_an_item_is_refused(tmp_path, mode):
+    with pytest.raises(FormatError, match=r'a\.json:3: the array ends after a comma'):
+        Dataset(
+            JSONLines({'w': RawField('w')}), write(tmp_path / 'a.json', '[\n{"w": ["a"]},\n{"w": ["b"]},\n'), **mode
+        )

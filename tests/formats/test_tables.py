@@ -11,7 +11,7 @@ import pytest
 
 from bucketdata import Arrow, Dataset, Field, FormatError, JSONLines, RawField
 from bucketdata.cli.main import main
-from bucketdata.formats.chunk import Frames
+from bucketdata.formats.chunk import CompressedText
 from tests.helpers import Child, with_vocabs, write
 
 TABLE = pa.table(
@@ -91,8 +91,10 @@ def test_a_cached_row_reads_only_its_own_batch(tmp_path, monkeypatch):
     )
     data = Dataset(Arrow({'when': RawField('when')}), write(tmp_path / 'x', stored(table)), cache=True)
     assert data[0].when == days[0]
-    sizes, read = [], Frames.__getitem__
-    monkeypatch.setattr(Frames, '__getitem__', lambda *arguments: sizes.append(len(text := read(*arguments))) or text)
+    sizes, read = [], CompressedText.__getitem__
+    monkeypatch.setattr(
+        CompressedText, '__getitem__', lambda *arguments: sizes.append(len(text := read(*arguments))) or text
+    )
     assert [(data[n].when, json.loads(str(data[n]))['kind']) for n in range(0, 3000, 7)] == [
         (days[n], 'abc'[n % 3]) for n in range(0, 3000, 7)
     ]
@@ -136,3 +138,9 @@ def test_a_wrong_type_is_refused_at_the_first_batch(tmp_path, mode):
             writer.write(batch)
         batch.tags = [[7] * len(words) for words in batch.words]
         writer.write(batch)
+
+
+def test_a_table_of_whole_texts_gives_no_warning_and_one_target_may_be_named_bare(caplog):
+    transform = Arrow({'label': RawField('label'), 'text': RawField('text')}, targets='label')
+    assert Dataset(transform, pa.table({'text': ['Owls hunt'], 'label': ['good']})).label == ['good']
+    assert [field.name for field in transform.tgt] == ['label'] and not caplog.text

@@ -91,3 +91,10 @@ def test_rounding_the_length_keeps_fields_aligned():
         assert (length % 8, rows * length <= 200, batch.mask.shape) == (0, True, words.shape)
         assert (tags.shape, labels.shape) == ((rows, length - 1), (rows, length, length))
         assert labels[batch.mask[:, :, None] & batch.mask[:, None]].ge(0).sum() == (batch.lens - 1).sum()
+
+
+def test_negative_indices_give_the_same_chart_as_positive_ones():
+    data = Dataset(CoNLL(HEAD=ChartField('sibs', use_vocab=False, fn=CoNLL.get_sibs)), SAMPLE).build(99)
+    assert collate_fn(data.__getitems__([-2]))[0].equal(collate_fn(data.__getitems__([298]))[0])
+    with pytest.raises(IndexError):
+        data.__getitems__([-301])

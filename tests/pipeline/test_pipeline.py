@@ -1,3 +1,4 @@
+import pickle
 from collections import Counter
 from itertools import islice
 
@@ -6,8 +7,10 @@ import torch
 
 from bucketdata import (
     BatchOp,
+    CoNLL,
     Dataset,
     EpochSchedule,
+    Field,
     Filter,
     LengthFilter,
     Mixture,
@@ -19,7 +22,7 @@ from bucketdata import (
     StateError,
     WordDropout,
 )
-from tests.helpers import epoch, pairs, reference, snapshot, through_checkpoint, with_vocabs, write
+from tests.helpers import SAMPLE, epoch, pairs, reference, snapshot, through_checkpoint, with_vocabs, write
 from tests.loading.test_loader import helpers_alive
 from tests.pipeline.test_mixture import treebanks
 
@@ -253,3 +256,50 @@ def test_the_epoch_reaches_a_foreign_sampler():
     sampler = torch.utils.data.DistributedSampler(range(9), 1, 0)
     run(Pipeline(PrefetchDataLoader(torch.utils.data.DataLoader(range(9), sampler=sampler))), 'train', 4)
     assert sampler.epoch == 4
+
+
+def test_a_writer_that_was_opened_before_its_distributed_pipeline_refuses_the_batches(tmp_path):
+    data = reference()
+    pipe = Pipeline(test=data, batch_size=99, rank=0, world_size=2)
+    with pytest.raises(StateError, match='planned for 2 rank'), data.writer(tmp_path / 'out') as writer:
+        writer.write(pipe.get_results('test')[0])
+    assert not (tmp_path / 'out').exists()
+
+
+def test_indices_stay_positions_in_the_dataset_when_max_len_changes():
+    data = reference()
+    pipe = Pipeline(data, batch_size=99)
+    pipe.get_results()
+    data.max_len = 10
+    (batch,) = pipe.get_results()
+    assert [data[index].index for index in batch.indices.tolist()] == batch.index
+
+
+def test_a_raw_sentence_gets_the_ops_of_the_only_id():
+    def mark(name):
+        return lambda batch: batch.fields.update({name: None})
+
+    ops = [BatchOp(mark('own'), ds_id='ewt'), BatchOp(mark('other'), ds_id='!ewt')]
+    assert Pipeline(test={'ewt': reference()}, batch_size=99, ops=ops).transform(['a'], 'test').names[-1:] == ['own']
+
+
+def test_steps_per_epoch_counts_steps_of_the_optimizer_for_foreign_batches_too():
+    with Pipeline(train=[{'x': 1}] * 3, accumulate=2)('train', steps_per_epoch=5) as loader:
+        assert len(list(loader)) == len(loader) == 10
+
+
+def test_an_own_getitem_that_cannot_take_effect_is_reported():
+    class Own(Dataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)
+
+    data = Own(reference().transform, SAMPLE)
+    for serve in (lambda: Pipeline(data, batch_size=99).get_results(), lambda: Mixture({'a': data}).build(99)):
+        with pytest.warns(UserWarning, match='Own.__getitem__ has no effect'):
+            serve()
+
+
+def test_a_mixture_with_a_lambda_pickles():
+    field = Field('lengths', use_vocab=False, fn=lambda words: list(map(len, words)))
+    mixture = Mixture({'a': Dataset(CoNLL(FORM=field), SAMPLE)}).build(99)
+    assert epoch(pickle.loads(pickle.dumps(mixture)).loader) == epoch(mixture.loader)

@@ -191,7 +191,7 @@ def test_working_in_blocks_changes_no_resumed_plan(monkeypatch):
         first, second = (Sampler(buckets, 90, True, sizes=sizes, rank=1, world_size=n) for n in (3, 2))
         next(iter(first))
         second.load_state_dict(state := first.state_dict())
-        return state, [(list(step), step.tokens) for step in second]
+        return state, [(list(step), step.totals.tokens) for step in second]
 
     expected = resumed()
     for name in ('arrays.ragged.BLOCK', 'sampling.planner.BLOCK', 'sampling.planner._SORTED_AT_ONCE'):
