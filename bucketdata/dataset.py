@@ -158,7 +158,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     @cached_property
     def sizes(self) -> list[int]:
-        """What each sentence takes from a batch's budget."""
+        """What each sentence takes from a batch's budget, once the dataset is built."""
         sizes: list[int] = self._latest('sizes')[0].sizes.tolist()
         return sizes
 
@@ -250,7 +250,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         """Split the sentences into disjoint views, drawn by `seed` alone. Each view keeps this dataset's order.
 
         `fractions` sum to 1, or are counts that sum to the length. `by_document` keeps each document in one view,
-        whose sizes are then as close to those as the drawn order of the documents allows.
+        and the views' sizes then only approximate `fractions`.
         """
         documents = self._current_rows().documents() if by_document else None
         return list(map(self._view, views.split_positions(len(self), fractions, seed, documents)))

@@ -1,7 +1,9 @@
 """Writes the API reference from the docstrings: `python -m docs.reference`."""
 
+import dataclasses
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +50,7 @@ def signature(name: str, function: Any) -> str:
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != 'self']
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     lines = [name]
-    for word in re.split(r'(?<=,)(?= )', str(bare)):
+    for word in re.split(r'(?<=,)(?= )', str(bare).replace('<factory>', '...')):
         if len(lines[-1] + word) > _WIDTH:
             lines.append('   ')
         lines[-1] += word
@@ -74,7 +76,7 @@ def own_members(kind: type) -> dict[str, Any]:
     for owner in kind.__mro__:
         if not owner.__module__.startswith('bucketdata') or (owner is not kind and owner in PUBLIC.values()):
             break
-        members |= {name: getattr(kind, name) for name in vars(owner) if not name.startswith('_')}
+        members |= {name: getattr(kind, name) for name in vars(owner) if name[0] != '_' or name == '__call__'}
     described = (property, cached_property)
     return {
         name: each for name, each in members.items() if (callable(each) or isinstance(each, described)) and each.__doc__
@@ -90,13 +92,15 @@ def entry(name: str) -> Iterator[str]:
     if name not in _MADE_FOR_YOU and inspect.isfunction(thing.__init__):
         yield signature(name, thing.__init__)
     yield from prose(thing)
+    if name in _MADE_FOR_YOU and dataclasses.is_dataclass(thing):
+        yield textwrap.fill(f'Attributes: {", ".join(f"`{each.name}`" for each in dataclasses.fields(thing))}.', 120)
     if issubclass(thing, Exception):
         yield f'Bases: {", ".join(f"`{base.__name__}`" for base in thing.__bases__)}.'
     elif base := next((each.__name__ for each in thing.__mro__[1:] if each in PUBLIC.values()), None):
         yield f'It also has the members of [`{base}`](#{base.lower()}).'
     # The trainer's methods are hooks for its base class to call.
     for member, value in {} if thing is BucketTrainer else own_members(thing).items():
-        yield f'#### {name}.{member}'
+        yield f'#### {name}.{member}'.replace('__', r'\_\_')
         if callable(value):
             yield signature(member, value)
         yield from prose(value)

@@ -199,3 +199,12 @@ def test_a_process_that_plays_all_ranks_starts_them_anew_after_a_failure(tmp_pat
     assert 'All ranks must make the pass again' in caplog.text
     assert outcomes(path, out, 0, 'again') + outcomes(path, out, 1, 'again') == [None, None]
     assert tags_in(out) == {'again'}
+
+
+def test_predictions_under_a_name_that_no_field_has_are_reported(sample, mode, tmp_path, caplog):
+    data = reference(sample, **mode).build(999)
+    with data.writer(tmp_path / 'out') as writer:
+        for batch in data.loader:
+            batch.upos = [['X']] * len(batch)
+            writer.write(batch)
+    assert "assigned to 'upos', which no field is called" in caplog.text

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 from dataclasses import asdict, dataclass, field
 
 from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
@@ -35,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
             print(*report.errors, f'{name}: {counts}', sep='\n')
     if args.json:
         print(json.dumps(list(map(asdict, reports)), indent=2))
+    elif any(re.search(r'\b[Pp]ass \w+=', error) for report in reports for error in report.errors):
+        logger.warning('On the command line, pass a reader option as --option NAME=VALUE.')
     return int(any(report.errors for report in reports))
 
 

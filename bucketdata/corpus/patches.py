@@ -6,13 +6,13 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.corpus import ChunkCorpus, Corpus
 from bucketdata.corpus.rows import Rows
 from bucketdata.fields.field import Field
 from bucketdata.formats.cells import Cells
 from bucketdata.formats.edits import RowFields
 from bucketdata.formats.format import TableFormat
-from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.formats.transform import all_fields, slots_of
 
 logger = logging.getLogger(__name__)
@@ -48,6 +48,16 @@ class Patcher:
         return self.patch(corpus, corpus.sentence(row)) if corpus.may_differ(row) else None
 
     def report(self) -> None:
+        # A user's own sentences may write any attribute.
+        corpora = [member.corpus for member in self._rows.members if isinstance(member.corpus, ChunkCorpus)]
+        names = {name for corpus in corpora for name in corpus.edits.other_names if not name.startswith('_')}
+        if strays := names - {*self._slots, *OWN_ATTRIBUTES, 'document'}:
+            logger.warning(
+                'Values were assigned to %s, which no field is called, so they are not written. '
+                'To write predictions, assign them to one of %s.',
+                ', '.join(map(repr, sorted(strays))),
+                list(self._slots),
+            )
         for name, (first, count) in self._misused.items():
             logger.warning(
                 'Field %r was assigned a special token as a label in %d sentence(s), starting with %s. '

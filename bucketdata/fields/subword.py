@@ -15,7 +15,8 @@ _MOST_PIECES = 1 << 27
 class SubwordField(Field):
     """Turns each token into several ids: those of its characters, or of the pieces that `tokenize` makes of it.
 
-    `fn` and `tokenize` each take one token. `fix_len` caps a token's pieces, and 0 means no cap.
+    It takes the arguments of `Field`, but `fn` and `tokenize` each take one token.
+    `fix_len` caps a token's pieces, and 0 means no cap.
 
     With `distinct`, a batch is `(spellings, index)`, where `spellings[index]` is what it would be without. A model can
     then read each spelling once.

@@ -22,7 +22,7 @@ class Vocab:
     >>> vocab[['a', 'b', 'c']], vocab[2]
     ([2, 3, 1], 'a')
 
-    `n_init` is the size before any `update`.
+    `itos` lists the tokens by id, `stoi` maps each to its id, and `n_init` is the size before any `update`.
     """
 
     def __init__(

@@ -42,12 +42,12 @@ _FUNCTION_TAGS = re.compile(r'^([^-=]+)[-=].*')
 
 
 def escape(word: str) -> str:
-    """A word with its round brackets spelled as treebanks spell them."""
+    """Spell a word's round brackets as treebanks do, such as `-LRB-`."""
     return word.replace('(', '-LRB-').replace(')', '-RRB-')
 
 
 def unescape(word: str) -> str:
-    """The reverse of `escape`."""
+    """Turn `-LRB-` and `-RRB-` in a word back into brackets."""
     return re.sub('-([LR])RB-', lambda match: '(' if match[1] == 'L' else ')', word) if 'RB-' in word else word
 
 

@@ -20,7 +20,7 @@ from bucketdata.files.reading import File
 from bucketdata.files.remote import Remote
 from bucketdata.formats.cells import ChunkReader
 from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.format import Check, Format, TableFormat, as_lists, gap_after, spell_faithfully
+from bucketdata.formats.format import Check, Format, TableFormat, as_lists, gap_after, shorten, spell_faithfully
 from bucketdata.formats.places import Documents
 from bucketdata.formats.sentence import Sentence
 from bucketdata.formats.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
@@ -281,7 +281,14 @@ def instances_of(data: Any) -> Iterator[Any]:
     items = iter([data] if isinstance(data, Mapping) else data)
     for first in items:
         if isinstance(first, str):
-            yield [first, *items]
+            tokens = [first, *items]
+            if all(isinstance(token, str) and ' ' in token.strip() for token in tokens):
+                logger.warning(
+                    'data is read as one sentence whose tokens hold spaces, such as %s. '
+                    'If each string is a sentence, split it into a list of words.',
+                    shorten(first),
+                )
+            yield tokens
         else:
             yield first
             yield from items

@@ -128,8 +128,11 @@ class ColumnsFormat(Format):
             new = {self._fixed_position(name): values for name, values in edits.items()}
             edited = with_plain_cells(text, tokens, self.sep, new) if min(new, default=0) >= 0 else None
         texts = self._edited_lines(text, tokens, edits) if edited is None else edited.split('\n')
+        # What is a comment depends on the width, and predictions may add columns.
+        width = max([self.width, *(self._fixed_position(name) + 1 for name in edits if name != REST)])
+        written = self if width == self.width else replace(self, width=width)
         for line in (texts[number].rstrip(TRAILING).encode() for number in tokens):
-            if self._is_edge(line) or self._is_comment(line):
+            if written._is_edge(line) or written._is_comment(line):
                 raise ValueError(f'{shorten(line)} would not read back as a token.')
         return '\n'.join(texts)
 

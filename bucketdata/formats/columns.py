@@ -19,6 +19,8 @@ from bucketdata.formats.transform import Slot
 
 Key = int | str
 
+_ONE_CELL = re.compile(rb'[^",\t]*|"([^"]|"")*"')
+
 
 class Columns(KeyedTransform):
     """Reads a token to a line, with a blank line after each sentence: `Columns({0: WORD, -1: TAG})`.
@@ -155,6 +157,9 @@ def _separator_of(file: File, encoding: str) -> tuple[str | None, bool]:
         return None, False
     head = head_of(file, encoding)
     sep = likely_separator(head, '\t;, ')
+    # One column has no separator to go by, but a spreadsheet has quoted its commas and quotes.
+    if sep is None and all(map(_ONE_CELL.fullmatch, head.splitlines()[:-1])):
+        return ',', False
     return (sep, likely_separator(head, f' {sep}') == ' ') if sep in (',', ';') else (None, False)
 
 

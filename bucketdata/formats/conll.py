@@ -22,7 +22,11 @@ _STARTS_AS_CONLL = re.compile(rb'\A(\s*#\s*global\.columns|(\s*#[^\n]*\n)*\s*[01
 
 
 def _alias(name: str) -> property:
-    return property(lambda self: getattr(self, name), lambda self, slot: setattr(self, name, slot), doc=f'`{name}`.')
+    return property(
+        lambda self: getattr(self, name),
+        lambda self, slot: setattr(self, name, slot),
+        doc=f'Another name for the slot `{name}`.',
+    )
 
 
 class CoNLL(TreebankTransform):

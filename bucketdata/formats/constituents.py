@@ -105,7 +105,7 @@ def factorize(
     *,
     postorder: bool = False,
 ) -> list[Span]:
-    """Every phrase as `(start, stop, label)`, parents first or, with `postorder`, last.
+    """List every phrase as `(start, stop, label)`, parents first or, with `postorder`, last.
 
     Phrases in `delete_labels` give no span, and words whose tag is in it are not counted, as in EVALB.
     `equal_labels` renames labels.

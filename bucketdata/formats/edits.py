@@ -24,6 +24,8 @@ class Edits:
         self.by_row: dict[int, dict[int | str, Any]] = {}
         # The same values under the field that each was assigned to, since several may share a slot.
         self.by_field: dict[int, dict[str, Any]] = {}
+        # The names that were assigned to, and that no slot has.
+        self.other_names: set[str] = set()
         # Counts of the assignments that were kept, and of those that were not predictions.
         self.n_kept = self.n_direct = 0
         # `None` stands for the other attributes.
@@ -51,6 +53,8 @@ class Edits:
 
     def record(self, row: int, key: int | str, value: Any, is_prediction: bool) -> None:
         slot = key if isinstance(key, int) else None
+        if isinstance(key, str):
+            self.other_names.add(key)
         counts = slot is not None or self._attributes_count
         if counts:
             flags = self._is_predicted.setdefault(slot, bytearray())

@@ -24,6 +24,9 @@ OWN_ATTRIBUTES = frozenset({'transform', 'index', 'values', 'fields'})
 class Sentence:
     """One sentence of a corpus. `sentence.<name>` is a field's raw value, and `sentence.fields[name]` its ids.
 
+    `index` is its number in its source. Those of the built-in formats also have `line`, their first line in their
+    file; `document`, their document's number; and `meta`, a dict of their `# key = value` comments or unbound keys.
+
     A subclass calls `super().__init__(transform, index)`, sets `values` by slot position, and defines `__repr__` as
     its output format. `len` drives `max_len` and `batch.lens`; `size` drives bucketing.
     """

@@ -75,6 +75,8 @@ def wrong_width(line: bytes, found: int, width: int, sep: str = '\t') -> str:
     name = {'\t': 'tab', ' ': 'space', ',': 'comma', ';': 'semicolon'}.get(sep, repr(sep))
     if sep == '\t' and found == 1 and width > 1 and b' ' in line:
         remedy = 'Have spaces replaced the tabs?'
+    elif sep == ' ' and width == 1:
+        remedy = "If a token may hold spaces, pass sep='\\t'."
     else:
         remedy = f'Is a {name} missing?' if found < width else f'Is there a {name} too many?'
     return f'expected {width} {name}-separated columns, found {found}: {shorten(line)}. {remedy}'

@@ -1,5 +1,6 @@
 """`Transform`, which binds fields to the slots of a sentence."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -102,7 +103,8 @@ class Transform:
             for name, value in attributes_of(self).items()
             if type(value) in (str, int, float, bool) and not name.startswith('_') and name != 'cache_key'
         }
-        return {'format': STATE_FORMAT, 'vocabs': vocabs, 'attributes': attributes}
+        lower = {field.name: bool(field.lower) for field in all_fields(self) if isinstance(field, Field)}
+        return {'format': STATE_FORMAT, 'vocabs': vocabs, 'attributes': attributes, 'lower': lower}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore `state_dict()` into a transform with fields of the same names."""
@@ -128,6 +130,9 @@ class Transform:
             )
         for name, vocab in vocabs.items():
             fields[name].vocab = vocab
+            if (lower := state.get('lower', {}).get(name)) not in (None, bool(fields[name].lower)):
+                message = f'Field {name!r} was saved with lower={lower}, so its words now get other ids. Give it that.'
+                warnings.warn(message, stacklevel=2)
         vars(self).update(attributes)
 
 

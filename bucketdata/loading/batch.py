@@ -32,7 +32,8 @@ class Batch(HoldsTensors):
     """Some sentences as tensors. It unpacks into its fields, while `len` counts its sentences.
 
     `batch[i]` and `batch.fields[name]` are padded or packed. Reading `batch.<name>` gives each sentence's unpadded ids,
-    and assigning to it sets each sentence's raw value, which is how predictions are recorded.
+    and assigning to it sets each sentence's raw value, which is how predictions are recorded. Any other attribute of
+    the sentences, such as `meta`, is given as a list.
 
     Where a `Sampler` planned the batch, `step_tokens` and `step_sentences` count those of all ranks' batches in this
     step of the optimizer, and `ends_step` is true for this rank's last of them. `packing` is a `Packing`, or `None`.

@@ -94,7 +94,7 @@ class Pipeline:
         steps_per_epoch: int | None = None,
         output_keys: Collection[str] | None = None,
     ) -> AbstractContextManager[Any]:
-        """A context manager for that epoch's loader, whose threads and workers end with the block.
+        """Open that epoch's loader, as a context manager. Its threads and workers end with the block.
 
         `steps_per_epoch` cuts or extends the epoch, to that many steps of the optimizer. Fields outside `output_keys`
         are never gathered.

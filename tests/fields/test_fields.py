@@ -133,3 +133,9 @@ def test_an_error_in_a_fn_does_not_refer_to_itself():
         Dataset(CoNLL(FORM=Field('x', use_vocab=False, fn={}.__getitem__)), [['a']]).build(9)
     context = caught.value.__context__
     assert context is None or caught.value not in (*context.args, context.__cause__, context.__context__)
+
+
+def test_loading_vocabularies_into_a_field_with_another_lower_warns():
+    saved = with_vocabs(Dataset(CoNLL(FORM=Field('words', lower=True)), [['A']])).transform.state_dict()
+    with pytest.warns(UserWarning, match="'words' was saved with lower=True"):
+        CoNLL(FORM=Field('words')).load_state_dict(saved)

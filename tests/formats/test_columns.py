@@ -1,6 +1,6 @@
 import pytest
 
-from bucketdata import Columns, Dataset, FormatError, RawField
+from bucketdata import Columns, CoNLL, Dataset, FormatError, RawField
 from tests.helpers import saved_bytes, write
 
 
@@ -77,3 +77,33 @@ def test_a_header_of_numbers_does_not_move_the_columns(tmp_path):
     path = write(tmp_path / 'a.csv', ',0,1\n0,Owls,N\n1,hunt,V\n')
     data = Dataset(Columns({1: RawField('words'), 2: RawField('tags')}), path, header=True)
     assert (data.words, data.tags) == ([('Owls', 'hunt')], [('N', 'V')])
+
+
+@pytest.mark.parametrize(
+    ('name', 'keys', 'text', 'words', 'tagged'),
+    [
+        ('a.csv', ['Word', 'Tag'], 'Word\nHi\n","\n#\n', ('Hi', ',', '#'), 'Word,Tag\nHi,O\n",",O\n#,O\n'),
+        ('a.conll', [0, -1], 'I\n#\nx\n', ('I', '#', 'x'), 'I O\n# O\nx O\n'),
+    ],
+)
+def test_a_file_of_words_alone_gains_its_tags(name, keys, text, words, tagged, tmp_path):
+    transform = Columns(dict(zip(keys, [RawField('words'), RawField('tags')], strict=True)))
+    transform.eval()
+    data = Dataset(transform, write(tmp_path / name, text))
+    data[0].tags = ['O'] * 3
+    assert saved_bytes(data, tmp_path, f'out-{name}').decode() == tagged
+    assert data.words == Dataset(transform, tmp_path / f'out-{name}').words == [words]
+
+
+def test_a_token_with_a_space_among_lone_words_names_a_remedy_that_works(tmp_path):
+    path, transform = write(tmp_path / 'a.conll', 'Hà Nội\nđẹp\nquá\n'), Columns({0: RawField('words')})
+    with pytest.raises(FormatError, match=r"pass sep='\\t'"):
+        Dataset(transform, path)
+    assert Dataset(transform, path, sep='\t').words == [('Hà Nội', 'đẹp', 'quá')]
+
+
+def test_whole_sentences_in_place_of_tokens_are_reported(caplog):
+    Dataset(Columns({0: RawField('words')}), ['Hà Nội', 'đẹp'])
+    assert not caplog.text
+    Dataset(CoNLL(FORM=RawField('words')), ['I love Paris', 'Dogs bark'])
+    assert 'one sentence whose tokens hold spaces' in caplog.text
