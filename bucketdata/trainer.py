@@ -116,8 +116,10 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **kwargs: Any
     ) -> None:
-        if not hasattr(Trainer, '_run_epoch'):
-            raise ImportError('BucketTrainer needs transformers 5.27 or later. Run `pip install -U transformers`.')
+        if not hasattr(Trainer, 'get_resumed_dataloader'):
+            raise ImportError(
+                'BucketTrainer needs transformers 5.27, and so Python 3.11, or later. Run `pip install -U transformers`.'
+            )
         if data_collator is not None:
             raise ValueError('BucketTrainer makes its own batches. Leave data_collator out.')
         for name, remedy in _REFUSED.items() if args is not None else ():

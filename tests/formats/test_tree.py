@@ -137,3 +137,11 @@ def test_cached_trees_are_made_when_read_and_are_a_list_like_any_other(tmp_path,
     data[0].trees = data[1].trees
     assert isinstance(trees, list) and len(made) == 1
     assert use(trees) == use(expected.fields['trees'])
+
+
+def test_a_cached_batchs_trees_are_a_list_to_torchs_tree_map(tmp_path):
+    from torch.utils._pytree import tree_map
+
+    path = write(tmp_path / 'a.mrg', '(TOP (N a))\n(ROOT (N b))\n')
+    (trees,) = next(iter(Dataset(Tree(TREE=RawField('trees')), path, cache=True).build(9).loader))
+    assert tree_map(lambda tree: tree.label(), trees) == ['TOP', 'ROOT'] and type(trees)() == []
