@@ -118,7 +118,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
     ) -> None:
         if not hasattr(Trainer, 'get_resumed_dataloader'):
             raise ImportError(
-                'BucketTrainer needs transformers 5.27, and so Python 3.11, or later. Run `pip install -U transformers`.'
+                'BucketTrainer needs Python 3.11 and transformers 5.27 or later. Run `pip install -U transformers`.'
             )
         if data_collator is not None:
             raise ValueError('BucketTrainer makes its own batches. Leave data_collator out.')

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -61,13 +61,13 @@ class Gather:
         """The parts of an array that has an entry for each row."""
         return [(slice(start, stop), (stop - start,)) for start, stop in pairwise(self.bounds)]
 
-    def places(self, starts: Array, lengths: Array, digest: bytes) -> tuple[Array, list[Part]]:
+    def places(self, starts: Callable[[], Array], lengths: Array, digest: bytes) -> tuple[Array, list[Part]]:
         """Positions in the values of a ragged column, 0 for padding, and each batch's part of those.
 
-        Columns with the same `digest` of their lengths share the result.
+        Columns with the same `digest` of their lengths share the result, so only one of them need hold its `starts`.
         """
         if digest not in self._places:
-            self._places[digest] = self._find_places(starts.take(self.rows), lengths.take(self.rows).astype(np.int64))
+            self._places[digest] = self._find_places(starts().take(self.rows), lengths.take(self.rows).astype(np.int64))
         return self._places[digest]
 
     def _find_places(self, starts: Array, lengths: Array) -> tuple[Array, list[Part]]:

@@ -76,7 +76,7 @@ class Sequences(IdColumn):
         return self.arrays['values'][self.starts[row] : self.starts[row] + int(self.lengths[row])]
 
     def gather(self, gather: Gather) -> list[Stack]:
-        positions, parts = gather.places(self.starts, self.lengths, self._lengths_digest)
+        positions, parts = gather.places(lambda: self.starts, self.lengths, self._lengths_digest)
         return [Stack(self.arrays['values'].take(positions), self.dtype, range(len(parts)), parts)]
 
     def flat(self, rows: Array) -> Array:

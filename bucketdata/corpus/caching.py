@@ -82,7 +82,7 @@ class Cache:
             layer = self._text_layer(key, build, require_unchanged)
         infos: list[ChunkInfo] = []
         for meta in (meta for shard in layer.shards for meta in metas_in(shard['meta'])):
-            infos.append(source.place(_info_of(meta['info'], source), infos[-1] if infos else None))
+            infos.append(source.place(_info_of(meta, source), infos[-1] if infos else None))
         readers = MappedChunks(layer, partial(_reader_of, transform, infos))
         if infos[0].doubts is None:  # The first release stored none. Most show at the start of a source.
             infos[0].doubts = doubts_of(infos[0].origin.format, readers[0].chunk, 0 not in source.spelled)
@@ -172,7 +172,7 @@ def _store_chunks(source: Source, wanted: Collection[str] | None, workers: Worke
     shards = stage.add_all(workers, partial(_parse_all, wanted), _tasks(source), label, source.estimated_shards())
     with closing(shards):
         for meta in (meta for shard in shards for meta in metas_in(shard)):
-            info = source.place(_info_of(meta['info'], source), info)
+            info = source.place(_info_of(meta, source), info)
     return {}
 
 
@@ -205,13 +205,14 @@ def _parse(block: Block, options: dict[str, Any], wanted: Collection[str] | None
         'n_sentences': info.n_sentences,
         'findings': {**info.attributes, **{name: getattr(info, name) for name in _FINDINGS}},
         'adler': adler_of(chunk),
-        'doubts': info.doubts,
     }
     arrays, meta = to_shard(chunk)
-    return arrays, {**meta, 'info': facts}
+    # Beside the facts, since the first release, which may share the folder, takes no further ones.
+    return arrays, {**meta, 'info': facts, 'doubts': info.doubts}
 
 
-def _info_of(facts: Mapping[str, Any], source: Source) -> ChunkInfo:
+def _info_of(meta: Mapping[str, Any], source: Source) -> ChunkInfo:
+    facts = meta['info']
     format = with_options(type(source.format), vars(source.format) | facts['reader'])
     origin = Origin(format, facts['file'], facts['encoding'], facts['has_mark'])
     findings = {name: facts['findings'][name] for name in _FINDINGS}
@@ -224,5 +225,5 @@ def _info_of(facts: Mapping[str, Any], source: Source) -> ChunkInfo:
         **findings,
         attributes=attributes,
         adler=facts['adler'],
-        doubts=facts.get('doubts'),
+        doubts=meta.get('doubts'),
     )

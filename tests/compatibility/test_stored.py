@@ -54,3 +54,12 @@ def test_a_transform_state_of_format_1_gives_the_same_ids():
     assert ids_of(Dataset(transform, STORED / 'tiny.conllu').build(99)) == ids_of(
         reference(STORED / 'tiny.conllu').build(99)
     )
+
+
+def test_a_text_shards_facts_have_only_the_keys_that_the_first_release_takes(sample):
+    def keys_in(folder):
+        manifest = json.loads(next(folder.glob('**/text-conll-*/manifest.json')).read_text())
+        return manifest['format'], sorted(manifest['shards'][0]['meta']['info'])
+
+    reference(sample, cache=True)
+    assert keys_in(sample.parent / '.bucketdata') == keys_in(Path(__file__).with_name('format_1'))
