@@ -36,11 +36,14 @@ def importing() -> dict[str, float]:
     return {'ours': both, 'baseline': torch_alone, 'ratio': both / torch_alone}
 
 
+def ten_million_sizes(random: np.random.Generator) -> np.ndarray:
+    return random.choice(reference_dataset(bucketdata, ewt()).build(5000).sizes, 10**7).astype(np.uint8)
+
+
 def planning(from_scratch: bool) -> dict[str, float]:
     from bucketdata.sampling.kmeans import bucket_by_size
 
-    random = np.random.default_rng(0)
-    sizes = random.choice(reference_dataset(bucketdata, ewt()).build(5000).sizes, 10**7).astype(np.uint8)
+    sizes = ten_million_sizes(random := np.random.default_rng(0))
 
     def make_sampler() -> bucketdata.Sampler:
         return bucketdata.Sampler(bucket_by_size(sizes, 32), 5000, True, sizes=sizes, rank=0, world_size=8)
@@ -53,8 +56,7 @@ def resuming() -> dict[str, float]:
     """From a new sampler on four ranks, with a state from eight, to its first batch."""
     from bucketdata.sampling.kmeans import bucket_by_size
 
-    random = np.random.default_rng(0)
-    sizes = random.choice(reference_dataset(bucketdata, ewt()).build(5000).sizes, 10**7).astype(np.uint8)
+    sizes = ten_million_sizes(random := np.random.default_rng(0))
     make_sampler = partial(bucketdata.Sampler, bucket_by_size(sizes, 32), 5000, True, sizes=sizes, rank=0)
     earlier = make_sampler(world_size=8)
     list(islice(earlier, 100))

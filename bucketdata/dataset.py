@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import difflib
 import os
-import warnings
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
@@ -19,8 +17,8 @@ from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
 from bucketdata.cache.layer import Layer
 from bucketdata.checks import overrides, reraise_from_property, whole_number
+from bucketdata.corpus.arguments import check_transform, warn_of_near_misses
 from bucketdata.corpus.caching import CacheOptions
-from bucketdata.corpus.keywords import keywords_of
 from bucketdata.corpus.numericalizer import Numericalizer
 from bucketdata.corpus.opening import open_corpus
 from bucketdata.corpus.rows import CorpusIds, Rows
@@ -30,8 +28,8 @@ from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.files.paths import local_path
 from bucketdata.files.remote import is_url
-from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
-from bucketdata.formats.transform import Transform, all_fields, require_own_fields, slots_of
+from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.transform import Transform, slots_of
 from bucketdata.loading.build import Build, build_rows
 from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.options import BuildOptions
@@ -39,9 +37,6 @@ from bucketdata.parallel import Executor, Workers
 from bucketdata.pickling import DillFallback
 
 Method = TypeVar('Method')
-_OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle', 'storage_options')
-# Those of some built-in format that no trainer is likely to pass on for another purpose.
-_READER_OPTIONS = ('comments', 'header', 'implicit', 'ragged', 'sentence_by', 'sep', 'split_at', 'tokenizer')
 _DERIVED = ('sizes', 'buckets', 'loader')
 
 
@@ -95,8 +90,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         storage_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        _check_transform(transform)
-        _warn_of_near_misses(kwargs, transform)
+        check_transform(transform)
+        warn_of_near_misses(kwargs, transform)
         self.transform, self.cache = transform, bool(cache)
         self.data = data if isinstance(data, str | os.PathLike) else None
         self.max_len = None if max_len in (None, float('inf')) else whole_number('max_len', max_len, 0)
@@ -386,30 +381,3 @@ def _exposed_names(transform: Transform) -> list[str]:
     """Those of the active fields, and of the appended ones."""
     appended = [name for name in transform.fields if name in slots_of(transform) and name not in type(transform).fields]
     return [field.name for field in transform.flattened_fields] + appended
-
-
-def _check_transform(transform: Transform) -> None:
-    if not isinstance(transform, Transform):
-        kind = f'{type(transform).__module__}.{type(transform).__qualname__}'
-        raise TypeError(f"The first argument must be bucketdata's Transform, such as CoNLL(FORM=...); got a {kind}.")
-    require_own_fields(transform)
-    if reserved := [name for name in slots_of(transform) if name in (*OWN_ATTRIBUTES, 'maps', *dir(Sentence))]:
-        raise ValueError(f'A field cannot be called {reserved[0]!r}, which every Sentence has. Choose another name.')
-    if repeated := [name for name, n in Counter(field.name for field in all_fields(transform)).items() if n > 1]:
-        raise ValueError(
-            f'More than one field is called {repeated[0]!r}. Give each its own name; they may share a vocab.'
-        )
-
-
-def _warn_of_near_misses(keywords: Mapping[str, Any], transform: Transform) -> None:
-    known = [*_OWN_KEYWORDS, *keywords_of(transform)[0]] if keywords else []
-    for keyword in keywords:
-        if (
-            keyword in _READER_OPTIONS
-            and keyword not in known
-            and keywords[keyword]
-            and not overrides(transform, 'load')
-        ):
-            warnings.warn(f'{type(transform).__name__} has no option {keyword}=, so it has no effect.', stacklevel=3)
-        elif keyword not in known and (close := difflib.get_close_matches(keyword, known, 1, cutoff=0.8)):
-            warnings.warn(f'Dataset does not know {keyword}=. Did you mean {close[0]}=?', stacklevel=3)

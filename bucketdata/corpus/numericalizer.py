@@ -26,8 +26,9 @@ from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields import by_type
 from bucketdata.fields.by_sentence import ObjectColumn, RawColumn
 from bucketdata.fields.encoder import EncodedColumn, EncoderField
-from bucketdata.fields.field import Field, FieldSnapshot, RawField, TokenCounts, require_vocab, tally_unseen
+from bucketdata.fields.field import Field, RawField, TokenCounts, require_vocab, tally_unseen
 from bucketdata.fields.label import LabelField
+from bucketdata.fields.snapshot import FieldSnapshot
 from bucketdata.fields.sparse import ColumnForm, column_counts, column_ids, has_sparse_form
 from bucketdata.fields.vocab import Vocab
 from bucketdata.fingerprint import Fingerprinter, Unfingerprintable, cache_key_of

@@ -158,12 +158,8 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
     previous_file, tail = 0, b''
     for place in chunks:
         reader, patched = place.patched(patches)
-        text, starts, stops, position = (
-            reader.chunk.text[:],
-            reader.chunk.starts.tolist(),
-            reader.chunk.stops.tolist(),
-            0,
-        )
+        text, position = reader.chunk.text[:], 0
+        starts, stops = reader.chunk.starts.tolist(), reader.chunk.stops.tolist()
         texts: list[bytes] = []
         for row, patch in patched.items():
             texts += text[position : starts[row]], patch

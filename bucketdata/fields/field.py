@@ -5,7 +5,6 @@ The methods here define the result. `by_type` reaches the same result faster, un
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -18,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.ragged import INT64, Array
 from bucketdata.errors import StateError
 from bucketdata.fields.vocab import Vocab, default_id
 from bucketdata.fingerprint import PartlyKeyed
@@ -228,7 +227,7 @@ class Field(RawField, PartlyKeyed):
         shapes = [tensor.shape for tensor in tensors if tensor.dim() == filled[0].dim()]
         dtype = next((tensor.dtype for tensor in filled if tensor.is_floating_point()), filled[0].dtype)
         if numeric_specials(self) and not dtype.is_floating_point:
-            dtype = torch.int64 if dtype_with_specials(self, np.dtype(np.int64)).kind == 'i' else torch.float32
+            dtype = torch.int64 if dtype_with_specials(self, INT64).kind == 'i' else torch.float32
         padded = filled[0].new_full((len(tensors), *map(max, zip(*shapes, strict=True))), self.pad_index, dtype=dtype)
         for row, tensor in enumerate(tensors):
             if tensor.numel():
@@ -277,22 +276,6 @@ class Field(RawField, PartlyKeyed):
         vectors = torch.as_tensor(embed.vectors, device='cpu')
         matrix[[vocab.stoi[token] for token in rows]] = vectors[list(rows.values())].float()
         return matrix
-
-
-class FieldSnapshot:
-    """Equal to a later one while the field has the very same attributes, and no vocabulary has grown."""
-
-    def __init__(self, field: RawField) -> None:
-        self._objects = [field, *vars(field).values()]
-        vocab = getattr(field, 'vocab', None)
-        tokenizer = getattr(field, 'tokenize', None)
-        n_pieces = len(tokenizer) if isinstance(tokenizer, GivesKnownPieces) else 0
-        self._sizes = len(self._objects), len(vocab) if isinstance(vocab, Sized) else 0, n_pieces
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, FieldSnapshot) or self._sizes != other._sizes:
-            return False
-        return all(map(operator.is_, self._objects, other._objects))
 
 
 def tokens_of(field: Field, value: Any) -> Iterable[Any]:
@@ -375,10 +358,7 @@ def between_ends(field: Field, ids: Array) -> Array:
     """Add `bos` and `eos` along the first axis."""
     if field.bos is None and field.eos is None:
         return ids
-    shape, dtype = (
-        (1, *ids.shape[1:]),
-        dtype_with_specials(field, np.dtype(np.int64) if ids.dtype == bool else ids.dtype),
-    )
+    shape, dtype = (1, *ids.shape[1:]), dtype_with_specials(field, INT64 if ids.dtype == bool else ids.dtype)
     before = [np.full(shape, field.bos_index, dtype)] if field.bos is not None else []
     after = [np.full(shape, field.eos_index, dtype)] if field.eos is not None else []
     return np.concatenate([*before, ids, *after], dtype=dtype)

@@ -16,7 +16,7 @@ class _Ids(dict[Any, int]):
 
 
 class Vocab:
-    """Maps tokens to ids and back: first the specials, then the tokens seen `min_freq` times, in code point order.
+    """Maps tokens to ids and back: the specials, then those seen at least `min_freq` times, in code point order.
 
     >>> vocab = Vocab({'b': 2, 'a': 2, 'c': 1}, min_freq=2, specials=['<pad>', '<unk>'], unk_index=1)
     >>> vocab[['a', 'b', 'c']], vocab[2]

@@ -49,10 +49,8 @@ class CompressedText:
         return frame
 
     def _frame(self, number: int) -> bytes:
-        data, size = (
-            self.data[self.offsets[number] : self.offsets[number + 1]],
-            min(_FRAME, self.size - number * _FRAME),
-        )
+        data = self.data[self.offsets[number] : self.offsets[number + 1]]
+        size = min(_FRAME, self.size - number * _FRAME)
         return bytes(pa.Codec('zstd').decompress(data, size, asbytes=True))
 
 

@@ -46,10 +46,8 @@ class Columns(KeyedTransform):
 
     def __init__(self, columns: Mapping[Any, Slot], *, targets: Iterable[Key] | None = None, rest: Slot = None) -> None:
         if rest is not None and columns:
-            columns, targets = (
-                {**columns, REST: rest},
-                [*([targets] if isinstance(targets, str) else targets or ()), REST],
-            )
+            named = [targets] if isinstance(targets, str) else targets or ()
+            columns, targets = {**columns, REST: rest}, [*named, REST]
         super().__init__(columns, targets=targets)  # type: ignore[arg-type]
 
     def checks_for(self, field: RawField) -> list[Check]:

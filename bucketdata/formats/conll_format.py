@@ -91,10 +91,8 @@ class CoNLLFormat(Format):
 
     def token_lines(self, text: str) -> Sequence[int]:
         if self.columns[0] == 'ID':
-            first, n_lines = (
-                0 if text.startswith('1\t') else text.count('\n', 0, text.find('\n1\t') + 1),
-                text.count('\n') + 1,
-            )
+            first = 0 if text.startswith('1\t') else text.count('\n', 0, text.find('\n1\t') + 1)
+            n_lines = text.count('\n') + 1
             # Ids count from 1, so the last one tells whether only words follow the first.
             if text.startswith(f'{n_lines - first}\t', text.rfind('\n') + 1):
                 return range(first, n_lines)

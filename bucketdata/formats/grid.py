@@ -154,8 +154,7 @@ class Grid:
         if b'\r' in self.text:
             returns = np.flatnonzero(self.bytes == _CR)
             lines = np.searchsorted(self.ends, returns)
-            message = LONE_CARRIAGE_RETURN
-            self.reject(np.unique(lines[returns < self.stops[lines]]), lambda line: message)
+            self.reject(np.unique(lines[returns < self.stops[lines]]), lambda line: LONE_CARRIAGE_RETURN)
         message = f'the line exceeds {MAX_LINE_BYTES >> 20} MiB. Is this the right format?'
         self.reject(np.flatnonzero(self.stops - self.starts > MAX_LINE_BYTES), lambda line: message)
         if not is_utf8(self.text):

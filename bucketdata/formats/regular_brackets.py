@@ -130,10 +130,8 @@ def charts_of(
     added = name_anew(ids[above], lambda key: '' if implicit else names[key].removesuffix(mark) + mark)
     starts = np.concatenate([firsts[phrases], own_firsts[is_word], inner[0][is_inner]])
     stops = np.concatenate([lasts[phrases], own_lasts[is_word], inner[1][is_inner]])
-    entries, order = (
-        np.concatenate([chains[phrases], added[is_word], added[is_inner]]),
-        np.argsort(starts, kind='stable'),
-    )
+    entries = np.concatenate([chains[phrases], added[is_word], added[is_inner]])
+    order = np.argsort(starts, kind='stable')
     n_spans = 2 * (lasts[roots] - firsts[roots]) - 1
     corners = np.stack([starts[order], stops[order]], 1) - np.repeat(firsts[roots], n_spans)[:, None]
     return renamed(TextColumn.of_tokens(names, []), entries[order], n_spans), narrow(corners)

@@ -256,9 +256,9 @@ def _described(value: Any) -> str:
         return f'({", ".join(map(_described, value))})'
     if isinstance(value, torch.Tensor):
         return str(list(value.shape))
-    return (
-        repr(value) if isinstance(value, HoldsTensors) else 'list' if isinstance(value, list) else type(value).__name__
-    )
+    if isinstance(value, HoldsTensors):
+        return repr(value)
+    return 'list' if isinstance(value, list) else type(value).__name__
 
 
 def _named_fields(selection: Selection, names: Iterable[str]) -> list[RawField]:

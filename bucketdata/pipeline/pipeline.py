@@ -16,7 +16,7 @@ import numpy as np
 from bucketdata.arrays.ragged import Array
 from bucketdata.checks import whole_number
 from bucketdata.dataset import Dataset, edits_to_serve, serve
-from bucketdata.fields.field import FieldSnapshot
+from bucketdata.fields.snapshot import FieldSnapshot
 from bucketdata.formats.transform import all_fields
 from bucketdata.loading.build import Build
 from bucketdata.loading.buildable import Buildable, make_build

@@ -1,0 +1,45 @@
+"""Checks on the transform and the keywords that a `Dataset` is given."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from bucketdata.checks import overrides
+from bucketdata.corpus.keywords import keywords_of
+from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
+from bucketdata.formats.transform import Transform, all_fields, require_own_fields, slots_of
+
+_OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle', 'storage_options')
+# Those of some built-in format that no trainer is likely to pass on for another purpose.
+_READER_OPTIONS = ('comments', 'header', 'implicit', 'ragged', 'sentence_by', 'sep', 'split_at', 'tokenizer')
+
+
+def check_transform(transform: Transform) -> None:
+    if not isinstance(transform, Transform):
+        kind = f'{type(transform).__module__}.{type(transform).__qualname__}'
+        raise TypeError(f"The first argument must be bucketdata's Transform, such as CoNLL(FORM=...); got a {kind}.")
+    require_own_fields(transform)
+    if reserved := [name for name in slots_of(transform) if name in (*OWN_ATTRIBUTES, 'maps', *dir(Sentence))]:
+        raise ValueError(f'A field cannot be called {reserved[0]!r}, which every Sentence has. Choose another name.')
+    if repeated := [name for name, n in Counter(field.name for field in all_fields(transform)).items() if n > 1]:
+        raise ValueError(
+            f'More than one field is called {repeated[0]!r}. Give each its own name; they may share a vocab.'
+        )
+
+
+def warn_of_near_misses(keywords: Mapping[str, Any], transform: Transform) -> None:
+    known = [*_OWN_KEYWORDS, *keywords_of(transform)[0]] if keywords else []
+    for keyword in keywords:
+        if (
+            keyword in _READER_OPTIONS
+            and keyword not in known
+            and keywords[keyword]
+            and not overrides(transform, 'load')
+        ):
+            warnings.warn(f'{type(transform).__name__} has no option {keyword}=, so it has no effect.', stacklevel=3)
+        elif keyword not in known and (close := difflib.get_close_matches(keyword, known, 1, cutoff=0.8)):
+            warnings.warn(f'Dataset does not know {keyword}=. Did you mean {close[0]}=?', stacklevel=3)
