@@ -7,11 +7,12 @@ from pathlib import Path
 import bucketdata
 from bucketdata.loading.profiling import LoaderProfile
 from bucketdata.pipeline.pipeline import PipelineBenchmark
+from bucketdata.trainer import BucketTrainer
 from bucketdata.writing import Writer
 
 RECORD = Path(__file__).with_name('api.txt')
-# Not exported, but handed to users.
-RETURNED = [LoaderProfile, PipelineBenchmark, Writer]
+# Public, but not exported.
+OTHERS = [LoaderProfile, PipelineBenchmark, Writer, BucketTrainer]
 # Users get these from the library, so their constructors are no promise.
 MADE_BY_US = [Writer, bucketdata.Encoding, bucketdata.Packing]
 PROTOCOLS = {'__call__', '__contains__', '__enter__', '__getitem__', '__iter__', '__len__', '__next__'}
@@ -30,7 +31,7 @@ def own_members(kind):
 
 def surface():
     lines = []
-    for thing in [*(getattr(bucketdata, name) for name in bucketdata.__all__), *RETURNED]:
+    for thing in [*(getattr(bucketdata, name) for name in bucketdata.__all__), *OTHERS]:
         name = thing.__name__
         if inspect.isclass(thing) and issubclass(thing, Exception):
             lines.append(f'{name} < {", ".join(base.__name__ for base in thing.__bases__)}')

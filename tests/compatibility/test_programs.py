@@ -61,8 +61,9 @@ def parameters_by_name(lines):
     return found
 
 
-def test_signatures_have_gained_only_keywords_with_defaults():
+@pytest.mark.parametrize('record', [MORE / 'api.txt', MORE.parent.with_name('format_2') / 'more/api.txt'])
+def test_signatures_have_gained_only_keywords_with_defaults(record):
     today = parameters_by_name(surface())
-    for name, (positional, keywords) in parameters_by_name((MORE / 'api.txt').read_text().splitlines()).items():
+    for name, (positional, keywords) in parameters_by_name(record.read_text().splitlines()).items():
         assert today[name][0] == positional and today[name][1] >= keywords, name
         assert all(default for _, default in today[name][1] - keywords), name
