@@ -1,33 +1,29 @@
 """Treebanks and tagged corpora as token-budget batches for PyTorch."""
 
+from bucketdata import old_names as old_names
 from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.packing import Packing
+from bucketdata.batches.batch import Batch, collate_fn
 from bucketdata.dataset import Dataset
 from bucketdata.errors import BucketDataError, CacheError, FormatError, StateError
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.embedding import Embedding
-from bucketdata.fields.encoding import Encoding
+from bucketdata.fields.encoder.encoding import Encoding
+from bucketdata.fields.encoder.tokenizer import TransformerTokenizer
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.label import LabelField
 from bucketdata.fields.subword import SubwordField
-from bucketdata.fields.tokenizer import TransformerTokenizer
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab
 from bucketdata.formats.arrow import Arrow
-from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.chunk_transform import FormatTransform
-from bucketdata.formats.columns import Columns
-from bucketdata.formats.conll import CoNLL
-from bucketdata.formats.format import Format, TableFormat
-from bucketdata.formats.jsonl import JSONLines
-from bucketdata.formats.sentence import Sentence
+from bucketdata.formats.columns.transform import Columns
+from bucketdata.formats.conll.transform import CoNLL
+from bucketdata.formats.jsonl.format import JSONLines
 from bucketdata.formats.text import Text
-from bucketdata.formats.transform import Transform
-from bucketdata.formats.tree import Tree
-from bucketdata.loading.batch import Batch, collate_fn
+from bucketdata.formats.tree.transform import Tree
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.profiling import find_optimal_num_workers, optimize_dataloader, profile_dataloader
 from bucketdata.loading.wrappers import PrefetchDataLoader, PrefetchGenerator
-from bucketdata.packing import Packing
 from bucketdata.pipeline.mixture import Mixture
 from bucketdata.pipeline.ops import BatchOp, Filter, LengthFilter, SentenceOp, Sometimes, WordDropout
 from bucketdata.pipeline.pipeline import Pipeline
@@ -35,6 +31,11 @@ from bucketdata.pipeline.recipe import EpochSchedule, RepeatSchedule
 from bucketdata.records import BinaryDataset
 from bucketdata.sampling.kmeans import kmeans
 from bucketdata.sampling.sampler import Sampler
+from bucketdata.sources.chunk import Chunk
+from bucketdata.sources.format import Format, TableFormat
+from bucketdata.transforms.chunk_transform import FormatTransform
+from bucketdata.transforms.sentence import Sentence
+from bucketdata.transforms.transform import Transform
 
 __all__ = [
     'Arrow',

@@ -12,29 +12,30 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-from bucketdata import views, writing
 from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
+from bucketdata.building import views
+from bucketdata.building.build import Build, build_rows
+from bucketdata.building.numericalizer import Numericalizer
+from bucketdata.building.rows import CorpusIds, Rows
 from bucketdata.cache.layer import Layer
-from bucketdata.checks import overrides, reraise_from_property, whole_number
 from bucketdata.corpus.arguments import check_transform, warn_of_near_misses
 from bucketdata.corpus.caching import CacheOptions
-from bucketdata.corpus.numericalizer import Numericalizer
 from bucketdata.corpus.opening import open_corpus
-from bucketdata.corpus.rows import CorpusIds, Rows
 from bucketdata.errors import StateError
 from bucketdata.fields.field import Field, TokenCounts
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.files.paths import local_path
 from bucketdata.files.remote import is_url
-from bucketdata.formats.sentence import Sentence
-from bucketdata.formats.transform import Transform, slots_of
-from bucketdata.loading.build import Build, build_rows
 from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.options import BuildOptions
-from bucketdata.parallel import Executor, Workers
-from bucketdata.pickling import DillFallback
+from bucketdata.support.checks import overrides, reraise_from_property, whole_number
+from bucketdata.support.parallel import Executor, Workers
+from bucketdata.support.pickling import DillFallback
+from bucketdata.transforms.sentence import Sentence
+from bucketdata.transforms.transform import Transform, slots_of
+from bucketdata.writing import writer as writing
 
 Method = TypeVar('Method')
 _DERIVED = ('sizes', 'buckets', 'loader')

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ragged import Array
-from bucketdata.checks import whole_number
 from bucketdata.errors import FormatError
 from bucketdata.files.paths import find_files, local_path
 from bucketdata.files.reading import File
-from bucketdata.ranks import resolve_rank
+from bucketdata.support.checks import whole_number
+from bucketdata.support.ranks import resolve_rank
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _MOST_THREADS = 4

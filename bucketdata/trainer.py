@@ -16,18 +16,18 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import torch
 
-from bucketdata.checks import import_extra
+from bucketdata.batches.batch import Batch
 from bucketdata.dataset import Dataset
 from bucketdata.errors import StateError
-from bucketdata.fields.encoder import encoders_in
-from bucketdata.fields.encoding import IGNORED, Encoding
+from bucketdata.fields.encoder.encoding import IGNORED, Encoding
+from bucketdata.fields.encoder.field import encoders_in
 from bucketdata.fields.label import LabelField
 from bucketdata.files.outputs import atomic_file
-from bucketdata.formats.transform import active_fields
-from bucketdata.loading.batch import Batch
 from bucketdata.loading.buildable import loader_like, options_of
 from bucketdata.loading.loader import DataLoader
 from bucketdata.sampling.sampler import Sampler, steps_left
+from bucketdata.support.checks import import_extra
+from bucketdata.transforms.transform import active_fields
 
 accelerate, transformers = import_extra('accelerate', 'trainer'), import_extra('transformers', 'trainer')
 Trainer: Any = object if TYPE_CHECKING else transformers.Trainer

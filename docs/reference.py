@@ -13,7 +13,7 @@ import bucketdata
 from bucketdata.loading.profiling import LoaderProfile
 from bucketdata.pipeline.pipeline import PipelineBenchmark
 from bucketdata.trainer import BucketTrainer
-from bucketdata.writing import Writer
+from bucketdata.writing.writer import Writer
 
 PAGE = Path(__file__).with_name('api.md')
 HEAD = """# API reference

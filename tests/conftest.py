@@ -63,7 +63,7 @@ def chunk_bytes(monkeypatch):
     """Sets the size of chunks, so that a small file has many."""
 
     def choose(size):
-        monkeypatch.setattr('bucketdata.formats.source.CHUNK_BYTES', size)
+        monkeypatch.setattr('bucketdata.sources.source.CHUNK_BYTES', size)
         monkeypatch.setattr('bucketdata.corpus.objects.CHUNK_BYTES', size)
 
     return choose

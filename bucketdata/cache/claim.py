@@ -23,7 +23,7 @@ from typing import Any
 
 from bucketdata.cache.digests import read_json, write_json
 from bucketdata.errors import CacheError, FormatError
-from bucketdata.progress import progress_bar
+from bucketdata.support.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

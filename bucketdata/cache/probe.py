@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from bucketdata.cache.store import DiskStore, Key
-from bucketdata.fingerprint import MEMOS, Unfingerprintable, fingerprint
+from bucketdata.support.fingerprint import MEMOS, Unfingerprintable, fingerprint
 
 logger = logging.getLogger(__name__)
 

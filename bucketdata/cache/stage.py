@@ -15,7 +15,7 @@ from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.claim import Claim
 from bucketdata.cache.digests import file_digest, read_json, write_json
 from bucketdata.cache.layer import read_shard, write_manifest, write_shard
-from bucketdata.parallel import Workers
+from bucketdata.support.parallel import Workers
 
 _SPILL_BYTES = 1 << 25
 Task = TypeVar('Task')

@@ -7,12 +7,12 @@ import os
 import sys
 from contextlib import ExitStack
 
-from bucketdata.checks import import_extra
 from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
 from bucketdata.dataset import Dataset, cached_layers
 from bucketdata.fields.field import Field
-from bucketdata.formats.transform import Transform
 from bucketdata.sampling.budget import NO_CAP
+from bucketdata.support.checks import import_extra
+from bucketdata.transforms.transform import Transform
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,9 @@ from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transfo
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import Field
 from bucketdata.files.paths import find_files, local_copies
-from bucketdata.formats.chunk_transform import doubts_in, source_of, suffixes_of
-from bucketdata.formats.dependencies import get_arcs
-from bucketdata.formats.source import ChunkInfo
+from bucketdata.formats.conll.dependencies import get_arcs
+from bucketdata.sources.source import ChunkInfo
+from bucketdata.transforms.chunk_transform import doubts_in, source_of, suffixes_of
 
 logger = logging.getLogger(__name__)
 

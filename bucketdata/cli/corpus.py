@@ -13,17 +13,17 @@ from bucketdata.fields.field import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import HEAD_BYTES, open_bytes, open_text
 from bucketdata.formats.arrow import Arrow, ArrowFormat
-from bucketdata.formats.brackets import BracketsFormat
-from bucketdata.formats.chunk_transform import ChunkTransform
-from bucketdata.formats.column_format import ColumnsFormat
-from bucketdata.formats.columns import Columns
-from bucketdata.formats.conll import CoNLL
-from bucketdata.formats.conll_format import CoNLLFormat
-from bucketdata.formats.jsonl import JSONLines, JSONLinesFormat
-from bucketdata.formats.signs import TREE_START
+from bucketdata.formats.columns.format import ColumnsFormat
+from bucketdata.formats.columns.transform import Columns
+from bucketdata.formats.conll.format import CoNLLFormat
+from bucketdata.formats.conll.transform import CoNLL
+from bucketdata.formats.diagnosis import TREE_START
+from bucketdata.formats.jsonl.format import JSONLines, JSONLinesFormat
 from bucketdata.formats.text import Text
-from bucketdata.formats.transform import Slot, Transform
-from bucketdata.formats.tree import Tree
+from bucketdata.formats.tree.format import BracketsFormat
+from bucketdata.formats.tree.transform import Tree
+from bucketdata.transforms.chunk_transform import ChunkTransform
+from bucketdata.transforms.transform import Slot, Transform
 
 _SUFFIXES = {
     'conll': CoNLLFormat.suffixes,

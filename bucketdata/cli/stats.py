@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
-from bucketdata.checks import import_extra
 from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
 from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field
@@ -17,6 +16,7 @@ from bucketdata.files.outputs import Output
 from bucketdata.sampling.budget import NO_CAP
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.sampler import Sampler
+from bucketdata.support.checks import import_extra
 
 _BUCKET_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _PERCENTILES = (50, 75, 90, 95, 99, 100)

@@ -1,1 +1,1 @@
-"""Corpora, their ids, and `Rows`, which stands for any rows of them."""
+"""The text of a corpus, in memory or cached, and what is assigned to it."""

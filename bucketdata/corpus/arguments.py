@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from bucketdata.checks import overrides
 from bucketdata.corpus.keywords import keywords_of
-from bucketdata.formats.sentence import OWN_ATTRIBUTES, Sentence
-from bucketdata.formats.transform import Transform, all_fields, require_own_fields, slots_of
+from bucketdata.support.checks import overrides
+from bucketdata.transforms.sentence import OWN_ATTRIBUTES, Sentence
+from bucketdata.transforms.transform import Transform, all_fields, require_own_fields, slots_of
 
 _OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'allow_pickle', 'storage_options')
 # Those of some built-in format that no trainer is likely to pass on for another purpose.

@@ -25,15 +25,15 @@ from bucketdata.corpus.objects import StoredObjects, first_loaded, states_of, st
 from bucketdata.errors import CacheError
 from bucketdata.files.reading import File, unchanged
 from bucketdata.files.remote import Remote
-from bucketdata.fingerprint import cache_key_of, fingerprint
-from bucketdata.formats.cells import ChunkReader
-from bucketdata.formats.chunk import from_shard, to_shard
-from bucketdata.formats.chunk_transform import ChunkTransform, named_columns, reader_for, report
-from bucketdata.formats.format import with_options
-from bucketdata.formats.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of, doubts_of, in_shards
-from bucketdata.formats.transform import Transform
-from bucketdata.parallel import Workers
-from bucketdata.tagged_json import TaggedJSON
+from bucketdata.sources.chunk import from_shard, to_shard
+from bucketdata.sources.format import with_options
+from bucketdata.sources.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of, doubts_of, in_shards
+from bucketdata.support.fingerprint import cache_key_of, fingerprint
+from bucketdata.support.parallel import Workers
+from bucketdata.support.tagged_json import TaggedJSON
+from bucketdata.transforms.cells import ChunkReader
+from bucketdata.transforms.chunk_transform import ChunkTransform, named_columns, reader_for, report
+from bucketdata.transforms.transform import Transform
 
 _FINDINGS = ('n_lines', 'n_found', 'n_faulty', 'faults', 'left_out')
 _Builder = Callable[[DiskStage], dict[str, Any]]

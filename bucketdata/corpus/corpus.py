@@ -9,21 +9,21 @@ import numpy as np
 
 from bucketdata.arrays.interned import cells_of
 from bucketdata.arrays.ragged import Array, by_segment, offsets_of
-from bucketdata.corpus.column_tasks import ChunkRows, ColumnJob
+from bucketdata.building.column_tasks import ChunkRows, ColumnJob
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import RawField
 from bucketdata.files.reading import file_signature
-from bucketdata.formats.brackets import BracketsFormat
-from bucketdata.formats.cells import Cells, ChunkReader, DetachedSentence, copied_class_names
-from bucketdata.formats.chunk_transform import ChunkTransform, column_names
-from bucketdata.formats.class_labels import agreed_names
-from bucketdata.formats.edits import Edits, RowFields
-from bucketdata.formats.format import TableFormat, as_lists
-from bucketdata.formats.places import Documents
-from bucketdata.formats.sentence import Sentence, raw_length, set_slot
-from bucketdata.formats.source import ChunkInfo, Source, adler_of
-from bucketdata.formats.transform import Transform, slots_of
-from bucketdata.parallel import Workers
+from bucketdata.formats.tree.format import BracketsFormat
+from bucketdata.sources.class_labels import agreed_names
+from bucketdata.sources.format import TableFormat, as_lists
+from bucketdata.sources.places import Documents
+from bucketdata.sources.source import ChunkInfo, Source, adler_of
+from bucketdata.support.parallel import Workers
+from bucketdata.transforms.cells import Cells, ChunkReader, DetachedSentence, copied_class_names
+from bucketdata.transforms.chunk_transform import ChunkTransform, column_names
+from bucketdata.transforms.edits import Edits, RowFields
+from bucketdata.transforms.sentence import Sentence, raw_length, set_slot
+from bucketdata.transforms.transform import Transform, slots_of
 
 
 class Corpus:

@@ -8,17 +8,17 @@ from types import FunctionType
 from typing import Any
 
 from bucketdata.cache.store import DiskStore
-from bucketdata.checks import overrides
 from bucketdata.corpus.keywords import keywords_read
-from bucketdata.fields.encoder import EncoderField
+from bucketdata.fields.encoder.field import EncoderField
 from bucketdata.fields.field import Field, RawField, numeric_specials
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab, default_id
-from bucketdata.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity, names_in
-from bucketdata.formats.format import Format
-from bucketdata.formats.source import Source
-from bucketdata.formats.transform import Transform, attributes_of, fields_in
+from bucketdata.sources.format import Format
+from bucketdata.sources.source import Source
+from bucketdata.support.checks import overrides
+from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity, names_in
+from bucketdata.transforms.transform import Transform, attributes_of, fields_in
 
 # Part of every key. Raise it when a format or a field comes to give other results for the same input.
 REVISION = 1

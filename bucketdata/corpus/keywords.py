@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bucketdata.fingerprint import names_in
-from bucketdata.formats.chunk_transform import ChunkTransform, reader_options_of
-from bucketdata.formats.transform import Transform
+from bucketdata.support.fingerprint import names_in
+from bucketdata.transforms.chunk_transform import ChunkTransform, reader_options_of
+from bucketdata.transforms.transform import Transform
 
 _FORWARDED = '**'
 

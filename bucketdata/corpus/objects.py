@@ -17,16 +17,16 @@ from bucketdata.cache.stage import DiskStage
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.keywords import keywords_read
 from bucketdata.errors import CacheError
-from bucketdata.fingerprint import cache_key_of, fingerprint
-from bucketdata.formats.cells import ChunkSentence, DetachedSentence, detached_state
-from bucketdata.formats.chunk import Chunk, from_shard, to_shard
-from bucketdata.formats.chunk_transform import ChunkTransform, prepare_for_probe
-from bucketdata.formats.edits import Edits
-from bucketdata.formats.sentence import Sentence, raw_length
-from bucketdata.formats.source import CHUNK_BYTES
-from bucketdata.formats.transform import Transform, all_fields, attributes_of
-from bucketdata.parallel import Workers
-from bucketdata.tagged_json import TaggedJSON
+from bucketdata.sources.chunk import Chunk, from_shard, to_shard
+from bucketdata.sources.source import CHUNK_BYTES
+from bucketdata.support.fingerprint import cache_key_of, fingerprint
+from bucketdata.support.parallel import Workers
+from bucketdata.support.tagged_json import TaggedJSON
+from bucketdata.transforms.cells import ChunkSentence, DetachedSentence, detached_state
+from bucketdata.transforms.chunk_transform import ChunkTransform, prepare_for_probe
+from bucketdata.transforms.edits import Edits
+from bucketdata.transforms.sentence import Sentence, raw_length
+from bucketdata.transforms.transform import Transform, all_fields, attributes_of
 
 _NOT_COMPARED = ('transform', 'fields', 'values', '_origin')
 

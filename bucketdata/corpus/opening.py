@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from bucketdata.checks import overrides
 from bucketdata.corpus.caching import Cache, CacheOptions
 from bucketdata.corpus.corpus import ChunkCorpus, Corpus
 from bucketdata.corpus.objects import LoadedObjects
 from bucketdata.files.paths import find_files, is_open_file, local_copies
 from bucketdata.files.reading import unchanged
-from bucketdata.fingerprint import Unfingerprintable
-from bucketdata.formats.chunk_transform import ChunkTransform, files_of, read_chunks, source_of
-from bucketdata.formats.sentence import Sentence
-from bucketdata.formats.source import IN_MEMORY
-from bucketdata.formats.transform import Transform
-from bucketdata.parallel import Workers
+from bucketdata.sources.source import IN_MEMORY
+from bucketdata.support.checks import overrides
+from bucketdata.support.fingerprint import Unfingerprintable
+from bucketdata.support.parallel import Workers
+from bucketdata.transforms.chunk_transform import ChunkTransform, files_of, read_chunks, source_of
+from bucketdata.transforms.sentence import Sentence
+from bucketdata.transforms.transform import Transform
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from bucketdata.formats.edits import RowFields
+from bucketdata.transforms.edits import RowFields
 
 _CHANGING = '__setitem__ __delitem__ __iadd__ __imul__ append extend insert pop remove clear reverse sort'
 

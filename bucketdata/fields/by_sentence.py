@@ -8,13 +8,13 @@ import torch
 
 from bucketdata.arrays.ids import NamedArrays
 from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of
-from bucketdata.checks import overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.label import LabelField
 from bucketdata.fields.subword import SubwordField
-from bucketdata.tagged_json import TaggedJSON
+from bucketdata.support.checks import overrides
+from bucketdata.support.tagged_json import TaggedJSON
 
 _NUMPY_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _NUMPY_TYPES |= {torch.float16, torch.float32, torch.float64}

@@ -10,13 +10,13 @@ import numpy as np
 
 from bucketdata.arrays.interned import MergedColumn, Strings, TextColumn, merge_tables
 from bucketdata.arrays.ragged import Array, max_rows, narrow, offsets_of, promote, spread, sum_rows
-from bucketdata.checks import map_located, overrides
 from bucketdata.errors import FormatError
 from bucketdata.fields.chart import ChartField
+from bucketdata.fields.encoder.tokenizer import TransformerTokenizer
 from bucketdata.fields.field import Field, RawField, TokenCounts, dtype_with_specials, ids_of
 from bucketdata.fields.subword import SubwordField
-from bucketdata.fields.tokenizer import TransformerTokenizer
 from bucketdata.fields.tokenwise import TOKEN_FUNCTIONS, per_token
+from bucketdata.support.checks import map_located, overrides
 
 # Pieces beyond this many are stored apart, so that one long URL does not widen the table for every type.
 _HEAD_WIDTH = 24

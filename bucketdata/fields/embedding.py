@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from bucketdata.checks import skips_faults, whole_number
 from bucketdata.fields.vector_files import VectorReader
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.remote import Remote
+from bucketdata.support.checks import skips_faults, whole_number
 
 # The names by which SuPar downloads vectors.
 _KNOWN_NAME = re.compile(r'(glove|fasttext|giga|tencent)-[\w-]+')

@@ -20,7 +20,7 @@ import torch
 from bucketdata.arrays.ragged import INT64, Array
 from bucketdata.errors import StateError
 from bucketdata.fields.vocab import Vocab, default_id
-from bucketdata.fingerprint import PartlyKeyed
+from bucketdata.support.fingerprint import PartlyKeyed
 
 Self = TypeVar('Self', bound='RawField')
 # Distinct tokens, and how often each occurs.

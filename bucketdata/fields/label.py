@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.fields.encoding import IGNORED
+from bucketdata.fields.encoder.encoding import IGNORED
 from bucketdata.fields.field import Field, class_names, ids_of, require_vocab, token_counts
 from bucketdata.fields.vocab import Vocab
 

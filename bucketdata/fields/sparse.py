@@ -8,9 +8,9 @@ import numpy as np
 
 from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Array, Shard, narrow
-from bucketdata.checks import overrides
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.field import Field, ids_of, numeric_specials
+from bucketdata.support.checks import overrides
 
 
 class SparseChart(NamedTuple):

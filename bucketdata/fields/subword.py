@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from bucketdata.arrays.ragged import distinct_rows
-from bucketdata.checks import whole_number
 from bucketdata.fields.field import Field, RawField, ids_of, numbers_of
+from bucketdata.support.checks import whole_number
 
 _MOST_PIECES = 1 << 27
 

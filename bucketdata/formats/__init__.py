@@ -1,1 +1,1 @@
-"""Transforms and sentences, opening and chunking sources, and one module for each format."""
+"""The built-in formats, each with its transform."""

@@ -17,10 +17,9 @@ import pyarrow.compute as pc
 from bucketdata.arrays.interned import TextColumn, is_arrow_list
 from bucketdata.arrays.ragged import Array, offsets_of, sum_rows
 from bucketdata.errors import FormatError
-from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.chunk_transform import KeyedTransform, instances_of
-from bucketdata.formats.class_labels import agreed_names, class_names_in
-from bucketdata.formats.format import (
+from bucketdata.sources.chunk import Chunk
+from bucketdata.sources.class_labels import agreed_names, class_names_in
+from bucketdata.sources.format import (
     MAX_SENTENCE_BYTES,
     MAX_SENTENCE_TOKENS,
     TOO_LONG,
@@ -30,7 +29,8 @@ from bucketdata.formats.format import (
     as_lists,
     shorten,
 )
-from bucketdata.formats.source import IN_MEMORY, Source
+from bucketdata.sources.source import IN_MEMORY, Source
+from bucketdata.transforms.chunk_transform import KeyedTransform, instances_of
 
 _ROWS_PER_CHUNK = 16_384
 _BYTES_PER_CHUNK = 1 << 25

@@ -9,10 +9,10 @@ from typing import Any
 
 from bucketdata.errors import FormatError
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, head_of, member_suffix, open_text
-from bucketdata.formats import signs
-from bucketdata.formats.chunk_transform import ChunkTransform, are_files
-from bucketdata.formats.format import MAX_LINE_BYTES, Format
-from bucketdata.formats.source import Source
+from bucketdata.formats import diagnosis
+from bucketdata.sources.format import MAX_LINE_BYTES, Format
+from bucketdata.sources.source import Source
+from bucketdata.transforms.chunk_transform import ChunkTransform, are_files
 
 Tokenizer = Callable[[str], Iterable[str]]
 
@@ -99,10 +99,10 @@ def plain_warnings(heads: Mapping[str, bytes]) -> list[str]:
     """For the files, given by name, that may not be plain text. Raises for those that surely are not."""
     for name, head in heads.items():
         try:
-            signs.refuse_foreign(head)
+            diagnosis.refuse_foreign(head)
         except ValueError as error:
             raise FormatError(f'{name}:1: {error} If it is plain text, pass tokenizer=str.split.') from error
-    return [f'{name}:1: {doubt}' for name, head in heads.items() if (doubt := signs.not_plain_text(head))]
+    return [f'{name}:1: {doubt}' for name, head in heads.items() if (doubt := diagnosis.not_plain_text(head))]
 
 
 def _may_be_plain(file: File, tokenizer: Tokenizer | None) -> bool:

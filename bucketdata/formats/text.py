@@ -15,14 +15,14 @@ from bucketdata.fields.field import RawField
 from bucketdata.files.paths import find_files
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, head_of, not_utf8, open_text
 from bucketdata.files.remote import Remote
-from bucketdata.formats.chunk import Chunk
-from bucketdata.formats.chunk_transform import KeyedTransform, are_files
-from bucketdata.formats.editing import cell_text, checked_line
-from bucketdata.formats.format import MAX_LINE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format, as_lists
-from bucketdata.formats.grid import SpacedGrid
+from bucketdata.formats.lines.grid import SpacedGrid
+from bucketdata.formats.lines.line import cell_text, checked_line
 from bucketdata.formats.plain import Tokenizer, plain_warnings, split_line
-from bucketdata.formats.source import Source
-from bucketdata.formats.transform import Slot
+from bucketdata.sources.chunk import Chunk
+from bucketdata.sources.format import MAX_LINE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format, as_lists
+from bucketdata.sources.source import Source
+from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
+from bucketdata.transforms.transform import Slot
 
 # The option by which `_find` tells `_source` whose files it has found. No keyword can have this name.
 _SIDES = 'aligned sides'

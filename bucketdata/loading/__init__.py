@@ -1,1 +1,1 @@
-"""Batches, loaders, prefetching, device transfer and profiling."""
+"""Serving batches: loaders, prefetching and profiling."""

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from bucketdata.checks import overrides
+from bucketdata.building.build import Build
 from bucketdata.fields.field import Countable
-from bucketdata.formats.transform import Transform
-from bucketdata.loading.build import Build
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.options import BuildOptions
+from bucketdata.support.checks import overrides
+from bucketdata.transforms.transform import Transform
 
 
 class Buildable(Countable):

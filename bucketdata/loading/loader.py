@@ -15,17 +15,17 @@ from typing import Any, cast
 
 import torch
 
-from bucketdata.checks import overrides, whole_number
+from bucketdata.batches.batch import Batch, collate_fn, compose_fields, compose_together, composed_fields, set_totals
+from bucketdata.batches.composer import runs_no_hooks
+from bucketdata.batches.device import Transfer, default_device, on_cpu, transfer_to
+from bucketdata.building.build import Build, Selection
 from bucketdata.errors import StateError
 from bucketdata.fields.field import RawField
-from bucketdata.formats.transform import Transform
-from bucketdata.loading.batch import Batch, collate_fn, compose_fields, compose_together, composed_fields, set_totals
-from bucketdata.loading.build import Build, Selection
-from bucketdata.loading.composer import runs_no_hooks
-from bucketdata.loading.device import Transfer, default_device, on_cpu, transfer_to
 from bucketdata.loading.prefetch import prefetched, release, require_same_process
 from bucketdata.sampling.planner import Planner, Step
 from bucketdata.sampling.sampler import Pass, Sampler, costliest_step, read_state
+from bucketdata.support.checks import overrides, whole_number
+from bucketdata.transforms.transform import Transform
 
 # Gathering and handing over have a cost for each call, which batches share in groups of up to this size.
 _TOKENS_AT_ONCE, _BATCHES_AT_ONCE = 40_000, 128

@@ -9,16 +9,16 @@ import torch
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.shaping import Shaping
-from bucketdata.checks import whole_number
+from bucketdata.batches.device import check_device
+from bucketdata.building.build import Build
+from bucketdata.building.build_checks import warn_of_huge_batches
 from bucketdata.corpus.keys import vocab_digest
-from bucketdata.formats.transform import Transform
-from bucketdata.loading.build import Build
-from bucketdata.loading.build_checks import warn_of_huge_batches
-from bucketdata.loading.device import check_device
 from bucketdata.loading.loader import BuildSampler, DataLoader
-from bucketdata.ranks import group_size, require_agreement, resolve_rank
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.sampler import describe_plans
+from bucketdata.support.checks import whole_number
+from bucketdata.support.ranks import group_size, require_agreement, resolve_rank
+from bucketdata.transforms.transform import Transform
 
 _BUDGET = ('batch_size', 'strict', 'max_sentences', 'quadratic_length', 'pad_to_multiple_of', 'packed')
 _PLANNING = (*_BUDGET, 'shuffle', 'even', 'seed', 'accumulate', 'distributed', 'rank', 'world_size')

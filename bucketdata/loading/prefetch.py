@@ -9,8 +9,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from bucketdata.batches.device import Transfer
 from bucketdata.errors import StateError
-from bucketdata.loading.device import Transfer
 
 _END = object()
 _JOIN_SECONDS = 10.0

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from bucketdata.checks import whole_number
-from bucketdata.cpus import usable_cpus
-from bucketdata.loading.batch import Batch, n_places, selection_of
+from bucketdata.batches.batch import Batch, n_places, selection_of
+from bucketdata.batches.device import default_device, move
 from bucketdata.loading.buildable import Buildable
-from bucketdata.loading.device import default_device, move
 from bucketdata.loading.prefetch import release
 from bucketdata.loading.wrappers import PrefetchDataLoader
 from bucketdata.sampling.sampler import Sampler, keeping_position
+from bucketdata.support.checks import whole_number
+from bucketdata.support.cpus import usable_cpus
 
 # Data holds training back once it takes this share of a step.
 _BOTTLENECK = 0.1

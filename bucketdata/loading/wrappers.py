@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from bucketdata.checks import whole_number
-from bucketdata.formats.transform import Transform
-from bucketdata.loading.batch import Batch
-from bucketdata.loading.device import Transfer, default_device, transfer_to
+from bucketdata.batches.batch import Batch
+from bucketdata.batches.device import Transfer, default_device, transfer_to
 from bucketdata.loading.loader import DataLoader, ensure_composed, forward_epoch
 from bucketdata.loading.prefetch import prefetched, release
+from bucketdata.support.checks import whole_number
+from bucketdata.transforms.transform import Transform
 
 
 class PrefetchGenerator(Iterator[Batch]):

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, offsets_of
-from bucketdata.checks import whole_number
+from bucketdata.building.build import Build
+from bucketdata.building.rows import Rows
+from bucketdata.building.sizes import Counts
 from bucketdata.corpus.keys import vocab_digest
-from bucketdata.corpus.rows import Rows
 from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field, RawField, TokenCounts, class_names, token_counts
-from bucketdata.formats.transform import all_fields
-from bucketdata.loading.build import Build
 from bucketdata.loading.buildable import Buildable, make_build
 from bucketdata.loading.options import BuildOptions
-from bucketdata.loading.sizes import Counts
-from bucketdata.pickling import DillFallback
 from bucketdata.sampling.plan import Plan, PlanSettings, apportion, seeded
 from bucketdata.sampling.planner import Planner
+from bucketdata.support.checks import whole_number
+from bucketdata.support.pickling import DillFallback
+from bucketdata.transforms.transform import all_fields
 
 _CYCLE = 0xC7C1E
 

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ragged import Array
-from bucketdata.checks import overrides, whole_number
-from bucketdata.fields.encoder import EncoderField
+from bucketdata.batches.batch import Batch, selection_of
+from bucketdata.building.build import Build
+from bucketdata.building.sizes import is_packable
+from bucketdata.fields.encoder.field import EncoderField
 from bucketdata.fields.field import Field
 from bucketdata.fields.subword import as_distinct, spelled_out
-from bucketdata.formats.sentence import Sentence
-from bucketdata.loading.batch import Batch, selection_of
-from bucketdata.loading.build import Build
-from bucketdata.loading.sizes import is_packable
+from bucketdata.support.checks import overrides, whole_number
+from bucketdata.transforms.sentence import Sentence
 
 MODES = ('train', 'eval', 'test', 'infer')
 Names = str | Iterable[str] | None

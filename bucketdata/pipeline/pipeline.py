@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
-from bucketdata.checks import whole_number
+from bucketdata.building.build import Build
 from bucketdata.dataset import Dataset, edits_to_serve, serve
 from bucketdata.fields.snapshot import FieldSnapshot
-from bucketdata.formats.transform import all_fields
-from bucketdata.loading.build import Build
 from bucketdata.loading.buildable import Buildable, make_build
 from bucketdata.loading.loader import BuildSampler, DataLoader
 from bucketdata.loading.options import BuildOptions
@@ -29,6 +27,8 @@ from bucketdata.pipeline.pass_through import PassThrough
 from bucketdata.pipeline.recipe import SPLITS, Recipe
 from bucketdata.pipeline.running import Numbered, OpRunner
 from bucketdata.sampling.budget import NO_CAP
+from bucketdata.support.checks import whole_number
+from bucketdata.transforms.transform import all_fields
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from bucketdata.checks import whole_number
-from bucketdata.formats.transform import all_fields
 from bucketdata.loading.buildable import Buildable
 from bucketdata.pipeline.ops import Op, WordDropout, unwrapped
 from bucketdata.pipeline.running import Numbered
+from bucketdata.support.checks import whole_number
+from bucketdata.transforms.transform import all_fields
 
 SPLITS = ('train', 'eval', 'test')
 

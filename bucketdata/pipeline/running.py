@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.checks import never_stopping
+from bucketdata.batches.batch import Batch, collate_fn, composed_fields, selection_of
+from bucketdata.batches.composer import Composer
+from bucketdata.building.build import Selection
+from bucketdata.building.sizes import is_packable
 from bucketdata.fields.by_sentence import numericalize, size_of
-from bucketdata.fields.encoder import EncoderField, encoded_size, encoders_in
-from bucketdata.fields.encoding import Encoding
+from bucketdata.fields.encoder.encoding import Encoding
+from bucketdata.fields.encoder.field import EncoderField, encoded_size, encoders_in
 from bucketdata.fields.field import Field, RawField
 from bucketdata.fields.subword import SubwordField, spelled_out
-from bucketdata.formats.cells import Cells
-from bucketdata.formats.sentence import Sentence, scratch_copy
-from bucketdata.loading.batch import Batch, collate_fn, composed_fields, selection_of
-from bucketdata.loading.build import Selection
-from bucketdata.loading.composer import Composer
-from bucketdata.loading.sizes import is_packable
 from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
 from bucketdata.sampling.budget import Budget
+from bucketdata.support.checks import never_stopping
+from bucketdata.transforms.cells import Cells
+from bucketdata.transforms.sentence import Sentence, scratch_copy
 
 logger = logging.getLogger(__name__)
 

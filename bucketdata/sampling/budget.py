@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, offsets_of, ranked, spread
-from bucketdata.checks import whole_number
+from bucketdata.support.checks import whole_number
 
 # A budget for builds whose batches do not matter.
 NO_CAP = 2**40

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
-from bucketdata.checks import whole_number
+from bucketdata.support.checks import whole_number
 
 _CELLS_AT_ONCE = 1 << 16
 _ROUNDING = 1e-14

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, looked_up, offsets_of
-from bucketdata.checks import whole_number
 from bucketdata.sampling.budget import Budget
+from bucketdata.support.checks import whole_number
 
 # The settings that loader state format 1 lacks, and the values that it stands for.
 NEWER_SETTINGS = {'packed': False, 'accumulate': 1}

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ragged import Array
-from bucketdata.checks import whole_number
 from bucketdata.errors import StateError
-from bucketdata.ranks import group_size, resolve_rank
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor
 from bucketdata.sampling.plan import PlanSettings
 from bucketdata.sampling.planner import Planner, Step, Totals
+from bucketdata.support.checks import whole_number
+from bucketdata.support.ranks import group_size, resolve_rank
 
 logger = logging.getLogger(__name__)
 

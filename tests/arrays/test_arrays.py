@@ -6,7 +6,7 @@ import pytest
 from bucketdata.arrays.interned import Strings, TextColumn, merge_tables
 from bucketdata.arrays.ragged import narrow, spread, sum_rows
 from bucketdata.cache.stage import Spool
-from bucketdata.formats.chunk import CompressedText
+from bucketdata.sources.chunk import CompressedText
 
 
 @pytest.mark.parametrize('values', [[], [0, 255], [-1, 127], [-1, 128], [32_768], [-(2**31) - 1]])

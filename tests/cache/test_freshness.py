@@ -14,7 +14,7 @@ import torch
 
 from bucketdata import CoNLL, Dataset, Field
 from bucketdata.cache.store import DiskStore, Key
-from bucketdata.fingerprint import fingerprint
+from bucketdata.support.fingerprint import fingerprint
 from tests.helpers import Pairs, ids_of, pairs, reference, reference_transform, run_python, with_vocabs, write
 
 
@@ -194,10 +194,10 @@ def test_only_long_work_starts_a_pool(sample, monkeypatch):
         field = Field('pids', use_vocab=False, fn=lambda words, held=held: [os.getpid()])
         return {ids['pids'][0] for ids in ids_of(Dataset(CoNLL(FORM=field), sample).build(99, chunk_size=30))}
 
-    monkeypatch.setattr('bucketdata.parallel.usable_cpus', lambda: 2)
-    monkeypatch.setattr('bucketdata.parallel._WORTH_A_POOL_SECONDS', 3600)
+    monkeypatch.setattr('bucketdata.support.parallel.usable_cpus', lambda: 2)
+    monkeypatch.setattr('bucketdata.support.parallel._WORTH_A_POOL_SECONDS', 3600)
     assert pids() == {os.getpid()}
-    monkeypatch.setattr('bucketdata.parallel._WORTH_A_POOL_SECONDS', 0)
+    monkeypatch.setattr('bucketdata.support.parallel._WORTH_A_POOL_SECONDS', 0)
     assert pids() > {os.getpid()} == pids(held=threading.Lock())
     monkeypatch.setattr(torch.cuda, 'is_initialized', lambda: True)
     assert pids() == {os.getpid()}

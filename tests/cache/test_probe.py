@@ -13,7 +13,7 @@ import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, Field, Format, FormatTransform, RawField, SubwordField, per_token
 from bucketdata.cli.main import main
-from bucketdata.fingerprint import fingerprint
+from bucketdata.support.fingerprint import fingerprint
 from tests.helpers import Pairs, PairSentence, ids_of, pairs, run_python, with_vocabs, write
 
 TEXT = 'The\ncats\n'
@@ -156,7 +156,7 @@ def test_a_cache_key_of_any_kind_names_the_layer_and_skips_the_sample(key, owner
 
 
 def test_our_own_functions_and_pythons_are_not_tried(sample, monkeypatch):
-    monkeypatch.setattr('bucketdata.corpus.numericalizer.probed', None)
+    monkeypatch.setattr('bucketdata.building.numericalizer.probed', None)
     arcs = Field('arcs', use_vocab=False, fn=functools.partial(CoNLL.get_arcs, placeholder='-'))
     assert len(with_vocabs(Dataset(CoNLL(FORM=words(str.upper), HEAD=arcs), sample, cache=True)).build(99)) == 300
 
@@ -182,8 +182,8 @@ def test_trying_a_load_that_calls_ours_parses_one_chunk(sample, chunk_bytes, mon
 
     chunk_bytes(30_000)
     expected = list(Dataset(Lowering(FORM=RawField('w')), sample, cache=True).w)
-    parsed, parse = [], sys.modules['bucketdata.formats.source'].Block.parse
-    monkeypatch.setattr('bucketdata.formats.source.Block.parse', lambda *a: parsed.append(1) or parse(*a))
+    parsed, parse = [], sys.modules['bucketdata.sources.source'].Block.parse
+    monkeypatch.setattr('bucketdata.sources.source.Block.parse', lambda *a: parsed.append(1) or parse(*a))
     assert list(Dataset(Lowering(FORM=RawField('w')), sample, cache=True).w) == expected and parsed == [1]
 
 

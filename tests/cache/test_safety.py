@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from bucketdata import CacheError, Dataset
-from bucketdata.tagged_json import TaggedJSON
+from bucketdata.support.tagged_json import TaggedJSON
 from tests.helpers import SAMPLE, Child, Pairs, conll, epoch, ids_of, pairs, reference, write
 
 DAMAGE = {

@@ -13,8 +13,8 @@ import torch
 from bucketdata import CacheError, Columns, CoNLL, Dataset, Embedding, Field, FormatError, RawField
 from bucketdata.cache.stage import DiskStage
 from bucketdata.cli.main import main
-from bucketdata.cpus import cpu_quotas, usable_cpus
-from bucketdata.formats.source import Block
+from bucketdata.sources.source import Block
+from bucketdata.support.cpus import cpu_quotas, usable_cpus
 from tests.helpers import (
     SAMPLE,
     Child,
@@ -154,7 +154,7 @@ def test_the_pool_keeps_to_a_cgroups_quota(tmp_path, groups, files, quotas, monk
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         write(tmp_path / name, f'{text}\n')
     assert cpu_quotas(tmp_path) == quotas
-    monkeypatch.setattr('bucketdata.cpus.cpu_quotas', lambda root: quotas)
+    monkeypatch.setattr('bucketdata.support.cpus.cpu_quotas', lambda root: quotas)
     monkeypatch.setattr(os, 'sched_getaffinity', lambda pid: range(64))
     assert usable_cpus() == min(quotas, default=64)
 

@@ -8,7 +8,7 @@ import bucketdata
 from bucketdata.loading.profiling import LoaderProfile
 from bucketdata.pipeline.pipeline import PipelineBenchmark
 from bucketdata.trainer import BucketTrainer
-from bucketdata.writing import Writer
+from bucketdata.writing.writer import Writer
 
 RECORD = Path(__file__).with_name('api.txt')
 # Public, but not exported.

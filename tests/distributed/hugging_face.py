@@ -9,7 +9,7 @@ import transformers
 
 from bucketdata import Columns, Dataset, LabelField
 from bucketdata.trainer import BucketTrainer
-from tests.fields.test_encoder import LETTERS, letters
+from tests.fields.encoder.test_encoder import LETTERS, letters
 
 
 def tagged(n_sentences, seed):

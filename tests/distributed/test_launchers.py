@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from bucketdata import Pipeline, Sampler, StateError
-from bucketdata.ranks import _Meeting
+from bucketdata.support.ranks import _Meeting
 from tests.helpers import ROOT, epoch, reference
 
 

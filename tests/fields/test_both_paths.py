@@ -79,7 +79,9 @@ def test_ordinary_fields_never_take_the_per_sentence_path(part, tmp_path, mode, 
         write(tmp_path / 'x.jsonl', '{"tokens": ["A"], "ids": [1]}\n' * 2): JSONLines(record),
         tmp_path / 'x.parquet': Arrow(record),
     }
-    monkeypatch.setattr('bucketdata.corpus.numericalizer.SentenceJob', lambda field, *_, **__: pytest.fail(f'{field}'))
+    monkeypatch.setattr(
+        'bucketdata.building.numericalizer.SentenceJob', lambda field, *_, **__: pytest.fail(f'{field}')
+    )
     for source, transform in sources.items():
         data = Dataset(transform, source, **mode)
         data = {'whole': data, 'view': data.select([1]), 'concat': Dataset.concat([data, data])}[part]

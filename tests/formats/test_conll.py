@@ -115,7 +115,7 @@ def test_another_encoding_works_when_named(tmp_path, mode):
 @pytest.mark.parametrize('pack', [bytes, gzip.compress])
 def test_a_sentence_without_end_is_refused_unread(tmp_path, monkeypatch, chunk_bytes, pack):
     chunk_bytes(100)
-    monkeypatch.setattr('bucketdata.formats.cutting.MAX_SENTENCE_BYTES', 1000)
+    monkeypatch.setattr('bucketdata.sources.cutting.MAX_SENTENCE_BYTES', 1000)
     with pytest.raises(FormatError, match='x:61: the sentence exceeds'):
         Dataset(CoNLL(), write(tmp_path / 'x', pack(conll(*'a' * 30).encode() + b'x\n' * 10**6)), on_error='skip')
 

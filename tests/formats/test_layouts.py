@@ -178,7 +178,7 @@ def test_a_space_is_a_token_unless_the_lines_are_indented(tmp_path, mode):
 def test_a_file_without_breaks_is_refused_with_the_option_that_reads_it(limit, tmp_path, chunk_bytes, monkeypatch):
     if limit:
         chunk_bytes(500_000)
-        monkeypatch.setattr('bucketdata.formats.cutting.MAX_SENTENCE_BYTES', limit * 50)
+        monkeypatch.setattr('bucketdata.sources.cutting.MAX_SENTENCE_BYTES', limit * 50)
     path = write(tmp_path / 'x', 'a O\n' * 200_001)
     with pytest.raises(FormatError, match='x:1: .*split_at='):
         Dataset(tagger(), path)

@@ -9,10 +9,10 @@ import re
 import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, Format, FormatError, JSONLines, RawField, Tree
-from bucketdata.formats.brackets import USUAL_TRACES, BracketsFormat
-from bucketdata.formats.jsonl import JSONLinesFormat
-from bucketdata.formats.regular_brackets import forest_of
-from bucketdata.formats.regular_json import regular_chunk
+from bucketdata.formats.jsonl.format import JSONLinesFormat
+from bucketdata.formats.jsonl.regular import regular_chunk
+from bucketdata.formats.tree.format import USUAL_TRACES, BracketsFormat
+from bucketdata.formats.tree.regular import forest_of
 from tests.helpers import conll, saved_bytes, write
 
 TOKENS = ['a', 'bb', '#', '_', '"', 'é', '字\u2028', 'NA', '1', '-']
@@ -171,5 +171,5 @@ def test_brackets_give_the_same_as_arrays_as_tree_by_tree(seed, monkeypatch):
     junk = [b'', b'(', b')', b' x', b'\n', b'()', b'\xff', b')(']
     texts = [whole, *(whole[:at] + rng.choice(junk) + whole[at + rng.randint(0, 2) :] for at in places)]
     found = list(map(summary, texts))
-    monkeypatch.setattr('bucketdata.formats.brackets.forest_of', lambda text: None)
+    monkeypatch.setattr('bucketdata.formats.tree.format.forest_of', lambda text: None)
     assert found == list(map(summary, texts))

@@ -5,7 +5,7 @@ import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, FormatError, RawField, Tree
 from bucketdata.files.paths import find_files
-from bucketdata.formats.chunk_transform import suffixes_of
+from bucketdata.transforms.chunk_transform import suffixes_of
 from tests.formats.test_properties import conll_words
 from tests.helpers import reference, saved_bytes
 

@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from bucketdata import Arrow, Columns, CoNLL, Dataset, Field, FormatError, FormatTransform, JSONLines, RawField, Tree
-from bucketdata.formats.column_format import ColumnsFormat
-from bucketdata.formats.conll_format import CoNLLFormat
-from tests.formats.test_own_format import WordTag
+from bucketdata.formats.columns.format import ColumnsFormat
+from bucketdata.formats.conll.format import CoNLLFormat
 from tests.helpers import conll, write
+from tests.sources.test_own_format import WordTag
 
 PIECES = [*'a#=( )/_"\\\t\n\r\0\f\v\x1c\x85\xa0\u2028\ufeff\ud800é', '', '# ', ' = ', '0', '*T*-1', '1-2']
 PIECES += ['ID', 'CODE', '-NONE-', '-DOCSTART-', '%', 'b', 'c', 'd', 'global.columns']
@@ -178,7 +178,7 @@ def test_plain_edits_give_what_edits_line_by_line_do(seed, monkeypatch):
         names = rng.sample(list(format.column_names()), rng.randint(1, 2))
         cases.append((format, text, {name: rng.choices(values, k=n_words) for name in names}))
     found = [rendered(*case) for case in cases]
-    for module in ('conll_format', 'column_format'):
+    for module in ('conll.format', 'columns.format'):
         monkeypatch.setattr(f'bucketdata.formats.{module}.with_plain_cells', lambda *arguments: None)
     assert found == [rendered(*case) for case in cases]
     for format, text, _ in cases:

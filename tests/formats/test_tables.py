@@ -11,7 +11,7 @@ import pytest
 
 from bucketdata import Arrow, Dataset, Field, FormatError, JSONLines, RawField
 from bucketdata.cli.main import main
-from bucketdata.formats.chunk import CompressedText
+from bucketdata.sources.chunk import CompressedText
 from tests.helpers import Child, with_vocabs, write
 
 TABLE = pa.table(

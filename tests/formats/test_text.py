@@ -32,7 +32,7 @@ def test_one_file_comes_back_as_it_was(tmp_path, mode):
 
 
 def test_aligned_files_take_the_columnar_path(paths, tmp_path, mode, monkeypatch, chunk_bytes):
-    monkeypatch.setattr('bucketdata.corpus.numericalizer.SentenceJob', None)
+    monkeypatch.setattr('bucketdata.building.numericalizer.SentenceJob', None)
     chunk_bytes(10)
     paths['en'] = write(tmp_path / 'x.en.gz', gzip.compress(f'\ufeff{ENGLISH}\n\n'.replace('\n', '\r\n').encode()))
     dataset = with_vocabs(Dataset(translator(), paths, **mode)).build(99)

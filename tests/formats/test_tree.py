@@ -8,7 +8,7 @@ import nltk
 import pytest
 
 from bucketdata import ChartField, Dataset, Field, FormatError, RawField, Tree
-from bucketdata.formats import brackets
+from bucketdata.formats.tree import format as brackets
 from tests.helpers import epoch, saved_bytes, with_vocabs, write
 
 TEXT = """\

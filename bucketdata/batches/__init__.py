@@ -1,0 +1,1 @@
+"""Making a batch, and bringing it to a device."""

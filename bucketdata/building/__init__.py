@@ -1,0 +1,1 @@
+"""Rows of a corpus, their ids and their sizes."""

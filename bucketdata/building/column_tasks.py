@@ -1,0 +1,161 @@
+"""The fast path's work on each chunk of a column: here or, for a large cached corpus, as tasks for the workers."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice, starmap
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows
+from bucketdata.arrays.ragged import Array, Shard
+from bucketdata.cache.layer import ChunkAddress, MappedChunks, read_chunks_at
+from bucketdata.cache.stage import Spool, Stage
+from bucketdata.errors import FormatError
+from bucketdata.fields.by_type import Arrays, TypeIds
+from bucketdata.sources.chunk import Chunk, from_shard
+from bucketdata.sources.format import Check, Format
+from bucketdata.support.parallel import Workers
+from bucketdata.transforms.cells import ChunkReader
+
+Result = TypeVar('Result')
+# The caller merges each task's types, so fewer and larger tasks leave less to it.
+_SENTENCES_PER_TASK = 1 << 17
+# A task maps its shards anew, which costs several times what it then does with them. Fewer workers gain nothing.
+_FEWEST_WORKERS = 8
+
+
+class ChunkRows(NamedTuple):
+    """Chunk `number` has a column's cells under `name`. Of its sentences, `n_rows` are wanted: `rows`, or all."""
+
+    number: int
+    format: Format
+    name: str
+    rows: Array | None
+    n_rows: int
+
+    def column_in(self, chunk: Chunk) -> TextColumn | None:
+        column = chunk.columns.get(self.name)
+        return column if column is None or self.rows is None else select_rows(column, self.rows)
+
+
+class _Verdict(NamedTuple):
+    """The chunk, row, line and message of the first sentence that fails a check, and what is lost before it."""
+
+    failure: tuple[int, int, int, str] | None
+    losses: Counter[str]
+
+
+_Opened = Iterator[tuple[ChunkRows, Chunk]]
+_Task = list[tuple[ChunkRows, ChunkAddress]]
+
+
+class ColumnJob:
+    """One slot of some `chunks` of a corpus. The results are the same wherever the work is done."""
+
+    def __init__(
+        self, readers: Sequence[ChunkReader], slot: int, chunks: Sequence[ChunkRows], workers: Workers
+    ) -> None:
+        self._readers, self._slot, self._chunks, self._workers = readers, slot, chunks, workers
+        self._tasks: list[_Task] = []
+        has_workers = workers.size >= _FEWEST_WORKERS or workers.executor is not None
+        if has_workers and isinstance(readers, MappedChunks) and len(runs := _in_runs(chunks)) > 1:
+            self._tasks = [[(wanted, readers.address(wanted.number)) for wanted in run] for run in runs]
+
+    def merged(self) -> MergedColumn | None:
+        """`None` unless every chunk has the column, and all are of one kind."""
+        if self._tasks:
+            census = Census.joined(list(self._on_workers(_census, 'Counting')))
+            return census and MergedColumn(census, self._columns)
+        columns = [wanted.column_in(chunk) for wanted, chunk in self._opened()]
+        census = Census.of(columns)
+        return census and MergedColumn(census, partial(filter, None, columns))
+
+    def check(self, checks: Sequence[Check]) -> Counter[str]:
+        """Raise `FormatError` for the first sentence that fails. Returns the counts of what is left out."""
+        judge, total = partial(_verdict, checks), Counter[str]()
+        verdicts = self._on_workers(judge, 'Checking') if self._tasks else (each for each in [judge(self._opened())])
+        with closing(verdicts):
+            for failure, losses in verdicts:
+                if failure is not None:
+                    number, row, line, message = failure
+                    raise FormatError(f'{self._readers[number].locate(row, line)}: {message}')
+                total += losses
+        return total
+
+    def numericalize(self, column: MergedColumn, type_ids: TypeIds, stage: Stage) -> None:
+        """Append the arrays of the id column to `stage`."""
+        stage.spool.append(type_ids.first)
+        tables = column.tables(type_ids.ids)
+        if not self._tasks:
+            for arrays in map(type_ids.of_chunk, column.chunks(), tables):
+                stage.spool.append(arrays)
+            return
+        # A task is named by its chunks, so that a successor adopts it only for the same ones.
+        named = (
+            (f'chunks-{task[0][0].number}-to-{task[-1][0].number}', (task, list(islice(tables, len(task)))))
+            for task in self._tasks
+        )
+        make, label = partial(_ids, type_ids.of_chunk), f'Numericalising {self._chunks[0].name}'
+        with closing(stage.run(self._workers, make, named, label, len(self._tasks))) as shards:
+            for arrays, _ in shards:
+                stage.spool.append(arrays)
+
+    def _on_workers(self, function: Callable[[_Opened], Result], verb: str) -> Generator[Result, None, None]:
+        label = f'{verb} {self._chunks[0].name}'
+        return self._workers.map(partial(_run, function), self._tasks, label, len(self._tasks))
+
+    def _opened(self) -> _Opened:
+        for wanted in self._chunks:
+            reader = self._readers[wanted.number]
+            reader.column(self._slot)  # In memory, this parses a column that had no field.
+            yield wanted, reader.chunk
+
+    def _columns(self) -> Iterator[TextColumn]:
+        return filter(None, starmap(ChunkRows.column_in, self._opened()))
+
+
+def _in_runs(chunks: Sequence[ChunkRows]) -> list[list[ChunkRows]]:
+    runs: list[list[ChunkRows]] = []
+    n_rows = _SENTENCES_PER_TASK
+    for wanted in chunks:
+        if n_rows >= _SENTENCES_PER_TASK:
+            runs.append([])
+            n_rows = 0
+        runs[-1].append(wanted)
+        n_rows += wanted.n_rows
+    return runs
+
+
+def _open(task: _Task) -> _Opened:
+    chunks, addresses = zip(*task, strict=True)
+    return zip(chunks, starmap(from_shard, read_chunks_at(addresses)), strict=True)
+
+
+def _run(function: Callable[[_Opened], Result], task: _Task) -> Result:
+    return function(_open(task))
+
+
+def _census(opened: _Opened) -> Census | None:
+    return Census.of(list(starmap(ChunkRows.column_in, opened)))
+
+
+def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
+    losses = Counter[str]()
+    for (number, format, _, rows, _), chunk in opened:
+        for check in checks:
+            for row, line, message in format.check(chunk, check):
+                if rows is None or row in rows:
+                    return _Verdict((number, row, line, message), losses)
+            for what, counts in format.losses(chunk, check).items():
+                losses[what] += int(np.sum(counts if rows is None else counts[rows]))
+    return _Verdict(None, losses)
+
+
+def _ids(of_chunk: Callable[[TextColumn, Array], Arrays], work: tuple[_Task, list[Array]]) -> Shard:
+    (task, tables), spool = work, Spool()
+    for column, table in zip(filter(None, starmap(ChunkRows.column_in, _open(task))), tables, strict=True):
+        spool.append(of_chunk(column, table))
+    return spool.finish(), {}

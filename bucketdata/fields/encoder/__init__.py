@@ -1,0 +1,1 @@
+"""A pretrained model's input, and the tokenizer that makes it."""

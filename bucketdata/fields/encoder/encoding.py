@@ -1,0 +1,111 @@
+"""`Encoding`: a batch as a transformer takes it, and the way between its pieces and the words."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from bucketdata.arrays.packing import Packing
+from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, mapped
+
+IGNORED = -100
+
+
+class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
+    """A batch as a pretrained model takes it: a mapping of `[rows, pieces]` tensors, for `model(**encoding)`.
+
+    A sentence has one row, or one for each of its windows. `sentences` is `[rows]`, with each row's place in the batch.
+
+    In a packed batch the rows lie end to end in `[1, pieces]`, `packing` says where, and words are `[T]`. A model then
+    takes it only through `for_model`.
+    """
+
+    packing: Packing | None = None
+
+    def __init__(self, inputs: dict[str, torch.Tensor], places: tuple[torch.Tensor, ...], has_root: bool) -> None:
+        self._inputs, self._has_root = inputs, has_root
+        # As in `ModelRows`.
+        self.sentences, self._firsts, self._counts = places
+
+    def __repr__(self) -> str:
+        return f'Encoding({", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self._inputs.items())})'
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._inputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inputs)
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __getattr__(self, name: str) -> torch.Tensor:
+        if name.startswith('_') or name not in self._inputs:
+            raise AttributeError(f'An Encoding has no attribute {name!r}.')
+        return self._inputs[name]
+
+    def for_model(self, model: Any) -> dict[str, Any]:
+        """Return the arguments for a Hugging Face model, packed or not: `model(**encoding.for_model(model))`."""
+        return dict(self)
+
+    def to_words(self, x: torch.Tensor, pooling: str = 'first') -> torch.Tensor:
+        """Turn `[rows, pieces, ...]` into `[B, words, ...]`. Each word comes from the window where it is most central.
+
+        `pooling` takes a word's `'first'` or `'last'` piece, or their `'mean'`. Padding is 0, or -100 for integers.
+        """
+        if pooling not in ('first', 'last', 'mean'):
+            raise ValueError(f"pooling must be 'first', 'last' or 'mean', got {pooling!r}.")
+        if x.shape[:2] != self['input_ids'].shape:
+            raise ValueError(
+                f'to_words takes [rows, pieces, ...], here {list(self["input_ids"].shape)}; got {list(x.shape)}.'
+            )
+        flat, counts = x.flatten(0, 1), self._counts.view(*self._counts.shape, *[1] * (x.dim() - 2))
+        if pooling == 'mean':
+            sums = flat.new_zeros(counts.numel() + 1, *x.shape[2:]).index_add(0, self._word_of_piece(), flat)
+            return sums[:-1].view(*self._counts.shape, *x.shape[2:]) / counts.clamp(min=1)
+        places = self._firsts if pooling == 'first' else self._firsts + self._counts - 1
+        is_label = x.is_signed() and not x.is_floating_point()
+        return flat[places.clamp(max=len(flat) - 1)].masked_fill(counts == 0, IGNORED if is_label else 0)
+
+    def to_pieces(self, labels: torch.Tensor) -> torch.Tensor:
+        """Turn labels `[B, words, ...]` into `[rows, pieces, ...]`: once, at each word's first piece, among -100.
+
+        Labels may lack the root. Labels of whole sentences, `[B]`, become `[rows]`.
+        """
+        firsts = self._firsts
+        if labels.shape == firsts.shape[:1]:
+            return labels[self.sentences]
+        if self._has_root and labels.dim() > 1 and labels.shape[1] == firsts.shape[1] - 1:
+            firsts = firsts[:, 1:]
+        if labels.shape[:2] != firsts.shape:
+            raise ValueError(
+                f'to_pieces takes a label for each word, here {list(firsts.shape)}; got {list(labels.shape)}. '
+                'Leave bos and eos out of that field, as a LabelField does.'
+            )
+        return self._scattered(labels.flatten(0, 1), firsts)
+
+    def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Encoding:
+        twin = copy.copy(self)
+        twin.sentences, twin._firsts, twin._counts = map(on_tensor, (self.sentences, self._firsts, self._counts))
+        twin._inputs = {name: on_tensor(tensor) for name, tensor in self._inputs.items()}
+        twin.packing = self.packing and mapped(self.packing, on_tensor, on_object)
+        return twin
+
+    def _scattered(self, labels: torch.Tensor, firsts: torch.Tensor) -> torch.Tensor:
+        labels, shape = labels if labels.is_signed() else labels.long(), self['input_ids'].shape
+        # The padding goes to one more place, which is cut off.
+        pieces = labels.new_full((shape.numel() + 1, *labels.shape[1:]), IGNORED)
+        pieces.scatter_(0, firsts.reshape(-1, *[1] * (labels.dim() - 1)).expand_as(labels), labels)
+        return pieces[:-1].view(*shape, *labels.shape[1:])
+
+    def _word_of_piece(self) -> torch.Tensor:
+        """For the rows' pieces end to end, the word among all the batch's, or one past the last."""
+        firsts, counts = self._firsts.flatten(), self._counts.flatten()
+        places = torch.arange(self['input_ids'].numel() + 1, device=firsts.device)
+        words = torch.full_like(places, len(firsts)).scatter(0, firsts, torch.arange(len(firsts), device=firsts.device))
+        starts = torch.where(words < len(firsts), places, 0).cummax(0).values
+        words = words[starts]
+        return torch.where(places - starts < counts[words.clamp(max=len(firsts) - 1)], words, len(firsts))[:-1]

@@ -1,0 +1,1 @@
+"""Files with a token to a line."""

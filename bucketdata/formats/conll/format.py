@@ -1,0 +1,276 @@
+"""The format of CoNLL-X, CoNLL-U and CoNLL-U Plus files."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.ragged import Array, spread, sum_rows
+from bucketdata.formats import diagnosis
+from bucketdata.formats.conll import dependencies
+from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
+from bucketdata.formats.lines.line import Line, chart_rows, column_texts, token_values, with_plain_cells
+from bucketdata.sources.chunk import Chunk
+from bucketdata.sources.format import Check, Doubt, Failure, Format, shorten
+
+COLUMNS = ('ID', 'FORM', 'LEMMA', 'CPOS', 'POS', 'FEATS', 'HEAD', 'DEPREL', 'PHEAD', 'PDEPREL')
+UD_NAMES = {'UPOS': 'CPOS', 'XPOS': 'POS', 'DEPS': 'PHEAD', 'MISC': 'PDEPREL'}
+
+_HEADER = re.compile(rb'\s*#[ \t]*global\.columns[ \t]*=([^\r\n]*)\r*\n?')
+# Its ninth and tenth columns are heads.
+_CONLL_2009 = re.compile(rb'^1\t([^\t\n]*\t){7}(\d+\t(\d+|_)|_\t\d+)\t[^\t\n]*\t', re.MULTILINE)
+_WORD_ID = re.compile(rb'[1-9][0-9]{0,8}')
+_OTHER_ID = re.compile(rb'[1-9][0-9]*-[1-9][0-9]*|(0|[1-9][0-9]*)\.[1-9][0-9]*')
+_NOT_A_WORD, _INVALID = 0, -2
+_MAY_BE_COLUMNS = 'If the file is not CoNLL-X or CoNLL-U, read it with Columns.'
+
+
+@dataclass(frozen=True)
+class CoNLLFormat(Format):
+    name = 'conll'
+    suffixes = ('.conllu', '.conllx', '.conll', '.conllup', '.cupt')
+    boundary = BLANK_LINE
+    gap = 2
+    header = _HEADER
+    vectorised = True
+
+    proj: bool = field(default=False, compare=False)
+    columns: Sequence[str] = COLUMNS
+    ragged: bool = False
+    # The `extra` columns of a ragged format that this file lacks, and that predictions add.
+    absent: Sequence[str] = ()
+
+    def for_file(self, head: bytes) -> Format:
+        diagnosis.refuse_foreign(head)
+        columns = list(self.columns)
+        if header := _HEADER.match(head):
+            columns = [UD_NAMES.get(column, column) for column in header[1].decode(errors='replace').split()]
+            if not columns or len(set(columns)) < len(columns):
+                raise ValueError(f'global.columns must name each column once, found {shorten(header[1])}.')
+        elif self.ragged and _CONLL_2009.search(head[:4096]):
+            raise ValueError('this looks like CoNLL-2009, whose columns are others. Read it with Columns.')
+        elif self.ragged and Grid(head).n_cells.max() <= len(COLUMNS) < len(columns):
+            return replace(self, columns=list(COLUMNS), absent=columns[len(COLUMNS) :])
+        return replace(self, columns=columns)
+
+    def column_names(self) -> Sequence[str]:
+        return [*self.columns, REST] if self._varies else self.columns
+
+    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
+        grid = Grid(text, len(self.columns) if self._varies else 0)
+        paragraphs, is_comment = Paragraphs.between(grid.is_blank), grid.first_bytes == ord('#')
+        if self.columns[0] != 'ID':
+            # A token may start with '#' here, so a comment is told by its shape.
+            for line in np.flatnonzero(is_comment).tolist():
+                is_comment[line] = self._is_comment(grid.line(line))
+        # Ranges and empty nodes need no more than the usual columns.
+        least = min(len(self.columns), len(COLUMNS)) if self._varies and self.columns[0] == 'ID' else len(self.columns)
+        rows = self._wide_enough(np.flatnonzero(~grid.is_blank & ~is_comment), least, grid, paragraphs)
+        words = self._words_among(rows, grid, paragraphs) if 'ID' in self.columns else rows
+        if self._varies:
+            words = self._wide_enough(words, len(self.columns), grid, paragraphs)
+            grid.reject(grid.odd_widths(words, paragraphs), partial(diagnosis.uneven_sentence, grid))
+        if wanted is not None and self.proj:
+            wanted = {*wanted, 'HEAD'}
+        places = enumerate(self.column_names())
+        positions = {name: slice(i, 0) if name == REST else i for i, name in places if wanted is None or name in wanted}
+        chunk = grid.to_chunk(paragraphs, words, positions)
+        if self.proj and 'HEAD' in chunk.columns and (crossing := _non_projective(chunk.columns['HEAD'])):
+            chunk.left_out['non-projective sentence(s), as proj=True asks'] = len(crossing)
+            return chunk.without(crossing)
+        return chunk
+
+    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
+        if column == REST and not self._varies:
+            return [[] for _ in range(chunk.lengths[row])]
+        return super().cell(chunk, row, column)
+
+    def token_lines(self, text: str) -> Sequence[int]:
+        if self.columns[0] == 'ID':
+            first = 0 if text.startswith('1\t') else text.count('\n', 0, text.find('\n1\t') + 1)
+            n_lines = text.count('\n') + 1
+            # Ids count from 1, so the last one tells whether only words follow the first.
+            if text.startswith(f'{n_lines - first}\t', text.rfind('\n') + 1):
+                return range(first, n_lines)
+            return [i for i, line in enumerate(text.split('\n')) if line.partition('\t')[0].rstrip(TRAILING).isdigit()]
+        rows = [(i, line.rstrip(TRAILING).encode()) for i, line in enumerate(text.split('\n'))]
+        rows = [(i, line) for i, line in rows if not self._is_comment(line)]
+        if 'ID' not in self.columns:
+            return [i for i, _ in rows]
+        position = self.columns.index('ID')
+        return [i for i, line in rows if line.split(b'\t')[position].isdigit()]
+
+    def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
+        return diagnosis.odd_cells(self, chunk)
+
+    def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
+        kind, name = check
+        if name not in chunk.columns:
+            return
+        column = chunk.columns[name]
+        heads = _by_token(_head_number if kind == 'heads' else _highest_head, column)
+        expected = "'_' or a head" if kind == 'heads' else "'_' or head:relation pairs with heads"
+        tokens = np.flatnonzero((heads == _INVALID) | (heads > np.repeat(chunk.lengths, chunk.lengths)))
+        rows, firsts = np.unique(np.searchsorted(column.offsets, tokens, 'right') - 1, return_index=True)
+        for row, token in zip(rows.tolist(), tokens[firsts].tolist(), strict=True):
+            word = token - int(column.offsets[row])
+            yield (
+                row,
+                self.token_lines(chunk.sentence_text(row))[word],
+                f'expected {expected} from 0 to {chunk.lengths[row]} in {name}, '
+                f'found {shorten(column.cell(row)[word])}. Are the columns shifted, or is a line missing?',
+            )
+
+    def losses(self, chunk: Chunk, check: Check) -> Mapping[str, Array]:
+        if check[0] != 'relations':
+            return {}
+        column = chunk.columns[check[1]]
+        counts = sum_rows(_by_token(_n_lost, column), column.offsets)
+        return {'edge(s) that come from an empty node or repeat a head': counts}
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        words = self.token_lines(text)
+        # A line that starts with its id cannot become a comment.
+        if self.columns[0] == 'ID' and all(name in self.columns[1:] for name in edits):
+            new = {self.columns.index(name): _checked_values(cell, len(words), name) for name, cell in edits.items()}
+            if (edited := with_plain_cells(text, words, '\t', new)) is not None:
+                return edited
+        texts, columns = text.split('\n'), [*self.columns, *self.absent]
+        lines = [Line(texts[number], '\t', len(self.columns)) for number in words]
+        for line in lines if self.absent and not edits.keys() <= set(self.columns) else ():
+            line.splice(len(line), len(line), [None] * len(self.absent), 'extra')
+        for name, values in edits.items():
+            if name == REST:
+                for line, cells in zip(lines, chart_rows(values, len(words)), strict=True):
+                    line.splice(len(columns), len(line), cells, 'rest')
+            elif name in columns:
+                for line, value in zip(lines, _checked_values(values, len(words), name), strict=True):
+                    line.set(columns.index(name), value, name)
+            else:
+                raise ValueError(f'{name} is not among {" ".join(columns)}. Add the column to the file first.')
+        for number, line in zip(words, lines, strict=True):
+            texts[number] = str(line)
+            if self._is_comment(texts[number].rstrip(TRAILING).encode()):
+                raise ValueError(f'{shorten(texts[number])} would read back as a comment.')
+        return '\n'.join(texts)
+
+    @property
+    def _varies(self) -> bool:
+        return self.ragged and not self.absent
+
+    def _is_comment(self, line: bytes) -> bool:
+        if self.columns[0] == 'ID' or not line.startswith(b'#'):
+            return line.startswith(b'#')
+        return line.startswith(b'# ') or (b'\t' not in line and (len(self.columns) > 1 or b'=' in line))
+
+    def _wide_enough(self, lines: Array, width: int, grid: Grid, paragraphs: Paragraphs) -> Array:
+        """The lines that have `width` cells or, in a ragged file, at least those. The others are faults."""
+        fits = grid.n_cells[lines] >= width if self._varies else grid.n_cells[lines] == width
+        if fits.all():
+            return lines
+        uneven = set(paragraphs.of_line[grid.odd_widths(lines, paragraphs)].tolist())
+
+        def explain(line: int) -> str:
+            found = int(grid.n_cells[line])
+            message = diagnosis.wrong_width(grid.line(line), found, width)
+            if paragraphs.of_line[line] in uneven and found < width:
+                return message
+            if self._varies and found >= len(COLUMNS):
+                return f'{message} The columns of extra= must be in every sentence.'
+            return f'{message} {diagnosis.MAY_BE_RAGGED if found > width else _MAY_BE_COLUMNS}'
+
+        grid.reject(lines[~fits], explain)
+        sound: Array = lines[fits]
+        return sound
+
+    def _words_among(self, rows: Array, grid: Grid, paragraphs: Paragraphs) -> Array:
+        """The rows that are words and not ranges or empty nodes. Checks that their ids count from 1."""
+        column = grid.column(rows, self.columns.index('ID'), np.array([len(rows)]))
+        spellings = [column.types.data[a:b].tobytes() for a, b in pairwise(column.types.offsets.tolist())]
+        numbers = np.array(list(map(_word_number, spellings)), np.int64).take(column.ids)
+        grid.reject(
+            rows[numbers == _INVALID],
+            lambda line: f'expected an id such as 3, 3-4 or 3.1: {shorten(grid.line(line))}. Is a # or a cell missing?',
+        )
+        words, others, numbers = rows[numbers > 0], rows[numbers == _NOT_A_WORD], numbers[numbers > 0]
+        lengths = np.bincount(paragraphs.of_line[words], minlength=len(paragraphs))
+        expected = spread(1, lengths)
+        wrong = np.flatnonzero(numbers != expected)
+        if len(wrong):
+            # One slip shifts every later id, so only the first in a sentence is reported, and none after a bad line.
+            wrong = wrong[np.unique(paragraphs.of_line[words[wrong]], return_index=True)[1]]
+            wrong = wrong[~grid.follows_fault(words[wrong], paragraphs)]
+
+            def explain(line: int) -> str:
+                word = np.searchsorted(words, line)
+                remedy = (
+                    'Is a blank line missing?' if numbers[word] == 1 else 'Is a line missing, repeated or misplaced?'
+                )
+                return f'expected id {expected[word]}, found {numbers[word]}: {shorten(grid.line(line))}. {remedy}'
+
+            grid.reject(words[wrong], explain)
+        orphans = others[lengths[paragraphs.of_line[others]] == 0]
+        grid.reject(
+            orphans[~grid.faulty_among(paragraphs.of_line, len(paragraphs))[paragraphs.of_line[orphans]]],
+            lambda line: (
+                f'a range or empty node has no words with it: {shorten(grid.line(line))}. Is a blank line extra?'
+            ),
+        )
+        return words
+
+
+def _checked_values(values: Any, length: int, name: str) -> list[Any]:
+    if name not in ('HEAD', 'ID'):
+        return token_values(values, length, name)
+    are_numbers = type(values) is list and len(values) == length and set(map(type, values)) == {int}
+    if name == 'HEAD' and are_numbers and 0 <= min(values) <= max(values) <= length:
+        return list(values)
+    texts = ['_' if text == '-1' else text for text in column_texts(values, length, name)]
+    if name == 'HEAD' and not all(-1 <= _head_number(head) <= length for head in texts):
+        raise ValueError(f'heads must be numbers from 0 to {length}, found {values}.')
+    if name == 'ID' and texts != [str(number) for number in range(1, length + 1)]:
+        raise ValueError('the ids must count from 1.')
+    return texts
+
+
+def _word_number(text: bytes) -> int:
+    if _WORD_ID.fullmatch(text):
+        return int(text)
+    return _NOT_A_WORD if _OTHER_ID.fullmatch(text) else _INVALID
+
+
+def _head_number(text: str) -> int:
+    return -1 if text == '_' else int(text) if text.isascii() and text.isdigit() and len(text) < 10 else _INVALID
+
+
+def _n_lost(cell: str) -> int:
+    if ('|' not in cell and '.' not in cell) or _highest_head(cell) == _INVALID:
+        return 0
+    heads = [head for head, _ in dependencies.relations_in(cell)]
+    return len(heads) - len({head for head in heads if '.' not in head})
+
+
+@lru_cache(1 << 14)
+def _highest_head(cell: str) -> int:
+    try:
+        heads = [_head_number(head.partition('.')[0]) for head, _ in dependencies.relations_in(cell)]
+    except ValueError:
+        return _INVALID
+    return _INVALID if min(heads, default=0) < 0 else max(heads, default=0)
+
+
+def _by_token(function: Callable[[str], int], column: TextColumn) -> Array:
+    return np.array(list(map(function, column.types.tolist())), np.int64).take(column.ids)
+
+
+def _non_projective(column: TextColumn) -> list[int]:
+    """A sentence with an invalid head is not listed, so that whichever field reads it raises the error."""
+    heads = _by_token(_head_number, column).tolist()
+    trees = enumerate(heads[start:stop] for start, stop in pairwise(column.offsets.tolist()))
+    sound = ((row, tree) for row, tree in trees if _INVALID not in tree and max(tree) <= len(tree))
+    return [row for row, tree in sound if not dependencies.isprojective(tree)]

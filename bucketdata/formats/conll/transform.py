@@ -1,0 +1,196 @@
+"""Dependency treebanks, and plain text that is to be parsed."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+from bucketdata.fields.field import RawField
+from bucketdata.formats.conll import dependencies
+from bucketdata.formats.conll.format import COLUMNS, UD_NAMES, CoNLLFormat
+from bucketdata.formats.lines.grid import REST
+from bucketdata.formats.lines.line import cell_text
+from bucketdata.formats.plain import Tokenizer, TreebankTransform
+from bucketdata.sources.format import Check
+from bucketdata.sources.source import Source
+from bucketdata.transforms.chunk_transform import are_files, token_rows
+from bucketdata.transforms.transform import Slot, slots_of
+
+_STARTS_AS_CONLL = re.compile(rb'\A(\s*#\s*global\.columns|(\s*#[^\n]*\n)*\s*[01][-.0-9]*(\t[^\t\n]*){5})')
+
+
+def _alias(name: str) -> property:
+    return property(
+        lambda self: getattr(self, name),
+        lambda self, slot: setattr(self, name, slot),
+        doc=f'Another name for the slot `{name}`.',
+    )
+
+
+class CoNLL(TreebankTransform):
+    """Reads dependency treebanks. Comments, multiword ranges and empty nodes are kept, but are not tokens.
+
+    Each slot takes a field or a tuple of them, under its CoNLL-X name or its UD name. `extra` binds further columns
+    of a CoNLL-U Plus file by name, as targets. In a ragged file without such a header, it names those after the
+    tenth, in order. `rest` binds a words × columns chart of all later cells, as a target, and implies `ragged=True`.
+    `targets` names the columns that a model predicts, in place of `HEAD` and those after it. The others are inputs.
+
+    Reader options, given to `Dataset`: `encoding`; `on_error='skip'`; `proj=True`, which leaves out non-projective
+    sentences in training mode; `ragged=True`, if sentences differ in their number of columns; and `tokenizer`,
+    which splits each line of a `.txt` file or each string of a list.
+    """
+
+    _format, _own_text, _has_rest = CoNLLFormat(), _STARTS_AS_CONLL, False
+    _targets: list[str] | None = None
+    fields = list(COLUMNS)
+    UPOS, XPOS, DEPS, MISC = map(_alias, UD_NAMES.values())
+
+    get_arcs = staticmethod(dependencies.get_arcs)
+    get_sibs = staticmethod(dependencies.get_sibs)
+    get_edges = staticmethod(dependencies.get_edges)
+    get_labels = staticmethod(dependencies.get_labels)
+    build_relations = staticmethod(dependencies.build_relations)
+    isprojective = staticmethod(dependencies.isprojective)
+    istree = staticmethod(dependencies.istree)
+
+    def __init__(
+        self,
+        ID: Slot = None,
+        FORM: Slot = None,
+        LEMMA: Slot = None,
+        CPOS: Slot = None,
+        POS: Slot = None,
+        FEATS: Slot = None,
+        HEAD: Slot = None,
+        DEPREL: Slot = None,
+        PHEAD: Slot = None,
+        PDEPREL: Slot = None,
+        *,
+        UPOS: Slot = None,
+        XPOS: Slot = None,
+        DEPS: Slot = None,
+        MISC: Slot = None,
+        extra: Mapping[str, Slot] | None = None,
+        rest: Slot = None,
+        targets: Iterable[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.ID, self.FORM, self.LEMMA, self.CPOS, self.POS = ID, FORM, LEMMA, CPOS, POS
+        self.FEATS, self.HEAD, self.DEPREL, self.PHEAD, self.PDEPREL = FEATS, HEAD, DEPREL, PHEAD, PDEPREL
+        for (ud_name, name), slot in zip(UD_NAMES.items(), (UPOS, XPOS, DEPS, MISC), strict=True):
+            if slot is not None:
+                if getattr(self, name) is not None:
+                    raise ValueError(f'{ud_name} and {name} are one column. Bind both fields to one, as a tuple.')
+                setattr(self, name, slot)
+        self._extra = list(extra or ())
+        if standard := {*COLUMNS, *UD_NAMES}.intersection(self._extra):
+            raise ValueError(f'Bind {", ".join(sorted(standard))} by keyword, not in extra.')
+        if extra:
+            self.fields = [*COLUMNS, *extra]
+            vars(self).update(extra)
+        if rest is not None:
+            self.fields, self._has_rest = [*self.fields, REST], True
+            vars(self)[REST] = rest
+        if targets is not None:
+            self._targets = [UD_NAMES.get(name, name) for name in ([targets] if isinstance(targets, str) else targets)]
+            if unbound := [name for name in self._targets if name not in self.fields or getattr(self, name) is None]:
+                raise ValueError(f"targets must name columns that have a field, such as 'UPOS'; got {unbound}.")
+
+    @property
+    def src(self) -> tuple[Any, ...]:
+        if self._targets is None:
+            return self.FORM, self.LEMMA, self.CPOS, self.POS, self.FEATS
+        return tuple(getattr(self, name) for name in self._keys[1:] if name not in (*self._targets, REST))
+
+    @property
+    def tgt(self) -> tuple[Any, ...]:
+        if self._targets is not None:
+            return tuple(getattr(self, name) for name in self._keys if name in (*self._targets, REST))
+        return (
+            self.HEAD,
+            self.DEPREL,
+            self.PHEAD,
+            self.PDEPREL,
+            *(getattr(self, name) for name in self._keys[len(COLUMNS) :]),
+        )
+
+    @property
+    def _keys(self) -> Sequence[str]:  # type: ignore[override]
+        return self.fields[: len(COLUMNS) + len(self._extra) + self._has_rest]
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        column = self.fields[slots_of(self)[field.name]]
+        if field.fn in (dependencies.get_arcs, dependencies.get_sibs):
+            return [('heads', column)]
+        return [('relations', column)] if field.fn in (dependencies.get_edges, dependencies.get_labels) else []
+
+    @staticmethod
+    def toconll(tokens: Sequence[str | Sequence[str]]) -> str:
+        r"""Spell a sentence of words, (word, tag) pairs or (word, lemma, tag) triples as CoNLL lines.
+
+        >>> CoNLL.toconll([('Hi', 'INTJ')])
+        '1\tHi\t_\tINTJ\t_\t_\t_\t_\t_\t_\n'
+        """
+        if type(tokens) in (list, tuple) and (text := _lines_from_template(tokens)):
+            return text
+        lines = []
+        for number, row in enumerate(token_rows(tokens), 1):
+            if not 1 <= len(row) <= 3 or not isinstance(row[0], str):
+                raise ValueError(f'a token must be a word, (word, tag) or (word, lemma, tag), found {row!r}.')
+            lemma, tag = (None, None, *row[1:])[-2:]
+            word = row[0] if not row[0].strip(' ') else cell_text(row[0], 'FORM')
+            lines.append(f'{number}\t{word}\t{cell_text(lemma, "LEMMA")}\t{cell_text(tag, "CPOS")}' + '\t_' * 6 + '\n')
+        return ''.join(lines)
+
+    def _source(
+        self,
+        data: Any,
+        *,
+        encoding: str = 'utf-8',
+        on_error: str = 'raise',
+        proj: bool = False,
+        tokenizer: Tokenizer | None = None,
+        ragged: bool = False,
+        **unrelated: Any,
+    ) -> Source:
+        if unrelated.get('malt') is not None:
+            raise ValueError('malt= is not implemented. Projectivize the file with MaltParser first, and read that.')
+        format = CoNLLFormat(bool(proj and self.training and are_files(data)))
+        if ragged or self._has_rest:
+            format = replace(format, ragged=True, columns=[*COLUMNS, *self._extra])
+        source = self._open_or_tokenize(data, format, encoding, on_error, tokenizer, unrelated)
+        return replace(source, options={**source.options, 'extra': self._extra}) if source.options else source
+
+    def _spell(self, instance: Any) -> str:
+        text = self.toconll(instance)
+        return (text.replace('\n', '\t_' * len(self._extra) + '\n') if self._extra else text) + '\n'
+
+    def _spell_numbered(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
+        if self._extra:
+            standard = {name: ud_name for ud_name, name in UD_NAMES.items()}
+            yield f'# global.columns = {" ".join(standard.get(c, c) for c in (*COLUMNS, *self._extra))}\n'.encode()
+        yield from super()._spell_numbered(instances, name)
+
+
+def _lines_from_template(tokens: Sequence[Any]) -> str | None:
+    """The lines of the usual sentence, whose tokens are all alike and whose cells are plain strings, in one step."""
+    width, cells = 1, tokens
+    if tokens and type(tokens[0]) is not str:
+        if not {list, tuple}.issuperset(map(type, tokens)) or set(map(len, tokens)) not in ({2}, {3}):
+            return None
+        width, cells = len(tokens[0]), list(chain.from_iterable(tokens))
+    if set(map(type, cells)) != {str}:
+        return None
+    joined = ''.join(cells)
+    is_blank = width > 1 and not all(map(str.strip, cells))
+    if is_blank or '\t' in joined or '\n' in joined or '\r' in joined:
+        return None
+    return _form(len(tokens), width) % tuple(cells)
+
+
+@lru_cache(512)
+def _form(n_tokens: int, width: int) -> str:
+    cells = ('%s\t_\t_', '%s\t_\t%s', '%s\t%s\t%s')[width - 1] + '\t_' * 6
+    return ''.join(f'{number}\t{cells}\n' for number in range(1, n_tokens + 1))

@@ -1,0 +1,1 @@
+"""The lines and cells that `conll`, `columns` and `text` share."""

@@ -1,0 +1,1 @@
+"""Cutting a source into blocks, and parsing those into chunks through a `Format`."""

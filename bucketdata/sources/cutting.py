@@ -1,0 +1,88 @@
+"""Cuts a text file into blocks of at least `size` bytes that end where a sentence does."""
+
+import re
+from collections.abc import Iterator
+
+from bucketdata.errors import FormatError
+from bucketdata.files.reading import TextStream
+from bucketdata.sources.format import MAX_SENTENCE_BYTES, TOO_LONG, Format
+
+
+def ranges(stream: TextStream, format: Format, size: int) -> Iterator[tuple[int, int]]:
+    """The blocks' places in a file that can be read in place. Only a little of each is read."""
+    file, start, boundary = stream.file, stream.mark_size, format.boundary
+    assert boundary is not None
+    end = file.seek(0, 2)
+    while True:
+        file.seek(start + size)
+        window, match = b'', None
+        while match is None and (more := file.read(len(window) + 4096)):
+            window += more
+            match = boundary.search(window)
+            if match is None and len(window) > MAX_SENTENCE_BYTES:
+                file.seek(0)
+                line = 1 + sum(file.read(min(1 << 20, start - at)).count(b'\n') for at in range(0, start, 1 << 20))
+                raise _too_long_error(file.read(size), line, format, stream.name)
+        stop = end if match is None else start + size + match.end()
+        yield start, stop
+        if stop >= end:
+            return
+        start = stop
+
+
+def cut_stream(head: bytes, stream: TextStream, format: Format, size: int) -> Iterator[bytes]:
+    buffer, line, boundary = bytearray(head), 1, format.boundary
+    assert boundary is not None
+    while True:
+        if match := boundary.search(buffer, size):
+            data = bytes(buffer[: match.end()])
+            del match, buffer[: len(data)]
+            line += data.count(b'\n')
+            yield data
+        elif len(buffer) > size + MAX_SENTENCE_BYTES:
+            raise _too_long_error(bytes(buffer[:size]), line, format, stream.name)
+        elif more := stream.read():
+            buffer += more
+        else:
+            if buffer or line == 1:
+                yield bytes(buffer)
+            return
+
+
+def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -> Iterator[bytes]:
+    """For a format without a boundary. A block ends where a sound sentence starts that another follows."""
+    buffer, line = bytearray(head), 1
+    margin = least_margin = size // 16 + 1
+    while True:
+        while len(buffer) <= size + margin and (more := stream.read()):
+            buffer += more
+        if len(buffer) <= size + margin:
+            # Every other block of a JSON array ends after a comma, so its parser cannot tell.
+            if format.name == 'jsonl' and re.search(rb'\}\s*,$', (text := buffer.rstrip())[-100:]):
+                line += text.count(b'\n')
+                raise FormatError(
+                    f'{stream.name}:{line}: the array ends after a comma. Is the file whole? If so, put ] in its place.'
+                )
+            yield bytes(buffer)
+            return
+        chunk = format.parse_chunk(bytes(buffer[: size + margin]), ())
+        if later := [start for start in chunk.starts[:-1].tolist() if start >= size]:
+            data, margin = bytes(buffer[: later[0]]), least_margin
+            del buffer[: len(data)]
+            line += data.count(b'\n')
+            yield data
+        elif margin > MAX_SENTENCE_BYTES:
+            offset, message = min(chunk.faults, default=(0, TOO_LONG))
+            raise FormatError(f'{stream.name}:{line + offset}: {message}')
+        else:
+            margin *= 4
+
+
+def _too_long_error(text: bytes, line: int, format: Format, name: str) -> FormatError:
+    """The error for a sentence that starts in `text`, whose first line is `line`, and does not end."""
+    assert format.boundary is not None
+    start = max((match.end() for match in format.boundary.finditer(text)), default=0)
+    line += text.count(b'\n', 0, start)
+    # The format may know a remedy.
+    messages = (message for _, message in format.parse_chunk(text[start:], ()).faults if message.startswith(TOO_LONG))
+    return FormatError(f'{name}:{line}: {next(messages, TOO_LONG)}')

@@ -1,0 +1,304 @@
+"""`Format`: cutting, parsing and rendering one kind of file. It knows nothing of fields or of the cache."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.ragged import Array
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, not_utf8
+from bucketdata.sources.chunk import Chunk
+
+MAX_LINE_BYTES = 1 << 20
+MAX_SENTENCE_BYTES = 1 << 24
+MAX_SENTENCE_TOKENS = 100_000
+MAX_FAULTS_PER_CHUNK = 10_000
+TOO_LONG = (
+    f'the sentence exceeds {MAX_SENTENCE_TOKENS:,} tokens or {MAX_SENTENCE_BYTES >> 20} MiB. '
+    'Are the breaks between sentences missing, or is this another format?'
+)
+
+# What a field needs of a column, such as ('heads', 'HEAD').
+Check = Sequence[str]
+# A row that fails a check, a line counted from that sentence's first, and a message.
+Failure = tuple[int, int, str]
+# A row that may have been misread, a line counted likewise, the column concerned if there is one, and a message.
+Doubt = tuple[int, int, str | None, str]
+# A chunk, and the new cells of some of its rows by column.
+EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
+_MOST_EMPTY_CELLS = 1 << 22
+_BLANK_LINES = re.compile(rb'(\s*\n)?')
+
+
+class Format:
+    """Parses and writes one kind of file. A subclass needs only `parse`, and `spell` to write.
+
+    The instance's attributes are its options, and with the class's code they name the cache.
+
+    Attributes:
+        suffixes: Those of the files that a folder gives.
+        boundary: A sentence ends where a match ends. It is matched against the file's bytes, CRLF included.
+            With `None`, only `parse_chunk` can tell. It is then also given blocks that stop in mid-sentence.
+        gap: The line feeds to write after a sentence: 2 where a blank line ends it.
+        header: Matches the lines at a file's start that are written once, also before a view's sentences.
+        vectorised: Whether `parse_chunk` spends its time outside the interpreter, so that threads help.
+    """
+
+    name: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    boundary: re.Pattern[bytes] | None = re.compile(rb'\n')
+    gap: ClassVar[int] = 1
+    header: re.Pattern[bytes] | None = None
+    vectorised: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get('name', cls.__name__)
+        for pattern in (each for each in (cls.boundary, cls.header) if each and not isinstance(each, property)):
+            if not isinstance(pattern, re.Pattern) or not isinstance(pattern.pattern, bytes):
+                raise TypeError(f"{cls.name}: boundary and header are made by re.compile(rb'...'); got {pattern!r}.")
+
+    def __eq__(self, other: object) -> bool:
+        """Whether files in the two formats can be written as one."""
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def parse(self, text: str) -> Mapping[str, Any] | None:
+        """Parse one sentence into cells by column. Return `None` if it is no sentence; raise `ValueError` if faulty."""
+        raise NotImplementedError(f'{type(self).__name__} must define parse(text) or parse_chunk(text, wanted).')
+
+    def spell(self, cells: Mapping[str, Any]) -> str:
+        """Return the text of a sentence with these cells: the reverse of `parse`."""
+        raise NotImplementedError(f'{type(self).__name__} must define spell(cells) to write sentences.')
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        """Return a sentence's text with new cells in some columns. Raise `ValueError` if they would not read back."""
+        cells = self.parse(text.replace('\r\n', '\n')) or {}
+        spelled = spell_faithfully(self, {**cells, **edits})
+        if edits.keys() <= cells.keys() and ''.join(self.spell(cells).split()) != ''.join(text.split()):
+            raise ValueError(
+                f'spell() does not give {shorten(text)} back, so some of it would be lost. '
+                'Have parse() return the rest as further cells, or override render().'
+            )
+        return spelled.replace('\n', '\r\n') if '\r\n' in text else spelled
+
+    def render_header(self, text: str, added: Sequence[str]) -> str:
+        """Return the text that `header` matched, as it is to be once predictions have added these columns."""
+        return text
+
+    def join(self, sentences: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
+        """Yield the pieces of a file of these sentences, after any header. By default `gap` follows each."""
+        gap = b''
+        for sentence in sentences:
+            gap = gap or gap_after(self, sentence, newline)
+            yield sentence + gap
+
+    def token_lines(self, text: str) -> Sequence[int]:
+        """Return each token's line in a sentence's text, from 0, or nothing if tokens have no lines of their own."""
+        return ()
+
+    def for_file(self, head: bytes) -> Format:
+        """Return this format with the options that a file's first lines settle, for all chunks of that file."""
+        return self
+
+    def column_names(self) -> Sequence[str] | None:
+        """Return the columns of the file at hand, in order, or `None` if each sentence names its own."""
+        return None
+
+    def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
+        """Parse a block's sound sentences, with at least the `wanted` columns, or all. By default it calls `parse`."""
+        if self.boundary is None:
+            raise NotImplementedError(f'{type(self).__name__} has no boundary, so it must define parse_chunk.')
+        ends = [match.end() for match in self.boundary.finditer(text)]
+        return chunk_of_records(self, text, wanted, pairwise([0, *ends, len(text)]))
+
+    def cell(self, chunk: Chunk, row: int, column: str) -> Any:
+        """Return one sentence's value in a column. Override this for a column that is made on demand."""
+        if column in chunk.columns:
+            return chunk.columns[column].cell(row)
+        return None if self.column_names() is None else ('_',) * int(chunk.lengths[row])
+
+    def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
+        """Yield the sentences that lack what a field needs. By default it knows 'present', 'list' and 'aligned'."""
+        kind, name, *other = check
+        lengths = _list_lengths(chunk, name)
+        if kind == 'aligned':
+            expected = _list_lengths(chunk, other[0])
+            for row in np.flatnonzero((lengths != expected) & (lengths >= 0) & (expected >= 0)).tolist():
+                message = f'{name!r} has {lengths[row]} items and {other[0]!r} has {expected[row]}.'
+                yield row, 0, f'{message} If that is intended, pass aligned=False to the transform.'
+            return
+        for row in np.flatnonzero(lengths < 0).tolist():
+            value = self.cell(chunk, row, name)
+            if value is None:
+                yield row, 0, f'{name!r} is missing or null. Correct the name or, to predict it, call transform.eval().'
+            elif kind == 'list' and (name in chunk.columns or not isinstance(value, list | tuple) or None in value):
+                found = shorten(json.dumps(value, default=str))
+                yield row, 0, f'{name!r} must be a list without nulls, found {found}. Make one of it with fn=.'
+
+    def losses(self, chunk: Chunk, check: Check) -> Mapping[str, Array]:
+        """Count for each sentence what a field with this check cannot represent, by the phrase that reports it."""
+        return {}
+
+    def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
+        """Find what was read, but perhaps not as it was meant, to be warned of. By default that is empty sentences."""
+        for row in np.flatnonzero(chunk.lengths == 0)[:1].tolist():
+            remedy = (
+                "Remove such sentences, or leave them out by a field's name, as in dataset.filter(lambda s: s.words)."
+            )
+            yield row, 0, None, f'a sentence has no tokens, and would be a row of length 0. {remedy}'
+
+
+class TableFormat(Format):
+    """A format that is not text. A chunk's `text` is a block that `cut` made, and errors name rows as lines."""
+
+    def cut(self, file: IO[bytes]) -> Iterator[bytes]:
+        """Cut a file into blocks that `parse_chunk` can read alone. Raise `ValueError` if it is damaged."""
+        raise NotImplementedError(f'{type(self).__name__} must define cut(file).')
+
+    def record(self, chunk: Chunk, row: int) -> Mapping[str, Any]:
+        """Return all the cells of one sentence."""
+        return {name: column.cell(row) for name, column in chunk.columns.items()}
+
+    def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        """Return a sentence with new cells as a JSON object."""
+        if json.loads(json.dumps(dict(edits))) != edits and 'NaN' not in json.dumps(dict(edits)):
+            raise ValueError(f'{shorten(repr(edits))} would not read back. Are all its keys strings?')
+        return json.dumps({**json.loads(text), **edits}, ensure_ascii=False)
+
+    def write(self, file: IO[bytes], suffix: str, chunks: Iterable[EditedChunk], order: Array | None) -> None:
+        """Write the chunks, which may be gone through twice, or else those of their sentences that `order` lists."""
+        raise NotImplementedError(f'{type(self).__name__} must define write(file, suffix, chunks, order).')
+
+
+def chunk_of_records(
+    format: Format, text: bytes, wanted: Collection[str] | None, spans: Iterable[tuple[int, int]]
+) -> Chunk:
+    """The chunk of what `format.parse` makes of these ranges of `text`."""
+    records: list[Mapping[str, Any]] = []
+    faults: list[tuple[int, str]] = []
+    places, line, counted = [], 0, 0
+    ends_in_returns = b'\n' not in text and b'\r' in text.strip()
+    for start, stop in spans:
+        first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
+        sentence = text[first:stop].rstrip()
+        try:
+            if ends_in_returns:
+                raise ValueError(LONE_CARRIAGE_RETURN)
+            if sentence and (record := _parsed(format, sentence)) is not None:
+                kept = record if wanted is None else {name: record[name] for name in wanted if name in record}
+                places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))
+                records.append(kept)
+        except (ValueError, LookupError) as error:
+            line, counted = line + text.count(b'\n', counted, first), first
+            faults.append((line, str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'))
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+    if len(names) * len(records) > max(len(text), _MOST_EMPTY_CELLS):
+        raise ValueError(
+            f'The sentences have {len(names):,} different keys, too many to keep a column of each. '
+            'Name those that you need, in a transform with fields.'
+        )
+    try:
+        columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
+    except TypeError as error:
+        raise TypeError(f'{format.name}.parse must return cells that JSON can hold: {error}.') from error
+    starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
+    n_found = len(records) + len(faults)
+    return Chunk(text, starts, stops, numbers, lengths, columns, n_found, len(faults), faults[:MAX_FAULTS_PER_CHUNK])
+
+
+def spell_faithfully(format: Format, cells: Mapping[str, Any]) -> str:
+    """`format.spell(cells)`, or `ValueError` if that would not read back as those cells."""
+    text = format.spell(cells)
+    is_cut = not text.strip() or _holds_boundary(format, text.encode())
+    found = {} if is_cut else format.parse(text.rstrip(' \t\r\n')) or {}
+    for name, cell in cells.items():
+        if _as_strings(found.get(name)) != _as_strings(cell):
+            raise ValueError(f'{name!r} would not read back from {shorten(text)}. Does a value hold a separator?')
+    return text
+
+
+def gap_after(format: Format, sentence: bytes, newline: bytes = b'\n') -> bytes:
+    """What parts this sentence from the next, or `ValueError` if the two would read back as one."""
+    gap = newline * format.gap
+    if format.boundary is None:
+        return gap
+    ends = (match.end() - len(sentence) for match in format.boundary.finditer(sentence + gap + sentence))
+    if not any(0 <= end <= len(gap) for end in ends):
+        raise ValueError(f'{format.name}.boundary does not match {gap!r} after a sentence. Set gap to fit it.')
+    return gap
+
+
+def known_formats() -> list[type[Format]]:
+    """The formats that this program has defined, the latest last."""
+    kinds = Format.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return kinds
+
+
+def with_options(kind: type[Format], options: Mapping[str, Any]) -> Format:
+    format = object.__new__(kind)
+    vars(format).update(options)
+    return format
+
+
+def as_lists(value: Any) -> Any:
+    """Tensors and arrays as lists and numbers, also inside a list or a dict. A tree stays a tree."""
+    if type(value) is dict:
+        return {key: as_lists(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not hasattr(value, 'label'):
+        return list(value) if {str, int}.issuperset(map(type, value)) else list(map(as_lists, value))
+    return value.tolist() if hasattr(value, 'tolist') else value
+
+
+def shorten(text: bytes | str, limit: int = 60) -> str:
+    """Some text, quoted for a message."""
+    text = text[: 4 * limit].decode(errors='replace') if isinstance(text, bytes) else text
+    return repr(text if len(text) <= limit else text[:limit] + '…')
+
+
+def _holds_boundary(format: Format, sentence: bytes) -> bool:
+    match = format.boundary and format.boundary.search(sentence)
+    return match is not None and (match.end() < len(sentence) or sentence.endswith(b'\n'))
+
+
+def _parsed(format: Format, sentence: bytes) -> Mapping[str, Any] | None:
+    if len(sentence) > MAX_SENTENCE_BYTES:
+        raise ValueError(TOO_LONG)
+    try:
+        text = sentence.decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(not_utf8(error)) from None
+    if b'\r\n' in sentence and _holds_boundary(format, sentence.replace(b'\r\n', b'\n')):
+        raise ValueError(f'{format.name}.boundary misses the CRLF line ends here. Write \\r?\\n for each \\n in it.')
+    record = format.parse(text.replace('\r\n', '\n'))
+    if record is not None and not isinstance(record, Mapping):
+        raise TypeError(f'{type(format).__name__}.parse must return a dict of cells, not a {type(record).__name__}.')
+    return record
+
+
+def _length(record: Mapping[str, Any]) -> int:
+    length = max((len(cell) for cell in record.values() if type(cell) in (list, tuple)), default=1)
+    if length > MAX_SENTENCE_TOKENS:
+        raise ValueError(TOO_LONG)
+    return length
+
+
+def _list_lengths(chunk: Chunk, name: str) -> Array:
+    """Each sentence's number of items in a column, or -1 where that is not a list without nulls."""
+    column = chunk.columns.get(name)
+    if column is None:
+        return np.full(len(chunk), -1)
+    if column.kind != 'value':
+        return np.diff(column.offsets)
+    values = map(json.loads, column.types.tolist())
+    return np.array([len(v) if type(v) is list and None not in v else -1 for v in values], np.int64)[column.ids]
+
+
+def _as_strings(cell: Any) -> Any:
+    return list(map(_as_strings, cell)) if isinstance(cell, list | tuple) else str(cell)

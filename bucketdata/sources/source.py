@@ -1,0 +1,256 @@
+"""A source, cut into blocks that end at sentence boundaries, so that each can be parsed alone."""
+
+import sys
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from bucketdata.errors import FormatError
+from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, open_text
+from bucketdata.sources.chunk import Chunk
+from bucketdata.sources.cutting import cut_by_parsing, cut_stream, ranges
+from bucketdata.sources.format import MAX_FAULTS_PER_CHUNK, Check, Format, TableFormat
+
+CHUNK_BYTES = 1 << 23
+FAULTS_SHOWN = 5
+IN_MEMORY = '<sentences>'
+_SENTENCES_SAMPLED = 32
+# A sentence's place among all that its chunk found, its line there, the column concerned, and a message.
+PlacedDoubt = tuple[int, int, str | None, str]
+# A block of any size takes about as long to parse as this many bytes of a large one.
+_LEAST_WEIGHT = 1 << 15
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that a block is from: its number in the source, its encoding, and the format as its head settled it."""
+
+    format: Format
+    file: int
+    encoding: str = 'utf-8'
+    has_mark: bool = False
+
+
+@dataclass
+class ChunkInfo:
+    """What is known of a chunk without opening it. `adler` is its text's Adler-32 and length, where computed."""
+
+    origin: Origin
+    n_sentences: int
+    n_lines: int
+    n_found: int
+    n_faulty: int
+    faults: Sequence[tuple[int, str]]
+    left_out: dict[str, int]
+    attributes: dict[str, Any]
+    adler: tuple[int, int] | None = None
+    doubts: Sequence[PlacedDoubt] | None = None
+    # `Source.place` sets the rest: its number in the source, its file's name, its first line there, and how many
+    # sentences the source and that file have before it.
+    number: int = 0
+    name: str = ''
+    first_line: int = 1
+    first_index: int = 0
+    first_in_file: int = 0
+    # Each sentence's line in the file, where the chunk's text is not the file's own.
+    sentence_lines: Sequence[int] | None = None
+
+    def line(self, number: int, line: int) -> int:
+        """The line in the file, for a sentence's place among those found, and a line counted from 0 in the chunk."""
+        return (
+            self.first_line + line if self.sentence_lines is None else self.sentence_lines[self.first_in_file + number]
+        )
+
+    def messages(self) -> list[str]:
+        return [f'{self.name}:{self.first_line + line}: {message}' for line, message in self.faults]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some of a file: its bytes, or their range for whoever parses it to read. Sentences that fail `checks` are out."""
+
+    origin: Origin
+    checks: Sequence[Check]
+    data: bytes | tuple[Path, int, int]
+    opens_file: bool = False
+
+    def __len__(self) -> int:
+        return len(self.data) if isinstance(self.data, bytes) else self.data[2] - self.data[1]
+
+    def parse(self, wanted: Collection[str] | None = None) -> tuple[Chunk, ChunkInfo]:
+        format, text = self.origin.format, self._read()
+        chunk = format.parse_chunk(text, wanted)
+        failed = {row: (line, message) for check in self.checks for row, line, message in format.check(chunk, check)}
+        faults = list(chunk.faults)
+        first, position = 0, 0
+        for row, (line, message) in sorted(failed.items())[:MAX_FAULTS_PER_CHUNK]:
+            # Not `line_of`, which would count from the chunk's start for every fault.
+            first, position = first + text.count(b'\n', position, chunk.starts[row]), chunk.starts[row]
+            faults.append((int(chunk.numbers[row]) if isinstance(format, TableFormat) else first + line, message))
+        faults.sort(key=lambda fault: fault[0])
+        n_lines = chunk.n_found if isinstance(format, TableFormat) else chunk.n_lines or text.count(b'\n')
+        counts = len(chunk) - len(failed), n_lines, chunk.n_found, chunk.n_faulty + len(failed)
+        chunk = chunk.without(failed)
+        doubts = doubts_of(format, chunk, self.opens_file)
+        return chunk, ChunkInfo(self.origin, *counts, faults, chunk.left_out, chunk.attributes, doubts=doubts)
+
+    def _read(self) -> bytes:
+        if isinstance(self.data, bytes):
+            return self.data
+        with open(self.data[0], 'rb') as file:
+            file.seek(self.data[1])
+            return file.read(len(self))
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files, or sentences given in Python, and how to read them.
+
+    With `skip`, faulty sentences are left out, and so are those that fail `checks`. Where the format's text is not a
+    file's own, `spelled` gives it by the file's number, and `sentence_lines` may say where each sentence came from.
+    `options` is whatever else decides the blocks, and `warnings` are for the user.
+    """
+
+    format: Format
+    files: Sequence[File]
+    encoding: str = 'utf-8'
+    skip: bool = False
+    checks: Sequence[Check] = ()
+    spelled: Mapping[int, Callable[[], Iterable[bytes]]] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    sentence_lines: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files] or [IN_MEMORY]
+
+    @property
+    def name(self) -> str:
+        return f'{self.names[0]} and others' if len(self.files) > 1 else self.names[0]
+
+    def blocks(self) -> Iterator[Block]:
+        for number, name in enumerate(self.names):
+            if isinstance(self.format, TableFormat):
+                tables = self.spelled[number]() if self.spelled else _cut_table(self.files[number], self.format)
+                yield from (Block(Origin(self.format, number), self.checks, data) for data in tables)
+            elif number in self.spelled:
+                origin = None
+                for data in _in_blocks(self.spelled[number]()):
+                    origin = origin or Origin(self._settled(data, name), number)
+                    yield Block(origin, self.checks, data)
+            else:
+                with open_text(self.files[number], self.encoding) as stream:
+                    yield from self._cut_text(stream, number)
+
+    def sample(self) -> Block:
+        """The first few sentences, at little cost."""
+        number = min(self.spelled, default=0)
+        if isinstance(self.format, TableFormat):
+            return next(self.blocks())
+        if self.spelled:
+            head = b''.join(islice(self.spelled[number](), _SENTENCES_SAMPLED))
+            return Block(Origin(self._settled(head, self.names[number]), number), (), head)
+        with open_text(self.files[0], self.encoding) as stream:
+            head = stream.read(HEAD_BYTES)
+        matches = self.format.boundary.finditer(head) if self.format.boundary else ()
+        ends = [match.end() for match in islice(matches, _SENTENCES_SAMPLED)]
+        text = head[: ends[-1]] if ends and (len(ends) == _SENTENCES_SAMPLED or len(head) >= HEAD_BYTES) else head
+        return Block(Origin(self._settled(head, self.names[0]), 0), (), text)
+
+    def estimated_shards(self) -> int | None:
+        """Close enough for a progress bar and for choosing a pool; `None` where the size says too little."""
+        if self.spelled or isinstance(self.format, TableFormat):
+            return None
+        with open_text(self.files[0], self.encoding) as stream:
+            if not stream.is_verbatim:
+                return None
+        return sum(max(file.path.stat().st_size, _LEAST_WEIGHT) for file in self.files) // CHUNK_BYTES + 1
+
+    def place(self, info: ChunkInfo, previous: ChunkInfo | None) -> ChunkInfo:
+        """Tell a chunk where it lies, given the one before it. Raises its first fault, unless faults are skipped."""
+        info.name = self.files[info.origin.file].name if self.files else IN_MEMORY
+        info.sentence_lines = self.sentence_lines.get(info.origin.file) if self.files else range(1, sys.maxsize)
+        if previous is not None:
+            info.number, info.first_index = previous.number + 1, previous.first_index + previous.n_found
+            if previous.origin.file == info.origin.file:
+                info.first_line = previous.first_line + previous.n_lines
+                info.first_in_file = previous.first_in_file + previous.n_found
+        if info.faults and not self.skip:
+            raise FormatError(info.messages()[0])
+        return info
+
+    def _cut_text(self, stream: TextStream, number: int) -> Iterator[Block]:
+        head = b''
+        while len(head) < HEAD_BYTES and (more := stream.read(HEAD_BYTES)):
+            head += more
+        origin = Origin(self._settled(head, stream.name), number, stream.encoding, stream.mark_size > 0)
+        blocks = _block_data(head, stream, origin.format, self.files[number].path.absolute())
+        return (Block(origin, self.checks, data, opens_file=not count) for count, data in enumerate(blocks))
+
+    def _settled(self, text: bytes, name: str) -> Format:
+        head = text if len(text) < HEAD_BYTES else text[: text.rfind(b'\n', 0, HEAD_BYTES) + 1 or HEAD_BYTES]
+        try:
+            return self.format.for_file(head)
+        except ValueError as error:
+            raise FormatError(f'{name}:1: {error}') from error
+
+
+def in_shards(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    """The blocks in runs, so that small ones share a shard."""
+    run, weight = [], 0
+    for block in blocks:
+        run.append(block)
+        weight += max(len(block), _LEAST_WEIGHT)
+        if weight >= CHUNK_BYTES:
+            yield run
+            run, weight = [], 0
+    if run:
+        yield run
+
+
+def line_of(format: Format, chunk: Chunk, row: int) -> int:
+    """A sentence's first line, counted from 0 in its chunk."""
+    if isinstance(format, TableFormat):
+        return int(chunk.numbers[row])
+    return chunk.text[: int(chunk.starts[row])].count(b'\n')
+
+
+def doubts_of(format: Format, chunk: Chunk, opens_file: bool) -> list[PlacedDoubt]:
+    return [
+        (int(chunk.numbers[row]), line_of(format, chunk, row) + line, column, message)
+        for row, line, column, message in format.doubts(chunk, opens_file)
+    ]
+
+
+def adler_of(chunk: Chunk) -> tuple[int, int]:
+    return zlib.adler32(chunk.text[:]), len(chunk.text)
+
+
+def _cut_table(file: File, format: TableFormat) -> Iterator[bytes]:
+    with open_bytes(file) as opened:
+        try:
+            yield from format.cut(opened)
+        except ValueError as error:
+            raise FormatError(f'{file.name}:1: {error}') from error
+
+
+def _block_data(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:
+    if format.boundary is None:
+        return cut_by_parsing(head, stream, format, CHUNK_BYTES)
+    if stream.is_verbatim:
+        return ((path, start, stop) for start, stop in ranges(stream, format, CHUNK_BYTES))
+    return cut_stream(head, stream, format, CHUNK_BYTES)
+
+
+def _in_blocks(sentences: Iterable[bytes]) -> Iterator[bytes]:
+    block = bytearray()
+    for sentence in sentences:
+        block += sentence
+        if len(block) >= CHUNK_BYTES:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)

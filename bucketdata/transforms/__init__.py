@@ -1,0 +1,1 @@
+"""`Transform` and `Sentence`, and how they read through a `Format`."""

@@ -1,0 +1,304 @@
+"""Transforms that read through a `Format`: into columns, and not into sentence objects."""
+
+import inspect
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bucketdata.errors import FormatError
+from bucketdata.fields.by_type import reads_tokens
+from bucketdata.fields.encoder.field import EncoderField
+from bucketdata.fields.field import RawField
+from bucketdata.fields.label import LabelField
+from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.reading import File
+from bucketdata.files.remote import Remote
+from bucketdata.sources.chunk import Chunk
+from bucketdata.sources.format import Check, Format, TableFormat, as_lists, gap_after, shorten, spell_faithfully
+from bucketdata.sources.places import Documents
+from bucketdata.sources.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
+from bucketdata.support.checks import skips_faults
+from bucketdata.support.parallel import on_threads
+from bucketdata.support.progress import progress_bar
+from bucketdata.transforms.cells import ChunkReader
+from bucketdata.transforms.sentence import Sentence
+from bucketdata.transforms.transform import Slot, Transform, all_fields, fields_in, slots_of
+
+logger = logging.getLogger(__name__)
+
+_WORTH_A_THREAD = 1 << 18
+
+
+class ChunkTransform(Transform):
+    """The underscored members map the slots, reader options and Python sentences of a subclass to its format."""
+
+    _format: Format
+    # The column of each slot that has one, by name or by position.
+    _keys: Sequence[Any]
+    _hidden_in_eval: Collection[str] = ()
+    _is_probed: bool = False
+
+    def load(self, data: Any, **kwargs: Any) -> Iterator[Sentence]:
+        """Read the sentences of `data`. A `Dataset` reads the same columns without making these objects."""
+        readers: Iterable[ChunkReader] = self._readers(data, kwargs)
+        return _sentences_of(readers if self._is_probed else list(readers))
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        """Say what a field needs of its column. `Format.check` finds the sentences that lack it."""
+        return []
+
+    def _readers(self, data: Any, options: Mapping[str, Any]) -> Iterator[ChunkReader]:
+        found, options = self._find(data, options)
+        with local_copies(found or []) as files:
+            source = self._source(files or data, **options)
+            yield from _parsed(self, source, 1) if self._is_probed else read_chunks(self, source)
+
+    def _find(self, data: Any, options: Mapping[str, Any]) -> tuple[list[File | Remote] | None, Mapping[str, Any]]:
+        """The files that `data` names, if it does, and the options with which `_source` is to read them."""
+        return find_files(data, self._format.suffixes, options.get('storage_options')), options
+
+    def _column_names(self, format: Format) -> list[str]:
+        return list(self._keys)
+
+    def _source(self, data: Any, *, encoding: str = 'utf-8', on_error: str = 'raise', **unrelated: Any) -> Source:
+        """`data` is files or sentences. The keywords that this names are the reader options."""
+        return self._open(data, self._format, encoding, on_error)
+
+    def _spell(self, instance: Any) -> str:
+        """A sentence given in Python as text in the format, with the gap after it."""
+        raise NotImplementedError
+
+    def _spell_all(self, data: Any) -> Iterator[bytes]:
+        return self._spell_numbered(enumerate(instances_of(data), 1), IN_MEMORY)
+
+    def _spell_numbered(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
+        for number, instance in instances:
+            try:
+                yield self._spell(instance).encode()
+            except (ValueError, TypeError) as error:
+                raise FormatError(f'{name}:{number}: {error}') from error
+
+    def _open(self, data: Any, format: Format, encoding: str, on_error: str) -> Source:
+        fields = self.flattened_fields if skips_faults(on_error) else []
+        checks = sorted({tuple(check) for field in fields for check in self.checks_for(field)})
+        if are_files(data):
+            return Source(format, data, encoding, on_error == 'skip', checks)
+        return Source(format, [], encoding, on_error == 'skip', checks, {0: partial(self._spell_all, data)})
+
+
+class KeyedTransform(ChunkTransform):
+    """A transform whose slots the user names."""
+
+    def __init__(
+        self, columns: Mapping[str, Slot], *, targets: Iterable[str] | None = None, aligned: bool = True
+    ) -> None:
+        super().__init__()
+        self._keys, self._aligned = list(columns), aligned
+        targets = [targets] if isinstance(targets, str) else targets
+        self._targets = list(self._keys[1:][-1:] if targets is None else targets)
+        self._check_keys()
+        if not self._keys or not set(self._targets) <= set(self._keys):
+            raise ValueError(f'Bind at least one column, and choose targets among them; got {self._keys}, {targets}.')
+        self.fields = [f'COLUMN_{key}' for key in self._keys]
+        vars(self).update(zip(self.fields, columns.values(), strict=True))
+
+    @property
+    def src(self) -> tuple[Any, ...]:
+        return tuple(self[slot] for slot, key in enumerate(self._keys) if key not in self._targets)
+
+    @property
+    def tgt(self) -> tuple[Any, ...]:
+        return tuple(self[slot] for slot, key in enumerate(self._keys) if key in self._targets)
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        key = self._keys[slots_of(self)[field.name]]
+        if not reads_tokens(field, 'preprocess', 'transform'):
+            return [('present', key)]
+        # These two also take one value for the whole sentence.
+        shape = 'present' if isinstance(field, EncoderField | LabelField) else 'list'
+        if self._aligned and any(reads_tokens(first, 'preprocess', 'transform') for first in fields_in(self[0])):
+            return [(shape, key), ('aligned', key, self._keys[0])]
+        return [(shape, key)]
+
+    def _check_keys(self) -> None:
+        if not all(isinstance(key, str) for key in self._keys):
+            raise TypeError(f'The keys of {type(self).__name__} are names, such as "tokens"; got {self._keys}.')
+
+    def _cells(self, instance: Any) -> dict[str, Any]:
+        """A mapping as it is. The cells of a list of tokens go to the keys in order."""
+        if isinstance(instance, Mapping):
+            return {key: as_lists(value) for key, value in instance.items()}
+        return dict(zip(self._keys, map(list, zip(*token_rows(instance), strict=True)), strict=False))
+
+
+class FormatTransform(KeyedTransform):
+    """Binds fields to the columns of your own `Format`: `FormatTransform(WordTag(), {'word': WORD, 'tag': TAG})`.
+
+    `targets` lists the columns that a model predicts, by default the last. Lists that are read token by token must be
+    equally long unless `aligned=False`. Reader options, given to `Dataset`: `encoding` and `on_error='skip'`.
+    """
+
+    def __init__(
+        self, format: Format, columns: Mapping[str, Slot], *, targets: Iterable[str] | None = None, aligned: bool = True
+    ) -> None:
+        if not isinstance(format, Format):
+            raise TypeError(f'The first argument must be an instance of your Format; got {format!r}.')
+        super().__init__(columns, targets=targets, aligned=aligned)
+        self._format = format
+
+    def _spell(self, instance: Any) -> str:
+        if isinstance(self._format, TableFormat):
+            raise TypeError(f'{self._format.name} reads files only. Pass a path.')
+        text = spell_faithfully(self._format, self._cells(instance))
+        return text + gap_after(self._format, text.encode()).decode()
+
+
+def prepare_for_probe(transform: ChunkTransform) -> None:
+    """Make its `load` parse only as far as its sentences are taken, and report nothing."""
+    transform._is_probed = True
+
+
+def suffixes_of(transform: ChunkTransform) -> tuple[str, ...]:
+    return transform._format.suffixes
+
+
+def files_of(
+    transform: ChunkTransform, data: Any, options: Mapping[str, Any]
+) -> tuple[list[File | Remote] | None, Mapping[str, Any]]:
+    return transform._find(data, options)
+
+
+def reader_options_of(transform: ChunkTransform) -> set[str]:
+    parameters = inspect.signature(transform._source).parameters.values()
+    return {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
+
+
+def source_of(transform: ChunkTransform, data: Any, options: Mapping[str, Any]) -> Source:
+    return transform._source(data, **options)
+
+
+def column_names(transform: ChunkTransform, format: Format) -> list[str]:
+    """Each slot's column in a file of that format."""
+    return transform._column_names(format)
+
+
+def named_columns(transform: ChunkTransform, format: Format) -> list[str] | None:
+    """The columns to parse of a format whose sentences may hold any, or `None` for all."""
+    is_open_ended = isinstance(transform, KeyedTransform) and format.column_names() is None
+    return sorted(transform._keys) if is_open_ended and all_fields(transform) else None
+
+
+def reader_for(
+    transform: ChunkTransform, info: ChunkInfo, chunk: Chunk, parsed: Collection[str] | None = None
+) -> ChunkReader:
+    names = column_names(transform, info.origin.format)
+    checks = [[c for f in fields_in(transform[slot]) for c in transform.checks_for(f)] for slot in range(len(names))]
+    return ChunkReader(transform, info, chunk, names, checks, transform._hidden_in_eval, parsed)
+
+
+def read_chunks(transform: ChunkTransform, source: Source, threads: int = 1) -> list[ChunkReader]:
+    """Parse a source in memory, with only the columns that have a field."""
+    readers: list[ChunkReader] = []
+    with progress_bar(f'Reading {Path(source.names[0]).name}') as show:
+        for reader in _parsed(transform, source, threads):
+            readers.append(reader)
+            show(len(readers), None)
+    report(transform, source, [reader.info for reader in readers])
+    return readers
+
+
+def _sentences_of(readers: Iterable[ChunkReader]) -> Iterator[Sentence]:
+    so_far: list[ChunkReader] = []
+    documents = Documents(so_far)
+    for reader in readers:
+        so_far.append(reader)
+        yield from (reader.sentence(row, documents) for row in range(len(reader.chunk)))
+
+
+def _parsed(transform: ChunkTransform, source: Source, threads: int) -> Iterator[ChunkReader]:
+    def read(block: Block) -> ChunkReader:
+        wanted = named_columns(transform, block.origin.format) or _bound_columns(transform, block.origin.format)
+        chunk, info = block.parse(wanted)
+        return reader_for(transform, info, chunk, wanted)
+
+    info = None
+    # Threads, since results need no copying. They help only where NumPy and Arrow do the work, on large blocks.
+    is_large = not source.files or any(file.path.stat().st_size > _WORTH_A_THREAD for file in source.files)
+    with closing(on_threads(read, source.blocks(), threads if source.format.vectorised and is_large else 1)) as readers:
+        for reader in readers:
+            info = source.place(reader.info, info)
+            yield reader
+
+
+def doubts_in(source: Source, infos: Iterable[ChunkInfo], transform: ChunkTransform | None = None) -> list[str]:
+    """The first doubt of each kind. Given a transform, only for columns that a field takes as they stand."""
+    first: dict[str, str] = {}
+    for info in infos:
+        for number, line, column, message in info.doubts or ():
+            if transform is None or column is None or _is_taken_as_it_stands(transform, info.origin.format, column):
+                first.setdefault(column or message, f'{info.name}:{info.line(number, line)}: {message}')
+    return [*source.warnings, *first.values()]
+
+
+def _is_taken_as_it_stands(transform: ChunkTransform, format: Format, column: str) -> bool:
+    slots = (slot for slot, name in enumerate(column_names(transform, format)) if name == column)
+    return any(field.fn is None for slot in slots for field in fields_in(transform[slot]))
+
+
+def _bound_columns(transform: ChunkTransform, format: Format) -> set[str]:
+    return {name for slot, name in enumerate(column_names(transform, format)) if fields_in(transform[slot])}
+
+
+def report(transform: ChunkTransform, source: Source, infos: Sequence[ChunkInfo]) -> None:
+    """Log what was left out or is in doubt, and give the transform the attributes that reading found."""
+    for doubt in doubts_in(source, infos, transform)[:FAULTS_SHOWN]:
+        logger.warning(doubt)
+    if n_faulty := sum(info.n_faulty for info in infos):
+        faults = '\n  '.join([message for info in infos for message in info.messages()][:FAULTS_SHOWN])
+        logger.warning('%s: skipped %d faulty sentence(s), starting with:\n  %s', source.name, n_faulty, faults)
+    for what, count in sum((Counter(info.left_out) for info in infos), Counter()).items():
+        logger.warning('%s: left out %d %s.', source.name, count, what)
+    if source.files and not any(info.n_found for info in infos):
+        logger.warning('%s holds no sentences.', source.name)
+    for info in reversed(infos):
+        vars(transform).update(info.attributes)
+
+
+def are_files(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and isinstance(data[0], File)
+
+
+def instances_of(data: Any) -> Iterator[Any]:
+    """The sentences of data given in Python. A flat run of strings is one sentence."""
+    if not isinstance(data, Iterable) or isinstance(data, bytes):
+        raise TypeError(
+            f'data must be a path, a URL, an open file or an iterable of sentences, got {type(data).__name__}.'
+        )
+    items = iter([data] if isinstance(data, Mapping) else data)
+    for first in items:
+        if isinstance(first, str):
+            tokens = [first, *items]
+            if all(isinstance(token, str) and ' ' in token.strip() for token in tokens):
+                logger.warning(
+                    'data is read as one sentence whose tokens hold spaces, such as %s. '
+                    'If each string is a sentence, split it into a list of words.',
+                    shorten(first),
+                )
+            yield tokens
+        else:
+            yield first
+            yield from items
+
+
+def token_rows(tokens: Any) -> list[tuple[Any, ...]]:
+    """A sentence's tokens, each as the tuple of its cells."""
+    if isinstance(tokens, str) or not isinstance(tokens, Iterable):
+        raise TypeError(f'expected a list of tokens, found {tokens!r}. Split the sentence first.')
+    rows = [tuple(token) if isinstance(token, list | tuple) else (token,) for token in tokens]
+    if not rows:
+        raise ValueError('the sentence has no tokens. Leave it out.')
+    return rows

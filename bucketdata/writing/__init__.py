@@ -1,0 +1,1 @@
+"""Writing a dataset back, with what was assigned to it."""

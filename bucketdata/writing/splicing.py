@@ -1,0 +1,237 @@
+"""Writes rows as a file: a whole corpus as a copy of its source with patches, and a view sentence by sentence."""
+
+import codecs
+import json
+import shutil
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from bucketdata.building.rows import Rows
+from bucketdata.corpus.corpus import ChunkCorpus
+from bucketdata.errors import FormatError
+from bucketdata.files.archives import ARCHIVES
+from bucketdata.files.outputs import Output
+from bucketdata.files.reading import HEAD_BYTES, content_suffix, file_signature, open_bytes
+from bucketdata.formats.text import TextFormat, side_of
+from bucketdata.sources.format import EditedChunk, Format, TableFormat, gap_after, known_formats
+from bucketdata.sources.source import ChunkInfo, Origin
+from bucketdata.transforms.cells import ChunkReader, DetachedSentence
+from bucketdata.transforms.chunk_transform import column_names
+
+# Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
+Patches = Callable[[int], bytes | None]
+
+
+class _ChunkAt(NamedTuple):
+    """Chunk `number` of a corpus. Its first sentence is `start` among the numbers of the rows."""
+
+    corpus: ChunkCorpus
+    number: int
+    start: int
+
+    @property
+    def info(self) -> ChunkInfo:
+        return self.corpus.infos[self.number]
+
+    def patched(self, patches: Patches) -> tuple[ChunkReader, dict[int, bytes]]:
+        found = ((row, patches(self.start + row)) for row in range(self.info.n_sentences))
+        return self.corpus.readers[self.number], {row: patch for row, patch in found if patch is not None}
+
+
+def write_rows(rows: Rows, output: Output, patches: Patches, slots: Collection[int]) -> None:
+    """`slots` are those that the patches may assign to."""
+    chunks, origin = _chunks_of(rows), checked_origin(rows, output)
+    format = origin.format
+    # The column of each of those slots, and the slots whose column the source lacks.
+    names = dict(enumerate(column_names(chunks[0].corpus.transform, format))) if chunks else {}
+    assigned, known = {slot: names[slot] for slot in slots if slot in names}, format.column_names()
+    added = {slot: name for slot, name in assigned.items() if known is not None and name not in known}
+    if added:
+        patches = partial(_with_placeholders, rows, patches, list(added))
+    outputs = _outputs_by_side(format, output, assigned.values()) if isinstance(format, TextFormat) else {'': output}
+    with ExitStack() as stack:
+        for side, target in outputs.items():
+            file = stack.enter_context(target.create_compressed())
+            if isinstance(format, TableFormat):
+                _write_table(file, content_suffix(target.name), format, rows, _EditedChunks(chunks, patches))
+                continue
+            texts = _texts(rows, chunks, patches, list(added.values()))
+            texts = map(partial(side_of, format, side), texts) if isinstance(format, TextFormat) else texts
+            _write_text(file, texts, Origin(format, 0) if target.takes_text else origin)
+
+
+def _outputs_by_side(format: TextFormat, output: Output, assigned: Collection[str]) -> dict[str, Output]:
+    """One path stands for the key that was assigned to or, without any, for the only one that was read."""
+    meant = sorted(assigned or format.sides)
+    outputs = output.sides or {meant[0]: output}
+    if not outputs.keys() >= set(assigned if output.sides else meant):
+        raise ValueError(f'Give a path for each of these keys, as in {dict.fromkeys(meant, "path")}.')
+    if missing := outputs.keys() - {*format.sides, *assigned}:
+        raise ValueError(f'Nothing was read or assigned for {sorted(missing)}. Leave that path out.')
+    return outputs
+
+
+def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str]) -> Iterator[bytes]:
+    """The file's pieces: the header of the first file, which gains the `added` columns, and then the rest."""
+    if not chunks:
+        return (sentence + b'\n' for sentence in _sentences(rows, patches))
+    corpus, file = chunks[0].corpus, chunks[0].info.origin.file
+    first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
+    head, format = first.chunk.text[:HEAD_BYTES], first.format
+    header = head[: _header_size(first)]
+    # Without a boundary, only the format can put two files together.
+    if rows.index is None and (format.boundary is not None or chunks[-1].info.origin.file == file):
+        pieces = _spliced(chunks, patches)
+        pieces = chain([next(pieces)[len(header) :]], pieces)
+    else:
+        newline = b'\r\n' if head.partition(b'\n')[0].endswith(b'\r') else b'\n'
+        pieces = format.join((sentence.rstrip(b'\n') for sentence in _sentences(rows, patches)), newline)
+    return chain([format.render_header(header.decode(), added).encode() if header and added else header], pieces)
+
+
+def _with_placeholders(rows: Rows, patches: Patches, added: list[int], number: int) -> bytes | None:
+    """Where predictions add a column, a sentence without any needs it too, or the file could not be read."""
+    member, row = rows.place(number)
+    corpus, patch = rows.members[member].corpus, patches(number)
+    if patch is not None or not isinstance(corpus, ChunkCorpus):
+        return patch
+    reader, local = corpus.place(row)
+    return reader.render(local, {slot: reader.cell(local, slot) for slot in added}, reader.text(local)).encode()
+
+
+def require_writable(rows: Rows, output: Output) -> None:
+    """Raise before a pass what would be raised after it, whatever is predicted."""
+    if checked_origin(rows, output).format.boundary is None:
+        deque(_texts(rows, _chunks_of(rows), lambda number: None, []), maxlen=0)
+
+
+def checked_origin(rows: Rows, output: Output) -> Origin:
+    """The format and the encoding to write in. Raises if the rows cannot go to that output as one file."""
+    chunks, suffix = _chunks_of(rows), content_suffix(output.name)
+    infos = [place.info for place in chunks if place.info.n_found] or [each.info for each in chunks[:1]]
+    origin = infos[0].origin if infos else Origin(Format(), 0)
+    if odd := next((info for info in infos if info.origin.format != origin.format), None):
+        raise FormatError(
+            f'{odd.name} and {infos[0].name} have different columns or separators, '
+            'so they cannot be written as one file. Make a Dataset of each.'
+        )
+    if not output.sides.keys() <= set(origin.format.keys if isinstance(origin.format, TextFormat) else ()):
+        raise ValueError(f'A dict of paths is for the keys of a Text transform, and {list(output.sides)} are not.')
+    if output.file is None and suffix in ARCHIVES:
+        raise ValueError(f'{output.name} would not be an archive. Choose a suffix such as .gz or .zst, or none.')
+    is_table = isinstance(origin.format, TableFormat)
+    foreign = {s for kind in known_formats() if issubclass(kind, TableFormat) != is_table for s in kind.suffixes}
+    if infos and suffix in foreign.difference(origin.format.suffixes):
+        raise ValueError(f'A corpus is written in its own format, which is not {suffix}. Choose another suffix.')
+    if not infos and suffix in foreign and DetachedSentence in rows.members[0].corpus.classes:
+        raise ValueError(f'Copied sentences are written as text, which {suffix} is not. Save a view, or choose .jsonl.')
+    if is_table and output.takes_text:
+        raise ValueError(f"A table is not text. Open {output.name} with mode 'wb'.")
+    return origin
+
+
+def _chunks_of(rows: Rows) -> list[_ChunkAt]:
+    """The chunks that hold any of the rows, in order. If none does, the first still says what the file is like."""
+    corpora = [(member.corpus, start) for member, start in zip(rows.members, rows.bounds, strict=False)]
+    chunks = [
+        _ChunkAt(corpus, number, start + first)
+        for corpus, start in corpora
+        if isinstance(corpus, ChunkCorpus)
+        for number, first in enumerate(corpus.bounds[:-1])
+    ]
+    if rows.index is None:
+        return chunks
+    used = np.unique(rows.index)
+    counts = [np.diff(used.searchsorted([each.start, each.start + each.info.n_sentences])) for each in chunks]
+    return [place for place, count in zip(chunks, counts, strict=True) if count] or chunks[:1]
+
+
+def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
+    """The source, but for patched sentences. Several files become one."""
+    previous_file, tail = 0, b''
+    for place in chunks:
+        reader, patched = place.patched(patches)
+        text, position = reader.chunk.text[:], 0
+        starts, stops = reader.chunk.starts.tolist(), reader.chunk.stops.tolist()
+        texts: list[bytes] = []
+        for row, patch in patched.items():
+            texts += text[position : starts[row]], patch
+            position = stops[row]
+        data = b''.join([*texts, text[position:]])
+        if place.info.origin.file != previous_file and tail.strip():
+            gap = gap_after(reader.format, reader.text(0).encode()) if len(reader.chunk) else b'\n' * reader.format.gap
+            data = gap[tail[len(tail.rstrip()) :].count(b'\n') :] + data[_header_size(reader) :]
+        yield data
+        previous_file, tail = place.info.origin.file, (tail + data[-256:])[-256:]
+
+
+def _sentences(rows: Rows, patches: Patches) -> Iterator[bytes]:
+    for number in rows.numbers.tolist():
+        member, row = rows.place(number)
+        owner, patch = rows.members[member].corpus, patches(number)
+        if isinstance(owner, ChunkCorpus):
+            reader, local = owner.place(row)
+            # A first sentence may have the header among its comments.
+            start = max(_header_size(reader) - int(reader.chunk.starts[0]), 0) if local == 0 else 0
+            yield (reader.text(local).encode() if patch is None else patch)[start:]
+        else:
+            yield str(owner.sentence(row)).encode() if patch is None else patch
+
+
+def _header_size(reader: ChunkReader) -> int:
+    header = reader.format.header if reader.info.first_line == 1 else None
+    match = header and header.match(reader.chunk.text[:HEAD_BYTES])
+    return match.end() if match else 0
+
+
+def _write_text(file: IO[bytes], texts: Iterable[bytes], origin: Origin) -> None:
+    encoder = codecs.getincrementalencoder(origin.encoding)()
+    texts = filter(None, texts)
+    first = next(texts, b'')
+    # A mark keeps a reader from taking the text's own first bytes for one, or for UTF-16.
+    is_ambiguous = origin.encoding == 'utf-8' and (first.startswith(codecs.BOM_UTF8) or b'\0' in first[:4])
+    file.write(encoder.encode('\ufeff') if origin.has_mark or is_ambiguous else b'')
+    try:
+        for text in chain([first], texts):
+            file.write(text if origin.encoding == 'utf-8' else encoder.encode(text.decode()))
+    except UnicodeEncodeError as error:
+        raise FormatError(
+            f"{error.object[error.start : error.end]!r} cannot be written in the source's encoding, "
+            f'{origin.encoding}. Convert the source to UTF-8.'
+        ) from error
+
+
+@dataclass
+class _EditedChunks(Iterable[EditedChunk]):
+    """Can be gone through twice, as a format must that needs a schema first."""
+
+    chunks: list[_ChunkAt]
+    patches: Patches
+
+    def __iter__(self) -> Iterator[EditedChunk]:
+        for reader, patched in (place.patched(self.patches) for place in self.chunks):
+            yield reader.chunk, {row: json.loads(patch) for row, patch in patched.items()}
+
+
+def _write_table(file: IO[bytes], suffix: str, format: TableFormat, rows: Rows, edited: _EditedChunks) -> None:
+    if not all(isinstance(member.corpus, ChunkCorpus) for member in rows.members):
+        raise FormatError('A table and a dataset of Sentence objects cannot be written as one file. Save each alone.')
+    if rows.index is not None:
+        held = [place.start + np.arange(place.info.n_sentences) for place in edited.chunks]
+        format.write(file, suffix, edited, np.concatenate(held).searchsorted(rows.index))
+        return
+    source, signature = edited.chunks[0].corpus.table_file or (None, None)
+    is_there = source and source.path.is_file() and file_signature(source.path) == signature
+    if source and is_there and content_suffix(source.name) == suffix and not any(edits for _, edits in edited):
+        # A table's bytes cannot be remade from its rows, so an untouched one is copied.
+        with open_bytes(source) as original:
+            shutil.copyfileobj(original, file)
+    else:
+        format.write(file, suffix, edited, None)
