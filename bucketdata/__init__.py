@@ -7,11 +7,14 @@ from bucketdata.batches.batch import Batch, collate_fn
 from bucketdata.dataset import Dataset
 from bucketdata.errors import BucketDataError, CacheError, FormatError, StateError
 from bucketdata.fields.chart import ChartField
+from bucketdata.fields.custom import CustomField, Part
+from bucketdata.fields.derived import Derived
 from bucketdata.fields.embedding import Embedding
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.fields.encoder.tokenizer import TransformerTokenizer
-from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.field import Field
 from bucketdata.fields.label import LabelField
+from bucketdata.fields.raw import RawField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab
@@ -48,8 +51,10 @@ __all__ = [
     'Chunk',
     'CoNLL',
     'Columns',
+    'CustomField',
     'DataLoader',
     'Dataset',
+    'Derived',
     'Embedding',
     'Encoding',
     'EpochSchedule',
@@ -63,6 +68,7 @@ __all__ = [
     'LengthFilter',
     'Mixture',
     'Packing',
+    'Part',
     'Pipeline',
     'PrefetchDataLoader',
     'PrefetchGenerator',

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -12,18 +13,17 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
 from bucketdata.building import views
-from bucketdata.building.build import Build, build_rows
+from bucketdata.building.build import Build, LatestBuild, build_rows
 from bucketdata.building.numericalizer import Numericalizer
-from bucketdata.building.rows import CorpusIds, Rows
+from bucketdata.building.rows import Member, Rows
 from bucketdata.cache.layer import Layer
 from bucketdata.corpus.arguments import check_transform, warn_of_near_misses
 from bucketdata.corpus.caching import CacheOptions
 from bucketdata.corpus.opening import open_corpus
 from bucketdata.errors import StateError
-from bucketdata.fields.field import Field, TokenCounts
+from bucketdata.fields.raw import RawField
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.files.paths import local_path
@@ -33,9 +33,12 @@ from bucketdata.loading.options import BuildOptions
 from bucketdata.support.checks import overrides, reraise_from_property, whole_number
 from bucketdata.support.parallel import Executor, Workers
 from bucketdata.support.pickling import DillFallback
+from bucketdata.transforms.overlay import Link
 from bucketdata.transforms.sentence import Sentence
 from bucketdata.transforms.transform import Transform, slots_of
-from bucketdata.writing import writer as writing
+from bucketdata.writing.merging import merge
+from bucketdata.writing.saving import save
+from bucketdata.writing.writer import Writer
 
 Method = TypeVar('Method')
 _DERIVED = ('sizes', 'buckets', 'loader')
@@ -93,18 +96,19 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     ) -> None:
         check_transform(transform)
         warn_of_near_misses(kwargs, transform)
-        self.transform, self.cache = transform, bool(cache)
+        self.transform = transform
+        self.cache = bool(cache)
         self.data = data if isinstance(data, str | os.PathLike) else None
         self.max_len = None if max_len in (None, float('inf')) else whole_number('max_len', max_len, 0)
         workers = Workers(None if n_jobs is None else whole_number('n_jobs', n_jobs), executor)
         folder = None if bin is None else local_path(bin, 'The cache folder, bin,')
-        caching = CacheOptions(folder, binarize, allow_pickle, not cache) if cache or binarize else None
+        caching = CacheOptions(folder, binarize, allow_pickle, self.cache) if cache or binarize else None
         keywords = kwargs if storage_options is None else {**kwargs, 'storage_options': storage_options}
         corpus, opened = open_corpus(transform, data, keywords, caching, workers)
         # An output at the source's protocol is opened with the source's options.
         urls = filter(is_url, data if isinstance(data, list | tuple) else [data]) if storage_options else ()
         self._storage_options = {url.partition('://')[0]: storage_options for url in urls}
-        self._start(Rows((CorpusIds(corpus, Numericalizer(corpus, opened, workers)),)))
+        self._start(Rows((Member(corpus, Numericalizer(corpus, opened, workers)),)))
 
     def __repr__(self) -> str:
         parts = [*(repr(member.corpus.name) for member in self._rows.members), f'n_sentences={len(self)}']
@@ -139,7 +143,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         if name not in names or name in _DERIVED:
             reraise_from_property(self, name)
             raise AttributeError(f'The dataset has no attribute or active field {name!r}. Its fields are {names}.')
-        values = views.RawValues(self._current_rows(), self.sentences, name)
+        values = views.RawValues(self._current_rows(), name)
         return values if self.cache else list(values)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -148,9 +152,9 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     @property
     def sentences(self) -> Sequence[Sentence]:
         """The sentences, in the order of the corpus or the view. After `build`, only those that `max_len` kept."""
-        if self._built is not None:
-            self._show_ids(self._current_rows())
-        return views.Lazy(len(self), partial(self._current_rows().sentence, ids=self._ids or None))
+        if self._lender is not None:
+            return views.Lazy(len(self), self._lender.__getitem__)
+        return views.Lazy(len(self), partial(_give_out, self._current_rows(), self._shown))
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -179,8 +183,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         strict: bool = True,
         max_sentences: int | None = None,
         quadratic_length: float | None = None,
-        size_by: str | Field | Sequence[str | Field] | None = None,
-        tokens_by: str | Field | None = None,
+        size_by: str | RawField | Sequence[str | RawField] | None = None,
+        tokens_by: str | RawField | None = None,
         pad_to_multiple_of: int | None = None,
         packed: bool = False,
         accumulate: int = 1,
@@ -224,8 +228,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         for name in ('sizes', 'buckets'):
             vars(self).pop(name, None)
         self._ranks = options.rank or 0, options.world_size or 1
-        self._edits_at_build = sum(member.corpus.edits.n_kept for member in self._rows.members)
-        self._show_ids(self._current_rows())
+        self._shown.build = self._latest('loader')[0]
         return self
 
     @_unless_a_field
@@ -263,7 +266,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         if len(limits := {dataset.max_len or None for dataset in datasets}) > 1:
             raise ValueError(f'The datasets have different values of max_len, {limits}. Set their max_len alike.')
         joined = copy.copy(datasets[0])
-        joined.data, joined.cache = None, any(dataset.cache for dataset in datasets)
+        joined.data = None
+        joined.cache = any(dataset.cache for dataset in datasets)
         joined._storage_options = dict(ChainMap(*(dataset._storage_options for dataset in datasets)))
         joined._start(Rows.concat([dataset._unbuilt_rows() for dataset in datasets]))
         return joined
@@ -282,35 +286,62 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         """
         output = self._output(path, storage_options)
         if parts is None:
-            writing.save(self._rows, output)
+            save(self._rows, self._current_rows(), output)
         else:
-            writing.merge(
-                self._rows, self._current_rows(), output, Parts(parts, self._options_for(parts, storage_options))
-            )
+            merge(self._rows, self._current_rows(), output, Parts(parts, self._options_for(parts, storage_options)))
 
-    def writer(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> writing.Writer:
+    def writer(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> Writer:
         """Open a writer of predictions: a context manager whose `write(batch)` takes any rank's batches in any order.
 
         Every rank of the latest `build` or pipeline must enter it. On leaving, there is one file, as from `save`.
         """
-        return writing.Writer(self._rows, self._current_rows(), self._output(path, storage_options), *self._ranks)
+        return Writer(self._rows, self._current_rows(), self._output(path, storage_options), *self._ranks)
 
     def verify(self) -> None:
         """Read every cached byte that this dataset uses, and raise `CacheError` if one has changed."""
-        if not (layers := cached_layers(self)):
+        if not (layers := self._layers()):
             raise StateError('This dataset has no cache to verify. Pass cache=True.')
         for layer in layers:
             layer.verify()
 
     def _start(self, rows: Rows) -> None:
         """Be an unbuilt dataset of these rows."""
-        self._rows, self._built, self._ranks, self._edits_at_build = rows, None, (0, 1), 0
-        # What `sentence.fields` shows for each member. A sentence that was given out earlier follows each build.
-        self._ids: list[ChainMap[str, Column]] = [ChainMap() for _ in rows.members]
+        self._rows = rows
+        self._built = None
+        self._ranks = 0, 1
+        self._shown = LatestBuild()
+        # In the copy that serves a subclass's loader, the build whose batches lend the sentences.
+        self._lender: Build | None = None
 
-    def _show_ids(self, rows: Rows) -> None:
-        for ids, member in zip(self._ids, rows.members, strict=False):
-            ids.maps = [member.columns]  # type: ignore[list-item]
+    def _datasets(self) -> list[Dataset]:
+        return [self]
+
+    def _layers(self) -> list[Layer]:
+        caches = [member.numericalizer.cache for member in self._rows.members]
+        return [layer for cache in caches if cache is not None for layer in cache.store.layers]
+
+    def _n_edits(self) -> int:
+        overlays = [member.corpus.overlay for member in self._rows.members]
+        for overlay in overlays:
+            overlay.settle()
+        return sum(overlay.n_edits.total() for overlay in overlays)
+
+    def _serve(self, build: Build, options: BuildOptions) -> None:
+        """Note that a pipeline serves this, so that `writer` knows its rank and `batch.indices` are positions here."""
+        self._ranks = options.rank or 0, options.world_size or 1
+        if self._built is None or not np.array_equal(self._built[0].is_kept, build.is_kept):
+            self._built = build, options
+            self._shown.build = build
+            for name in _DERIVED:
+                vars(self).pop(name, None)
+
+    def _warn_if_bypassed(self) -> None:
+        if overrides(self, '__getitem__'):
+            warnings.warn(
+                f"A Mixture or a Pipeline reads a dataset's rows itself, so {type(self).__name__}.__getitem__ has no "
+                'effect there. Assign the changes to the sentences, or make them in a SentenceOp.',
+                stacklevel=2,
+            )
 
     def _current_rows(self) -> Rows:
         return self._rows if self._built is None else self._built[0].rows
@@ -321,16 +352,16 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
     def _view(self, positions: Array) -> Dataset:
         view = copy.copy(self)
         view._start(self._unbuilt_rows().select(positions))
-        view._show_ids(self._current_rows())
+        view._shown.build = self._shown.build
         return view
 
     def _output(self, path: Any, storage_options: Mapping[str, Any] | None) -> Output:
         if isinstance(path, Mapping) and path:
-            sides = {key: self._output(each, storage_options) for key, each in path.items()}
-            if len({id(each.file) if each.file else each.name for each in sides.values()}) < len(sides):
+            by_key = {key: self._output(each, storage_options) for key, each in path.items()}
+            if len({id(each.file) if each.file else each.name for each in by_key.values()}) < len(by_key):
                 raise ValueError(f'Each key needs a file of its own, got {path}.')
-            output = copy.copy(list(sides.values())[-1])
-            output.sides = sides
+            output = copy.copy(list(by_key.values())[-1])
+            output.by_key = by_key
             return output
         return Output(path, self._options_for(path, storage_options) if is_url(path) else storage_options)
 
@@ -338,12 +369,6 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         if not is_url(path):
             return None
         return self._storage_options.get(path.partition('://')[0]) if given is None else given
-
-    def _token_counts(self, field: Field) -> list[TokenCounts]:
-        return [self._rows.token_counts(field)]
-
-    def _class_names(self, field: Field) -> list[str] | None:
-        return next(filter(None, (member.corpus.class_names(field.name) for member in self._rows.members)), None)
 
     def _make_build(self, options: BuildOptions) -> Build:
         return build_rows(
@@ -355,27 +380,15 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             return build
         # A copy, which later builds leave alone, and whose sentences are those of batches.
         served = copy.copy(self)
-        served._ids = []
+        served._lender = build
         return served
 
 
-def serve(dataset: Dataset, build: Build, options: BuildOptions) -> None:
-    """Note that a pipeline serves a dataset, so that `writer` knows its rank and `batch.indices` are positions here."""
-    dataset._ranks = options.rank or 0, options.world_size or 1
-    if dataset._built is None or not np.array_equal(dataset._built[0].is_kept, build.is_kept):
-        dataset._built = build, options
-        for name in _DERIVED:
-            vars(dataset).pop(name, None)
-
-
-def edits_to_serve(dataset: Dataset) -> tuple[int, int]:
-    """Two counts that tell a pipeline to rebuild: direct edits so far, and all kept edits at the last `build`."""
-    return sum(member.corpus.edits.n_direct for member in dataset._rows.members), dataset._edits_at_build
-
-
-def cached_layers(dataset: Dataset) -> list[Layer]:
-    caches = [member.numericalizer.cache for member in dataset._rows.members]
-    return [layer for cache in caches if cache is not None for layer in cache.store.layers]
+def _give_out(rows: Rows, shown: LatestBuild, position: int) -> Sentence:
+    """Any batch's loan of the sentence ends, so what is assigned to it is an edit."""
+    sentence = rows.sentence(position, shown)
+    cast(Link, sentence.fields).lend(None)
+    return sentence
 
 
 def _exposed_names(transform: Transform) -> list[str]:

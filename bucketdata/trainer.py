@@ -20,12 +20,11 @@ from bucketdata.batches.batch import Batch
 from bucketdata.dataset import Dataset
 from bucketdata.errors import StateError
 from bucketdata.fields.encoder.encoding import IGNORED, Encoding
-from bucketdata.fields.encoder.field import encoders_in
-from bucketdata.fields.label import LabelField
+from bucketdata.fields.kind import kind_of
 from bucketdata.files.outputs import atomic_file
-from bucketdata.loading.buildable import loader_like, options_of
+from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.loader import DataLoader
-from bucketdata.sampling.sampler import Sampler, steps_left
+from bucketdata.sampling.sampler import Sampler
 from bucketdata.support.checks import import_extra
 from bucketdata.transforms.transform import active_fields
 
@@ -53,8 +52,8 @@ class _Inputs:
         self.loader, self.dataset, self.sampler = loader, loader.dataset, cast(Sampler, loader.batch_sampler)
         self._training = needs_labels or loader.transform.training
         fields, inputs = (active_fields(loader.transform, training) for training in (self._training, False))
-        encoders = encoders_in(fields)
-        targets = [field for field in fields if isinstance(field, LabelField) and field not in inputs]
+        encoders: list[Any] = [field for field in fields if kind_of(field).windows]
+        targets: list[Any] = [field for field in fields if kind_of(field).is_label and field not in inputs]
         if len(encoders) != 1 or len(targets) > 1 or (needs_labels and not targets):
             raise ValueError(
                 f'BucketTrainer needs one tokenizer.encoder(), and one LabelField as a target; got {fields}. '
@@ -63,7 +62,7 @@ class _Inputs:
         self.encoder, self.target = encoders[0], targets[0].name if targets else None
         self.classes = list(targets[0].label2id) if targets else []
         for field in active_fields(loader.transform, True):
-            if isinstance(field, LabelField) and field not in inputs and hasattr(field, 'vocab'):
+            if kind_of(field).is_label and field not in inputs and hasattr(field, 'vocab'):
                 _require_same_classes(field, model)
         self._model = model
         arguments = inspect.signature(model.forward).parameters
@@ -132,7 +131,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         accumulate = self.args.gradient_accumulation_steps
-        if (own := options_of(self.train_dataset).accumulate) not in (1, accumulate):
+        if (own := _built(self.train_dataset)._latest('options')[1].accumulate) not in (1, accumulate):
             raise ValueError(
                 f'The data was built with accumulate={own}, and gradient_accumulation_steps is {accumulate}. '
                 'Set only the second.'
@@ -250,7 +249,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
 
     def _inputs(self, data: Any, needs_labels: bool, **changes: Any) -> _Inputs:
         ranks = {'distributed': True, 'rank': self.args.process_index, 'world_size': self.args.world_size}
-        return _Inputs(loader_like(data, device=self.args.device, **ranks, **changes), self.model, needs_labels)
+        return _Inputs(_built(data)._loader_like(device=self.args.device, **ranks, **changes), self.model, needs_labels)
 
     def _in_order(self, data: Any, needs_labels: bool) -> _Inputs:
         if not isinstance(data, Dataset):
@@ -264,7 +263,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
 
     def _position(self) -> tuple[int, int]:
         """The epoch in which training goes on, and the batches that are left of it."""
-        return self._training.sampler.epoch - 1, steps_left(self._training.sampler)
+        return self._training.sampler.epoch - 1, self._training.sampler._steps_left()
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
         self._resumed_from = Path(resume_from_checkpoint) if resume_from_checkpoint else None
@@ -304,7 +303,13 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         super()._save_checkpoint(model, trial)
 
 
-def _require_same_classes(field: LabelField, model: Any) -> None:
+def _built(data: Any) -> Buildable:
+    if not isinstance(data, Buildable) or data._built is None:
+        raise TypeError(f'Give a Dataset or a Mixture on which build() was called. This {type(data).__name__} is none.')
+    return data
+
+
+def _require_same_classes(field: Any, model: Any) -> None:
     """A config's made-up names, such as LABEL_0, say nothing of the order."""
     names = getattr(getattr(model, 'config', None), 'id2label', None) or {}
     own = [names[index] for index in sorted(names)]

@@ -30,6 +30,7 @@ gives a `UserWarning`. Progress bars appear for long work only, on a terminal or
 SECTIONS = {
     'Datasets and batches': 'Dataset Batch Packing Writer',
     'Fields and vocabularies': 'RawField Field SubwordField ChartField LabelField per_token Vocab Embedding',
+    'Fields of your own': 'Derived CustomField Part',
     'Pretrained models': 'TransformerTokenizer Encoding BucketTrainer',
     'Transforms': 'Transform Sentence CoNLL Columns Tree Text JSONLines Arrow',
     'Formats of your own': 'Format TableFormat FormatTransform Chunk TextColumn',
@@ -91,6 +92,8 @@ def entry(name: str) -> Iterator[str]:
         return
     if name not in _MADE_FOR_YOU and inspect.isfunction(thing.__init__):
         yield signature(name, thing.__init__)
+    elif issubclass(thing, tuple):
+        yield signature(name, thing)
     yield from prose(thing)
     if name in _MADE_FOR_YOU and dataclasses.is_dataclass(thing):
         yield textwrap.fill(f'Attributes: {", ".join(f"`{each.name}`" for each in dataclasses.fields(thing))}.', 120)

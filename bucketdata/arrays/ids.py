@@ -15,11 +15,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from bucketdata.arrays.gather import Gather, Stack, parts_of
+from bucketdata.arrays.gather import Gather, Stack, runs_of
 from bucketdata.arrays.ragged import Array, max_rows, narrow, offsets_of, spread
-
-# The arrays that have an entry for each sentence.
-PER_SENTENCE = ('shapes', 'sizes', 'counts', 'fills')
 
 
 class Column(Protocol):
@@ -38,6 +35,8 @@ class NamedArrays(Protocol):
 
 class IdColumn(ABC):
     """One field's ids. `meta` gives the `kind`, the `pad` value, and the `dtype` that the narrow values stand for."""
+
+    has_tokens = True
 
     def __init__(self, layer: NamedArrays) -> None:
         self._layer, self.arrays, self.meta = layer, layer.arrays, layer.meta
@@ -76,8 +75,8 @@ class Sequences(IdColumn):
         return self.arrays['values'][self.starts[row] : self.starts[row] + int(self.lengths[row])]
 
     def gather(self, gather: Gather) -> list[Stack]:
-        positions, parts = gather.places(lambda: self.starts, self.lengths, self._lengths_digest)
-        return [Stack(self.arrays['values'].take(positions), self.dtype, range(len(parts)), parts)]
+        positions, runs = gather.places(lambda: self.starts, self.lengths, self._lengths_digest)
+        return [Stack(self.arrays['values'].take(positions), self.dtype, range(len(runs)), runs)]
 
     def flat(self, rows: Array) -> Array:
         """The values of some sentences, end to end."""
@@ -87,12 +86,14 @@ class Sequences(IdColumn):
 class Scalars(Sequences):
     """One id for each sentence."""
 
+    has_tokens = False
+
     def row(self, row: int) -> Array:
         return super().row(row).reshape(())
 
     def gather(self, gather: Gather) -> list[Stack]:
-        parts = gather.by_sentence()
-        return [Stack(self.flat(gather.rows), self.dtype, range(len(parts)), parts)]
+        runs = gather.by_sentence()
+        return [Stack(self.flat(gather.rows), self.dtype, range(len(runs)), runs)]
 
 
 class Pieces(Sequences):
@@ -106,15 +107,16 @@ class Pieces(Sequences):
         return self._pieces(super().row(row), int(self.arrays['shapes'][row, 1]))
 
     def gather(self, gather: Gather) -> list[Stack]:
-        ((types, _, _, parts),), by_width = super().gather(gather), defaultdict(list)
+        ((types, _, _, runs),), by_width = super().gather(gather), defaultdict(list)
         widths = max_rows(self.arrays['shapes'].take(gather.rows, axis=0)[:, 1], gather.bounds)
         for number, width in enumerate(widths.tolist()):
             by_width[width].append(number)
         stacks = []
         for width, numbers in by_width.items():
-            runs, shapes = [types[parts[n][0]] for n in numbers], [(*parts[n][1], width) for n in numbers]
-            pieces = self._pieces(np.concatenate(runs), width)
-            stacks.append(Stack(pieces, self.dtype, numbers, parts_of(map(len, runs), shapes)))
+            own = [types[runs[n][0]] for n in numbers]
+            shapes = [(*runs[n][1], width) for n in numbers]
+            pieces = self._pieces(np.concatenate(own), width)
+            stacks.append(Stack(pieces, self.dtype, numbers, runs_of(map(len, own), shapes)))
         return stacks
 
     def unpadded(self, rows: Array) -> tuple[Array, Array]:
@@ -219,3 +221,8 @@ COLUMN_KINDS: dict[str, type[IdColumn]] = {
     'blocks': Dense,
     'charts': Charts,
 }
+
+
+def is_by_row(name: str) -> bool:
+    """Whether a column's array of that name has an entry for each sentence. A part's names start with its own."""
+    return name.rpartition('/')[2] in ('shapes', 'sizes', 'counts', 'fills')

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from bucketdata.arrays.ragged import Array, narrow, narrowest, offsets_of, spread
 
-Kind = Literal['text', 'json', 'value', 'spans', 'rows']
+TextKind = Literal['text', 'json', 'value', 'spans', 'rows']
 _TYPES_AT_ONCE = 1 << 16
 _LOW_BYTES = (1 << 8 * np.arange(8)) - 1
 
@@ -83,7 +83,7 @@ class TextColumn:
     ids: Array
     offsets: Array
     types: Strings
-    kind: Kind = 'text'
+    kind: TextKind = 'text'
     corners: Array | None = None
     sides: Array | None = None
 
@@ -150,7 +150,7 @@ def select_rows(column: TextColumn, rows: Array) -> TextColumn:
 class Census(NamedTuple):
     """The types of some chunks and their counts. `remaps[c]` gives the place there of each of chunk `c`'s types."""
 
-    kind: Kind
+    kind: TextKind
     types: Strings
     counts: Array
     remaps: list[Array]

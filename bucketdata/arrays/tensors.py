@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from bucketdata.arrays.gather import Run
+from bucketdata.arrays.ragged import Array
+
 OnTensor = Callable[[torch.Tensor], Any]
 OnObject = Callable[[Any], Any]
 Holder = TypeVar('Holder', bound='HoldsTensors')
@@ -31,17 +34,16 @@ class Widen:
     def __call__(self, array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> torch.Tensor:
         return torch.from_numpy(array.astype(dtype, order='C'))
 
-    def parts(
-        self, array: np.ndarray[Any, Any], dtype: np.dtype[Any], parts: Sequence[tuple[slice, tuple[int, ...]]]
-    ) -> list[torch.Tensor]:
+    def runs(self, array: Array, dtype: np.dtype[Any], runs: Sequence[Run]) -> list[torch.Tensor]:
         """A tensor of each run, in its shape. To torch each has a storage of its own, and is saved alone."""
         wide = array.astype(dtype, order='C')
-        return [torch.from_numpy(wide[run].reshape(shape)) for run, shape in parts]
+        return [torch.from_numpy(wide[run].reshape(shape)) for run, shape in runs]
 
 
-widen = Widen()
-
-
-def mapped(holder: HoldsTensors, on_tensor: OnTensor, on_object: OnObject) -> Any:
-    """A like container with new tensors."""
-    return holder._mapped(on_tensor, on_object)
+def as_lists(value: Any) -> Any:
+    """Tensors and arrays as lists and numbers, also inside a list or a dict. A tree stays a tree."""
+    if type(value) is dict:
+        return {key: as_lists(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not hasattr(value, 'label'):
+        return list(value) if {str, int}.issuperset(map(type, value)) else list(map(as_lists, value))
+    return value.tolist() if hasattr(value, 'tolist') else value

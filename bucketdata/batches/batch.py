@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from bucketdata.arrays.gather import Stack, by_batch
+from bucketdata.arrays.ids import Column
 from bucketdata.arrays.packing import Packing
 from bucketdata.arrays.ragged import INT64
-from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen, widen
+from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen
 from bucketdata.batches.composer import Composer
 from bucketdata.batches.device import default_device, map_tensors, move, pinned
 from bucketdata.batches.pieces import OnHost, flatten_pieces
 from bucketdata.building.build import Selection
-from bucketdata.fields.encoder.tokenizer import piece_limit
-from bucketdata.fields.field import Field, RawField
-from bucketdata.fields.subword import SubwordField
+from bucketdata.fields.field import GivesKnownPieces
+from bucketdata.fields.kind import kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.sampling.planner import Totals
 from bucketdata.support.checks import never_stopping, reraise_from_property
-from bucketdata.transforms.sentence import Sentence, assign_to_each
-from bucketdata.transforms.transform import Transform, all_fields, require_own_fields
+from bucketdata.transforms.sentence import Sentence, predict
+from bucketdata.transforms.transform import Transform, require_own_fields
 
 # Every sentence has these. Trainers probe a batch for such names, and must not find lists.
 _SENTENCE_INTERFACE = frozenset({'transform', 'values', 'maps', 'size', 'numericalize'})
@@ -73,18 +73,20 @@ class Batch(HoldsTensors):
     def __getattr__(self, name: str) -> Any:
         reraise_from_property(self, name)
         if not name.startswith('_'):
-            first = self._selection[0] if len(self) else None
+            first = self._selection.first()
             if name in self._composed or (first is not None and name in first.fields):
-                return self._selection.rows([self._composed.get(name) or RawField(name)]).values(name)
+                return self._selection.taken(self._composed.get(name) or RawField(name)).values()
             is_known = hasattr(type(first), name) or hasattr(first, name)
             if first is not None and is_known and name not in _SENTENCE_INTERFACE:
-                return [getattr(sentence, name) for sentence in self.sentences]
+                return [getattr(sentence, name) for sentence in self._selection.sentences]
             # These are no properties, so that a field or a sentence's attribute may have their names.
             match name:
                 case 'device':
                     return default_device() if self._lens is None else self._lens.device
                 case 'packing':
-                    return Composer([self._selection], []).packings()[0] if self._lens is None else self._packing
+                    return (
+                        Composer([self._selection], [], Widen()).packings()[0] if self._lens is None else self._packing
+                    )
                 case 'ends_step':
                     return self._totals.ends
                 case 'step_sentences':
@@ -100,7 +102,7 @@ class Batch(HoldsTensors):
         values = list(values)
         if len(values) != len(self):
             raise ValueError(f'batch.{name} needs a value for each of {len(self)} sentences, and got {len(values)}.')
-        assign_to_each(self.sentences, name, values)
+        predict(self._selection.sentences, name, values)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker sends the fields' names only, since fields hold whole vocabularies.
@@ -110,12 +112,15 @@ class Batch(HoldsTensors):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _on_host={})
         if isinstance(state['_composed'], list):
-            self._composed = {field.name: field for field in _named_fields(self._selection, state['_composed'])}
+            self._composed = {field.name: field for field in self._selection.fields(state['_composed'])}
 
     @property
     def sentences(self) -> list[Sentence]:
-        """The batch's sentences. In memory, these are the dataset's own objects."""
-        return self._selection.sentences
+        """The batch's sentences. In memory, these are the dataset's own objects.
+
+        What is assigned to them is a prediction, until the pass ends or the dataset gives that sentence out.
+        """
+        return self._selection.lend()
 
     @property
     def names(self) -> list[str]:
@@ -135,19 +140,19 @@ class Batch(HoldsTensors):
     @property
     def lens(self) -> torch.Tensor:
         """Each sentence's length with any `bos` and `eos`, `[B]`. It is a new tensor at every access."""
-        return widen(self._selection.lens, INT64) if self._lens is None else self._lens.clone()
+        return Widen()(self._selection.lens, INT64) if self._lens is None else self._lens.clone()
 
     @property
     def mask(self) -> torch.Tensor:
         """True for tokens, `bos` and `eos` included: `[B, L]`, or `[T]` if packed. A new tensor at every access."""
         lens = self.lens
-        places = torch.arange(n_places(self._selection), device=lens.device)
+        places = torch.arange(self._selection.n_places(), device=lens.device)
         return places < (lens.sum() if self._selection.build.shaping.packed else lens[:, None])
 
     def compose(self, transform: Transform) -> Batch:
         """Compose the transform's active fields, on the current CUDA device if there is one."""
         require_own_fields(transform)
-        vars(self).update(vars(compose_fields(self, transform.flattened_fields).to(default_device())))
+        vars(self).update(vars(self._compose(transform.flattened_fields, Widen()).to(default_device())))
         return self
 
     def flatten(self, name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -155,16 +160,18 @@ class Batch(HoldsTensors):
 
         The first two are [B, pieces], and the third is [B, L] with 0 for padding.
         """
-        pieces, field = self.fields.get(name), self._composed.get(name)
+        pieces = self.fields.get(name)
+        field: Any = self._composed.get(name)
         if self._selection.build.shaping.packed or getattr(field, 'distinct', False):
             raise ValueError('flatten takes neither packed=True nor distinct=True. Use tokenizer.encoder() instead.')
-        if not isinstance(field, Field) or field.pad is None or getattr(pieces, 'ndim', 0) != 3:
+        if getattr(field, 'pad', None) is None or getattr(pieces, 'ndim', 0) != 3:
             raise ValueError(f'{name!r} is not a composed SubwordField with a pad token. The fields are {self.names}.')
         assert pieces is not None
-        is_aligned, host = pieces.shape[1] == n_places(self._selection), self._on_host.get(name)
+        is_aligned = pieces.shape[1] == self._selection.n_places()
+        host = self._on_host.get(name)
         words = (self.mask, self._selection.lens) if is_aligned else None
         flat = flatten_pieces(pieces, host, field.pad_index, words, self._selection.build.shaping.multiple)
-        if flat[0].shape[1] > (limit := piece_limit(field.tokenize)):
+        if isinstance(field.tokenize, GivesKnownPieces) and flat[0].shape[1] > (limit := field.tokenize._piece_limit()):
             message = (
                 f"A row of {name!r} exceeds the model's limit of {limit} pieces. tokenizer.encoder() cuts windows."
             )
@@ -189,14 +196,34 @@ class Batch(HoldsTensors):
         """Return a batch of the same sentences in pinned memory. Without CUDA, nothing is pinned."""
         return self._mapped(pinned if torch.cuda.is_available() else lambda tensor: tensor, lambda other: other)
 
+    def _compose(self, fields: Sequence[RawField], widen: Widen, replaced: Mapping[str, Column] | None = None) -> Batch:
+        return Batch._compose_together([self], fields, widen, replaced)[0]
+
+    @staticmethod
+    @never_stopping
+    def _compose_together(
+        batches: list[Batch], fields: Sequence[RawField], widen: Widen, replaced: Mapping[str, Column] | None = None
+    ) -> list[Batch]:
+        """Compose some batches of one build in place."""
+        composer = Composer([batch._selection for batch in batches], fields, widen, replaced)
+        by_name = {field.name: field for field in fields}
+        results = zip(batches, composer.compose(), composer.lens(), composer.packings(), strict=True)
+        for batch, composed, lens, packing in results:
+            vars(batch).update(fields=composed, _composed=by_name, _lens=lens, _packing=packing, _on_host={})
+        for name, tensor in batches[0].fields.items():
+            if type(tensor) is torch.Tensor and not tensor.is_cpu and kind_of(by_name[name]).has_pieces:
+                for batch, array in zip(batches, composer.pieces_on_host(name), strict=True):
+                    batch._on_host = {**batch._on_host, name: OnHost(batch.fields[name], array)}
+        return batches
+
     def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Batch:
         return self._with(*map_tensors((self.fields, self._lens, self._packing), on_tensor, on_object))
 
     def _with(self, fields: dict[str, Any], lens: torch.Tensor | None, packing: Packing | None) -> Batch:
         on_host = {name: host for name, host in self._on_host.items() if fields.get(name) is host.tensor}
         for name, before in self.fields.items():
-            is_subword = isinstance(self._composed.get(name), SubwordField) and type(before) is torch.Tensor
-            if is_subword and before.is_cpu and not fields[name].is_cpu:
+            has_left_host = type(before) is torch.Tensor and before.is_cpu and not fields[name].is_cpu
+            if has_left_host and name in self._composed and kind_of(self._composed[name]).has_pieces:
                 on_host[name] = OnHost(fields[name], before)
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), fields=fields, _lens=lens, _packing=packing, _on_host=on_host)
@@ -206,49 +233,7 @@ class Batch(HoldsTensors):
 def collate_fn(sentences: Sequence[Sentence]) -> Batch:
     """Make a finished `Batch` on the CPU. With this, a `Dataset` and its sampler work in a stock torch `DataLoader`."""
     batch = Batch(sentences)
-    selection = batch._selection
-    # The loader may have settled the fields when its pass began.
-    if selection.step.names is not None:
-        return compose_fields(batch, _named_fields(selection, selection.step.names))
-    return compose_fields(batch, selection.build.transform.flattened_fields if len(batch) else [])
-
-
-def selection_of(batch: Batch) -> Selection:
-    return batch._selection
-
-
-def composed_fields(batch: Batch) -> list[RawField] | None:
-    """`None` for a batch that is not composed."""
-    return None if batch._lens is None else list(batch._composed.values())
-
-
-def n_places(selection: Selection) -> int:
-    """The padded length of a row or, if the batch is packed, of all its tokens."""
-    shaping, lens = selection.build.shaping, selection.lens
-    return shaping.rounded(int(lens.sum() if shaping.packed else lens.max(initial=0)))
-
-
-def set_totals(batch: Batch, totals: Totals) -> None:
-    if batch._totals is not totals:
-        vars(batch).update(step_tokens=totals.tokens, _totals=totals)
-
-
-def compose_fields(batch: Batch, fields: Sequence[RawField], widen: Widen = widen) -> Batch:
-    return compose_together([batch], fields, widen)[0]
-
-
-@never_stopping
-def compose_together(batches: list[Batch], fields: Sequence[RawField], widen: Widen) -> list[Batch]:
-    """Compose some batches of one build in place."""
-    composer, by_name = Composer([batch._selection for batch in batches], fields, widen), {f.name: f for f in fields}
-    parts = zip(batches, composer.compose(), composer.lens(), composer.packings(), strict=True)
-    for batch, composed, lens, packing in parts:
-        vars(batch).update(fields=composed, _composed=by_name, _lens=lens, _packing=packing, _on_host={})
-    for name, stacks in composer.on_host.items():
-        if not batches[0].fields[name].is_cpu:
-            for batch, array in zip(batches, by_batch(stacks, map(Stack.arrays, stacks)), strict=True):
-                batch._on_host = {**batch._on_host, name: OnHost(batch.fields[name], array)}
-    return batches
+    return batch._compose(batch._selection.fields(), Widen())
 
 
 def _described(value: Any) -> str:
@@ -259,8 +244,3 @@ def _described(value: Any) -> str:
     if isinstance(value, HoldsTensors):
         return repr(value)
     return 'list' if isinstance(value, list) else type(value).__name__
-
-
-def _named_fields(selection: Selection, names: Iterable[str]) -> list[RawField]:
-    by_name = {field.name: field for field in all_fields(selection.build.transform)}
-    return [by_name[name] for name in names if name in by_name]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, mapped, widen
+from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen
 from bucketdata.batches.parcel import Parcel
 from bucketdata.support.checks import overrides
 
@@ -20,7 +20,9 @@ class Transfer:
     """Moves one pass's items. `send` runs on the prefetch thread, and `receive` on the consumer's, which made this."""
 
     def __init__(self, device: torch.device, pin: bool, non_blocking: bool = True) -> None:
-        self.device, self._non_blocking, self.widen = device, non_blocking, widen
+        self.device = device
+        self.widen = Widen()
+        self._non_blocking = non_blocking
         self._pin = pin and device.type in ('cpu', 'cuda') and torch.cuda.is_available()
 
     def send(self, make: Callable[[], Any]) -> tuple[Any, Any]:
@@ -134,7 +136,7 @@ def map_tensors(item: Any, on_tensor: OnTensor, on_object: OnObject) -> Any:
     if isinstance(item, torch.Tensor):
         return on_tensor(item)
     if isinstance(item, HoldsTensors) and not overrides(item, 'to'):
-        return mapped(item, on_tensor, on_object)
+        return item._mapped(on_tensor, on_object)
     # A `BatchEncoding` is a plain mapping to us. Its own `to` would change the user's object, and pin nothing.
     is_encoding = isinstance(item, Mapping) and type(item).__module__.startswith('transformers.')
     if hasattr(type(item), 'to') and not is_encoding:

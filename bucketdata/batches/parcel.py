@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.arrays.gather import Part
+from bucketdata.arrays.gather import Run
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.tensors import Widen
 
@@ -24,13 +24,13 @@ class Parcel(Widen):
         self._targets: list[list[tuple[slice, torch.Tensor]]] = []
 
     def __call__(self, array: Array, dtype: np.dtype[Any]) -> torch.Tensor:
-        return self.parts(array, dtype, [(slice(None), array.shape)])[0]
+        return self.runs(array, dtype, [(slice(None), array.shape)])[0]
 
-    def parts(self, array: Array, dtype: np.dtype[Any], parts: Sequence[Part]) -> list[torch.Tensor]:
+    def runs(self, array: Array, dtype: np.dtype[Any], runs: Sequence[Run]) -> list[torch.Tensor]:
         with torch.cuda.stream(self._stream):
-            tensors = [torch.empty(shape, dtype=getattr(torch, dtype.name), device=self._device) for _, shape in parts]
+            tensors = [torch.empty(shape, dtype=getattr(torch, dtype.name), device=self._device) for _, shape in runs]
         self._arrays.append(np.atleast_1d(array))
-        self._targets.append([(run, tensor) for (run, _), tensor in zip(parts, tensors, strict=True)])
+        self._targets.append([(run, tensor) for (run, _), tensor in zip(runs, tensors, strict=True)])
         return tensors
 
     def dispatch(self, pin: bool, non_blocking: bool) -> list[torch.Tensor]:

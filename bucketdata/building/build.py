@@ -7,7 +7,8 @@ import pickle
 import uuid
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from typing import Any, cast
@@ -15,20 +16,24 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from bucketdata.arrays.ids import IdColumn, Sequences
+from bucketdata.arrays.ids import Column, Sequences
 from bucketdata.arrays.ragged import Array, narrow
 from bucketdata.arrays.shaping import Shaping
-from bucketdata.building.build_checks import check_pieces, warn_of_drift, warn_of_uncounted
+from bucketdata.arrays.taken import Taken
+from bucketdata.building.build_checks import check_fields, warn_of_drift, warn_of_uncounted
 from bucketdata.building.rows import Rows, loose_rows
-from bucketdata.building.sizes import Counts, constant_gap, count, require_counted
+from bucketdata.building.sizes import constant_gap, count, require_counted
+from bucketdata.corpus.corpus import Corpus
 from bucketdata.errors import StateError
-from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.id_kind import id_kind_of
+from bucketdata.fields.kind import Counts, kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.planner import Planner, Step
 from bucketdata.support.pickling import DillFallback
-from bucketdata.transforms.edits import RowFields
-from bucketdata.transforms.sentence import Sentence
-from bucketdata.transforms.transform import Transform
+from bucketdata.transforms.overlay import Link, Loan, Overlay
+from bucketdata.transforms.sentence import Sentence, link_of
+from bucketdata.transforms.transform import Transform, all_fields
 
 logger = logging.getLogger(__name__)
 
@@ -45,17 +50,22 @@ class Build(DillFallback):
     """
 
     def __init__(self, all_rows: Rows, is_kept: Array, counts: Counts, shaping: Shaping, chunk_size: int) -> None:
-        self.transform, self.all_rows, self.is_kept = all_rows.members[0].corpus.transform, all_rows, is_kept
+        self.transform = all_rows.members[0].corpus.transform
+        self.all_rows = all_rows
+        self.is_kept = is_kept
         self.lens, self.sizes, self.tokens = counts
-        self.shaping, self.chunk_size = shaping, chunk_size
+        self.shaping = shaping
+        self.chunk_size = chunk_size
         self.token = uuid.uuid4().hex
+        self.loan = Loan()
+        self._n_passes = 0
         self._id_counts: dict[str, Array] = {}
-        self._widest: dict[str, list[int]] = {}
-        self._side_lengths: dict[str, Array] = {}
+        self._whole: dict[str, Taken] = {}
+        self._rounded_lengths: dict[str, Array] = {}
         _BY_TOKEN[self.token] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != 'rows'}
+        return {name: value for name, value in vars(self).items() if name != 'rows'} | {'_whole': {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -67,7 +77,7 @@ class Build(DillFallback):
         return len(self.lens)
 
     def __getitem__(self, index: int) -> Sentence:
-        return self.rows.sentence(range(len(self))[index])
+        return Selection(self, np.array([range(len(self))[index]]), Step()).lend()[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Selection:
         # NumPy is slow to read a list.
@@ -81,6 +91,10 @@ class Build(DillFallback):
     @cached_property
     def rows(self) -> Rows:
         return self.all_rows if self.is_kept.all() else self.all_rows.select(np.flatnonzero(self.is_kept))
+
+    @cached_property
+    def has_repeats(self) -> bool:
+        return self.rows.index is not None and len(np.unique(self.rows.index)) < len(self)
 
     def prepare(self, fields: Sequence[RawField]) -> None:
         """Numericalise those of the fields that were not active before, as targets are not in eval mode."""
@@ -104,23 +118,38 @@ class Build(DillFallback):
         """Each sentence's corpus, in a mixture."""
         return None
 
-    def widest(self, name: str) -> list[int]:
-        """A field's largest size on each axis after that of the tokens, or nothing if it has no such column."""
-        if name not in self._widest:
-            columns = [(member.columns.get(name), rows) for member, _, rows in self.rows.by_member()]
-            shapes = [column.arrays['shapes'][rows, 1:] for column, rows in columns if isinstance(column, IdColumn)]
-            self._widest[name] = np.concatenate(shapes).max(axis=0, initial=0).tolist() if shapes else []
-        return self._widest[name]
+    def columns_of(self, member: int) -> Mapping[str, Column]:
+        return self.rows.columns_of(member)
 
-    def side_lengths(self, name: str) -> Array:
-        """The lengths by which a field's padding is rounded up: `lens`, or those of the side that it lines up with."""
-        if name not in self._side_lengths:
-            own, sides = self.rows.lengths(name), (narrow(self.rows.lengths(side)) for side in self.shaping.sides)
-            alike = (lengths for lengths in chain([self.lens], sides) if constant_gap(own, lengths) is not None)
-            self._side_lengths[name] = next(alike, self.lens)
-        return self._side_lengths[name]
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """A pass. When the last one that is open ends, so does the loan of the sentences that batches gave out."""
+        self._n_passes += 1
+        try:
+            yield
+        finally:
+            self._n_passes -= 1
+            if not self._n_passes:
+                self.loan.is_open = False
+                self.loan = Loan()
 
-    def id_counts(self, field: Field) -> Array:
+    def whole(self, field: RawField) -> Taken:
+        """A field's ids in all the rows."""
+        if field.name not in self._whole:
+            self.prepare([field])
+            self._whole[field.name] = self.rows.taken(field.name)
+        return self._whole[field.name]
+
+    def rounded_lengths(self, field: RawField) -> Array:
+        """The lengths by which a field's padding is rounded up: `lens`, or those of a counted field that it fits."""
+        if field.name not in self._rounded_lengths:
+            own = self.whole(field).lengths()
+            counted = (narrow(self.rows.taken(name).lengths()) for name in self.shaping.size_by)
+            alike = (lengths for lengths in chain([self.lens], counted) if constant_gap(own, lengths) is not None)
+            self._rounded_lengths[field.name] = next(alike, self.lens)
+        return self._rounded_lengths[field.name]
+
+    def id_counts(self, field: Any) -> Array:
         """How often each of a field's ids occurs."""
         if field.name not in self._id_counts:
             counts = np.zeros(len(field.vocab), np.int64)
@@ -133,14 +162,24 @@ class Build(DillFallback):
         return self._id_counts[field.name]
 
 
+class LatestBuild:
+    """The ids that a dataset's sentences show. A sentence that was given out earlier follows each build."""
+
+    def __init__(self, build: Build | None = None) -> None:
+        self.build = build
+
+    def columns_of(self, member: int) -> Mapping[str, Column]:
+        return {} if self.build is None else self.build.columns_of(member)
+
+
 def build_rows(
     transform: Transform, rows: Rows, max_len: int | None, shaping: Shaping, tokens_by: str | None, chunk_size: int
 ) -> Build:
     """Numericalise the active fields, and keep the rows that are shorter than `max_len`."""
-    require_counted(transform, 'size_by', shaping.sides)
+    require_counted(transform, 'size_by', shaping.size_by)
     require_counted(transform, 'tokens_by', [tokens_by])
     rows = rows.with_ids(transform.flattened_fields, chunk_size)
-    counts = count(transform, rows, shaping.sides, tokens_by)
+    counts = count(transform, rows, shaping.size_by, tokens_by)
     is_kept = counts.lens < (max_len or np.inf)
     if left_out := np.count_nonzero(~is_kept):
         name = rows.members[0].corpus.name
@@ -148,10 +187,11 @@ def build_rows(
     lens = narrow(counts.lens[is_kept])
     others = (lens if np.array_equal(each, counts.lens) else narrow(each[is_kept]) for each in counts[1:])
     build = Build(rows, is_kept, Counts(lens, *others), shaping, chunk_size)
-    check_pieces(build.rows, transform.flattened_fields)
+    kinds = {field.name: id_kind_of(field) for field in transform.flattened_fields if kind_of(field).has_ids}
+    check_fields(build.rows, build.lens, kinds)
     if shaping.packed:
-        warn_of_uncounted(build.rows, build.sizes, transform.flattened_fields)
-        warn_of_drift(build.rows, transform.flattened_fields)
+        warn_of_uncounted(build.rows, build.sizes, kinds)
+        warn_of_drift(build.rows, kinds)
     return build
 
 
@@ -162,7 +202,10 @@ class Selection(Sequence[Sentence]):
     """
 
     def __init__(self, build: Build, positions: Array, step: Step, indices: Array | None = None) -> None:
-        self.build, self.positions, self.step = build, positions, step
+        self.build = build
+        self.positions = positions
+        self.step = step
+        self._lent: tuple[Loan, int] | None = None
         self.indices = positions if indices is None else indices
         # The build whose sentences these are, if a worker may leave them behind.
         self.home: Build | None = build
@@ -177,19 +220,18 @@ class Selection(Sequence[Sentence]):
             loose_rows(sentences), np.ones(len(lens), bool), Counts(lens, lens, lens), shaping or Shaping(), 1
         )
         selection = Selection(build, np.arange(len(sentences)), Step(), indices)
-        selection.sentences, selection.home = sentences, None
+        selection.sentences = sentences
+        selection.home = None
         return selection
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __getitem__(self, position: Any) -> Any:
-        if isinstance(position, slice) or 'sentences' in vars(self):
-            return self.sentences[position]
-        return self.build[int(self.positions[position])]
+        return self.lend()[position]
 
     def __iter__(self) -> Iterator[Sentence]:
-        return iter(self.sentences)
+        return iter(self.lend())
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.stays_behind():
@@ -198,35 +240,73 @@ class Selection(Sequence[Sentence]):
         step = Step()
         vars(step).update(vars(self.step))
         # Pickled here, since torch would send each tensor through a file descriptor of its own.
-        assigned = None if self.home is self.build else pickle.dumps([cast(RowFields, s.fields).assigned for s in self])
+        assigned = (
+            None if self.home is self.build else pickle.dumps([cast(Link, each.fields).own for each in self.sentences])
+        )
         return _come_home, (self.home.token, self.indices, step, assigned)
 
     @cached_property
     def sentences(self) -> list[Sentence]:
         """Made once for a batch and its moved copies, since a cached corpus keeps predictions on these alone."""
-        return list(map(self.build.rows.sentence, self.positions.tolist()))
+        overlays: dict[Corpus, Overlay] = {}
+        return [self.build.rows.sentence(position, self.build, overlays) for position in self.positions.tolist()]
+
+    def lend(self) -> list[Sentence]:
+        """The sentences, for a user. What is assigned to them is a prediction for as long as the loan lasts."""
+        build = self.build if self.home is None else self.home
+        if self._lent != (build.loan, build.loan.n_returned):
+            for position, link in zip(self.positions.tolist(), map(link_of, self.sentences), strict=True):
+                if link is not None:
+                    link.lend(build.loan)
+                if link is not None and self.home is self.build and link.holder is not build:
+                    link.hand_over(build, build.rows.place_at(position)[0], position)
+            self._lent = build.loan, build.loan.n_returned
+        return self.sentences
+
+    def first(self) -> Sentence | None:
+        """To see which attributes the sentences have, without making them all."""
+        if not len(self) or 'sentences' in vars(self):
+            return next(iter(self.sentences), None)
+        return self.build.rows.sentence(int(self.positions[0]), self.build, {})
 
     @property
     def lens(self) -> Array:
         return self.build.lens.take(self.positions)
 
-    def rows(self, fields: Sequence[RawField]) -> Rows:
-        """These rows, with the ids of those fields."""
-        self.build.prepare(fields)
-        return self.build.rows.select(self.positions)
+    def n_places(self) -> int:
+        """The padded length of a row or, if the batch is packed, of all its tokens."""
+        shaping = self.build.shaping
+        return shaping.rounded(int(self.lens.sum() if shaping.packed else self.lens.max(initial=0)))
+
+    def fields(self, names: Iterable[str] | None = None) -> list[RawField]:
+        """Those of these names, or those that the loader settled when its pass began, or else the active ones."""
+        names = self.step.names if names is None else names
+        if names is None:
+            return self.build.transform.flattened_fields if len(self) else []
+        by_name = {field.name: field for field in all_fields(self.build.transform)}
+        return [by_name[name] for name in names if name in by_name]
+
+    def taken(self, field: RawField) -> Taken:
+        self.build.prepare([field])
+        return self.build.rows.select(self.positions).taken(field.name)
 
     def take(self, chosen: Array) -> Selection:
         selection = Selection(self.build, self.positions[chosen], Step(), self.indices[chosen])
-        selection.sentences, selection.home = [self.sentences[position] for position in chosen], self.home
+        selection.sentences = [self.sentences[position] for position in chosen]
+        selection.home = self.home
         return selection
 
     def replaced_by(self, sentences: list[Sentence]) -> Selection:
         """The same step, with the sentences that a subclass's `__getitem__` gave for it."""
         selection = Selection.of(sentences, self.indices, self.build.shaping)
-        places = (self.build.rows.place(number) for number in self.rows([]).numbers.tolist())
-        expected = [(self.build.rows.members[member].corpus.edits, row) for member, row in places]
-        found = [(each.fields.edits, each.fields.row) for each in sentences if isinstance(each.fields, RowFields)]
-        selection.step, selection.home = self.step, self.build if found == expected else None
+        rows = self.build.rows
+        places = map(rows.place_at, self.positions.tolist())
+        expected = [(rows.members[member].corpus.overlay, row) for member, row in places]
+        found = [
+            (link.overlay.parent or link.overlay, link.row) for link in map(link_of, sentences) if link is not None
+        ]
+        selection.step = self.step
+        selection.home = self.build if found == expected else None
         return selection
 
     def stays_behind(self) -> bool:
@@ -240,12 +320,12 @@ def _come_home(token: str, indices: Array, step: Step, assigned: bytes | None) -
     selection = Selection(_BY_TOKEN[token], indices, step)
     if assigned is None:
         return selection
-    for sentence, ids in zip(selection, pickle.loads(assigned), strict=True):
-        sentence.fields.update(ids)
+    for sentence, ids in zip(selection.sentences, pickle.loads(assigned), strict=True):
+        cast(Link, sentence.fields).own.update(ids)
     return selection.replaced_by(selection.sentences)
 
 
 def _position(sentence: Sentence, fallback: int) -> int:
-    if isinstance(sentence.fields, RowFields):
-        return sentence.fields.position
+    if (link := link_of(sentence)) is not None:
+        return link.position
     return fallback if sentence.index is None else sentence.index

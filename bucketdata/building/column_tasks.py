@@ -10,15 +10,16 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows
-from bucketdata.arrays.ragged import Array, Shard
+from bucketdata.arrays.ragged import Array, Shard, by_segment
 from bucketdata.cache.layer import ChunkAddress, MappedChunks, read_chunks_at
 from bucketdata.cache.stage import Spool, Stage
+from bucketdata.corpus.chunks import ChunkCorpus
 from bucketdata.errors import FormatError
-from bucketdata.fields.by_type import Arrays, TypeIds
+from bucketdata.fields.id_kind import TypeIds
 from bucketdata.sources.chunk import Chunk, from_shard
 from bucketdata.sources.format import Check, Format
+from bucketdata.sources.source import ChunkInfo
 from bucketdata.support.parallel import Workers
-from bucketdata.transforms.cells import ChunkReader
 
 Result = TypeVar('Result')
 # The caller merges each task's types, so fewer and larger tasks leave less to it.
@@ -53,16 +54,35 @@ _Task = list[tuple[ChunkRows, ChunkAddress]]
 
 
 class ColumnJob:
-    """One slot of some `chunks` of a corpus. The results are the same wherever the work is done."""
+    """One slot of some ascending `rows` of a corpus, or of all. The results are the same wherever the work is done."""
 
-    def __init__(
-        self, readers: Sequence[ChunkReader], slot: int, chunks: Sequence[ChunkRows], workers: Workers
-    ) -> None:
-        self._readers, self._slot, self._chunks, self._workers = readers, slot, chunks, workers
+    def __init__(self, corpus: ChunkCorpus, slot: int, rows: Array | None, workers: Workers) -> None:
+        self._readers = readers = corpus.readers
+        self._slot = slot
+        self._workers = workers
+        found: list[tuple[ChunkInfo, Array | None, int]]
+        if rows is None:
+            found = [(info, None, info.n_sentences) for info in corpus.infos if info.n_sentences]
+        else:
+            found = [(corpus.infos[number], local, len(local)) for number, _, local in by_segment(corpus.bounds, rows)]
+        names = corpus.transform._column_names
+        self._chunks = [
+            ChunkRows(info.number, info.origin.format, names(info.origin.format)[slot], local, count)
+            for info, local, count in found
+        ]
         self._tasks: list[_Task] = []
         has_workers = workers.size >= _FEWEST_WORKERS or workers.executor is not None
-        if has_workers and isinstance(readers, MappedChunks) and len(runs := _in_runs(chunks)) > 1:
+        if has_workers and isinstance(readers, MappedChunks) and len(runs := _in_runs(self._chunks)) > 1:
             self._tasks = [[(wanted, readers.address(wanted.number)) for wanted in run] for run in runs]
+
+    def require_column(self, field_name: str) -> None:
+        for number, format, name, _, _ in self._chunks:
+            names = format.column_names()
+            if names is not None and name not in names and self._readers[number].column(self._slot) is None:
+                raise FormatError(
+                    f'{self._readers[number].locate(0)}: field {field_name!r} reads a column that is not there: {name} '
+                    f'is not among {" ".join(names)}. To predict that column, call transform.eval() first.'
+                )
 
     def merged(self) -> MergedColumn | None:
         """`None` unless every chunk has the column, and all are of one kind."""
@@ -87,7 +107,10 @@ class ColumnJob:
 
     def numericalize(self, column: MergedColumn, type_ids: TypeIds, stage: Stage) -> None:
         """Append the arrays of the id column to `stage`."""
-        stage.spool.append(type_ids.first)
+        for arrays in type_ids.first:
+            stage.spool.append(arrays)
+        if type_ids.ids is None or type_ids.of_chunk is None:
+            return
         tables = column.tables(type_ids.ids)
         if not self._tasks:
             for arrays in map(type_ids.of_chunk, column.chunks(), tables):
@@ -154,7 +177,7 @@ def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
     return _Verdict(None, losses)
 
 
-def _ids(of_chunk: Callable[[TextColumn, Array], Arrays], work: tuple[_Task, list[Array]]) -> Shard:
+def _ids(of_chunk: Callable[[TextColumn, Array], dict[str, Array]], work: tuple[_Task, list[Array]]) -> Shard:
     (task, tables), spool = work, Spool()
     for column, table in zip(filter(None, starmap(ChunkRows.column_in, _open(task))), tables, strict=True):
         spool.append(of_chunk(column, table))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,38 +11,35 @@ from typing import Any, cast
 
 import numpy as np
 
-from bucketdata.arrays.gather import Gather, Stack
-from bucketdata.arrays.ids import Column, IdColumn
-from bucketdata.arrays.ragged import Array, by_segment, narrow, offsets_of, promote, spread
-from bucketdata.arrays.windows import Passages
+from bucketdata.arrays.ids import Column
+from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.taken import Picks, Taken
 from bucketdata.building.numericalizer import Numericalizer, rows_digest
 from bucketdata.corpus.corpus import Corpus
-from bucketdata.corpus.watched import watched_values
-from bucketdata.fields.by_sentence import numericalize
-from bucketdata.fields.by_type import sorted_counts
-from bucketdata.fields.encoder.field import EncodedColumn
-from bucketdata.fields.field import Field, RawField, TokenCounts
+from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
+from bucketdata.fields.kind import kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.sources.source import IN_MEMORY
 from bucketdata.support.parallel import Workers
-from bucketdata.transforms.edits import Edits, RowFields
-from bucketdata.transforms.sentence import Sentence
+from bucketdata.transforms.overlay import HasIds, Link, Overlay
+from bucketdata.transforms.sentence import Sentence, cells_for, link_of
 from bucketdata.transforms.transform import Transform
 
 
 @dataclass(frozen=True, eq=False)
-class CorpusIds:
+class Member:
     """A corpus, the id columns that one build has made of it, and what makes more."""
 
     corpus: Corpus
     numericalizer: Numericalizer
-    columns: Mapping[str, Column] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
     """`index` lists rows of the `members`, laid end to end. `None` stands for all of one corpus, in order."""
 
-    members: tuple[CorpusIds, ...]
+    members: tuple[Member, ...]
     index: Array | None = None
 
     def __len__(self) -> int:
@@ -71,153 +67,103 @@ class Rows:
                 index[where] = rows.astype(np.int64) + starts[member]
         return Rows(members, np.concatenate(indexes))
 
-    def by_member(self) -> Iterable[tuple[CorpusIds, Array | slice, Array]]:
+    def picks(self, bounds: Sequence[int] | None = None) -> Picks:
+        return Picks(self.numbers, self.bounds, bounds)
+
+    def by_member(self) -> list[tuple[Member, Array | slice, Array]]:
         """Each member that has any of these rows, their positions here, and their rows there."""
-        if len(self.members) == 1:
-            return [(self.members[0], slice(None), self.numbers)]
-        return [(self.members[number], where, rows) for number, where, rows in by_segment(self.bounds, self.numbers)]
+        return [(self.members[number], where, rows) for number, where, rows in self.picks().shares]
 
     def with_ids(self, fields: Sequence[RawField], chunk_size: int) -> Rows:
         """The same rows, with id columns for these fields too."""
-        members, used = [], {member: rows for member, _, rows in self.by_member()}
+        used = {member: rows for member, _, rows in self.by_member()}
+        members = []
         for member in self.members:
             rows = None if self.index is None else np.flatnonzero(np.bincount(used.get(member, self.index[:0])))
+            member.corpus.check_edits(fields, rows)
             missing = [field for field in fields if field.name not in member.columns]
             columns = {field.name: member.numericalizer.column(field, rows, chunk_size) for field in missing}
             member.numericalizer.forget_types()
             members.append(replace(member, columns={**member.columns, **columns}))
         return Rows(tuple(members), self.index)
 
-    def token_counts(self, field: Field) -> TokenCounts:
+    def promote(self, fields: Sequence[RawField]) -> None:
+        """Turn the predictions that these fields read into edits."""
+        for member, _, rows in self.by_member():
+            for each in fields:
+                member.corpus.promote(each.name, rows)
+
+    def token_counts(self, field: RawField) -> TokenCounts:
+        self.promote([field])
         if self.index is None:
             return self.members[0].numericalizer.count(field, None)
         results = [member.numericalizer.count(field, np.sort(rows)) for member, _, rows in self.by_member()]
-        if len(results) == 1:
-            return results[0]
-        totals: Counter[Any] = Counter()
-        for tokens, counts in results:
-            totals.update(dict(zip(tokens, counts.tolist(), strict=True)))
-        return sorted_counts(field, totals)
+        return results[0] if len(results) == 1 else sorted_counts(field, summed(results))
 
     def place(self, number: int) -> tuple[int, int]:
         """Which member one of `numbers` is in, and its row there."""
         member = bisect_right(self.bounds, number) - 1
         return member, number - self.bounds[member]
 
-    def sentence(self, position: int, ids: Sequence[Mapping[str, Column]] | None = None) -> Sentence:
-        """A batch's sentence, whose `fields` are the ids of these rows. A dataset gives each member's `ids` itself."""
-        member, row = self.place(position if self.index is None else int(self.index[position]))
-        sentence = self.members[member].corpus.sentence(row)
-        if isinstance(fields := sentence.fields, RowFields):
-            fields.columns = self.members[member].columns if ids is None else ids[member]
-            fields.position, fields.is_in_batch = position, ids is None
-            if not fields.is_in_batch and not fields.edits.keeps_predictions and type(sentence.values) is list:
-                vars(sentence)['values'] = watched_values(sentence.values, fields)
+    def place_at(self, position: int) -> tuple[int, int]:
+        """Which member the row at a position is in, and its row there."""
+        return self.place(position if self.index is None else int(self.index[position]))
+
+    def columns_of(self, member: int) -> Mapping[str, Column]:
+        return self.members[member].columns
+
+    def sentence(self, position: int, holder: HasIds, overlays: dict[Corpus, Overlay] | None = None) -> Sentence:
+        """The sentence that users get, with the ids of `holder`. A batch passes its `overlays`, which this fills."""
+        member, row = self.place_at(position)
+        corpus = self.members[member].corpus
+        if overlays is not None and corpus not in overlays:
+            overlays[corpus] = corpus.overlay.for_batch()
+        sentence = corpus.sentence(row, overlays[corpus] if overlays else None)
+        cast(Link, sentence.fields).hand_over(holder, member, position)
+        return sentence
+
+    def served(self, position: int) -> Sentence:
+        """A sentence as builds see it, with the ids of these rows."""
+        member, row = self.place_at(position)
+        sentence = self.members[member].corpus.served(row)
+        if link_of(sentence) is None:
+            vars(sentence)['fields'] = Link(Overlay(), row)
+        cast(Link, sentence.fields).hand_over(self, member, position)
         return sentence
 
     def raw_values(self, name: str) -> list[Any]:
-        return self._in_order((where, member.corpus.values(name, rows)) for member, where, rows in self.by_member())
+        return self.picks().in_order(member.corpus.values(name, rows) for member, _, rows in self.by_member())
 
     def documents(self) -> Array:
         """A number for each row's document. They count from 0, in the order in which they first occur."""
-        groups = [
-            (where, [(each.corpus, key) for key in each.corpus.documents(rows)])
-            for each, where, rows in self.by_member()
-        ]
+        keys = ([(each.corpus, key) for key in each.corpus.documents(rows)] for each, _, rows in self.by_member())
         numbers: dict[Any, int] = {}
-        return np.array([numbers.setdefault(key, len(numbers)) for key in self._in_order(groups)], np.int64)
+        return np.array([numbers.setdefault(key, len(numbers)) for key in self.picks().in_order(keys)], np.int64)
 
-    def values(self, name: str) -> list[Any]:
-        """Unpadded, numericalised values."""
-        groups = self.by_member()
-        return self._in_order((where, map(member.columns[name].value, rows.tolist())) for member, where, rows in groups)
-
-    def lengths(self, name: str) -> Array:
-        """Each row's number of tokens in a field that has ids."""
-        lengths = np.zeros(len(self), np.int64)
-        for member, where, rows in self.by_member():
-            lengths[where] = cast(IdColumn, member.columns[name]).lengths.take(rows)
-        return lengths
-
-    def gather(
-        self, names: Sequence[str], bounds: Sequence[int], extras: Sequence[int] | None
-    ) -> dict[str, list[Stack]]:
-        """Those of the fields that are tensors, in batches as a `Gather` describes them."""
-        columns = {name: [member.columns[name] for member in self.members] for name in names}
-        whole = {name: own for name, own in columns.items() if all(isinstance(each, IdColumn) for each in own)}
-        gather, tensors = Gather(self.numbers, bounds, extras), cast(dict[str, list[IdColumn]], whole)
-        if len(self.members) == 1:
-            return {name: own.gather(gather) for name, (own,) in tensors.items()}
-        batches = [self._merged(tensors, batch, n) for n, batch in enumerate(gather.batches())] if len(self) else []
-        return {name: [batch[name] for batch in batches] for name in tensors if batches}
-
-    def passages(self, name: str) -> Passages | None:
-        """An encoder's sentences with their context, unless they were given as objects."""
-        groups = [(member.columns[name], where, rows) for member, where, rows in self.by_member()]
-        parts = [column.passages(rows) for column, _, rows in groups if isinstance(column, EncodedColumn)]
-        if len(parts) < len(groups):
-            return None
-        if len(parts) == 1:
-            return parts[0]
-        joined = Passages.join(parts)
-        return joined._replace(
-            bounds=joined.bounds[np.argsort([at for _, where, _ in groups for at in np.array(where)])]
-        )
+    def taken(self, name: str, picks: Picks | None = None) -> Taken:
+        """A field's ids. Several fields may share their `picks`."""
+        picks = picks or self.picks()
+        return Taken({number: self.members[number].columns[name] for number, _, _ in picks.shares}, picks)
 
     def checksum(self) -> str:
         """Tells these rows from others. Loader states store it."""
         corpora = ' '.join(member.corpus.checksum() for member in self.members)
         return corpora if self.index is None else f'{corpora} rows {rows_digest(self.index)[:16]}'
 
-    def _merged(self, columns: Mapping[str, Sequence[IdColumn]], batch: Gather, batch_number: int) -> dict[str, Stack]:
-        """One batch of several members, whose `columns` these are."""
-        shares = [
-            (number, where, Gather(rows, (0, len(rows)), batch.extras))
-            for number, where, rows in by_segment(self.bounds, batch.rows)
-        ]
-        merged = {}
-        for name, own in columns.items():
-            used = [own[number] for number, _, _ in shares]
-            places = [where for _, where, _ in shares]
-            if batch.extras is None:
-                starts = offsets_of(lengths := Rows(self.members, batch.rows).lengths(name))
-                places = [spread(starts[where], lengths[where]) for where in places]
-            arrays = [own[number].gather(gather)[0].arrays()[0] for number, _, gather in shares]
-            dtype = promote([column.dtype for column in used])
-            merged[name] = Stack.of_one(_placed(places, arrays, used[0].meta['pad']), dtype, batch_number)
-        return merged
-
-    def _in_order(self, groups: Iterable[tuple[Array | slice, Iterable[Any]]]) -> list[Any]:
-        values = np.empty(len(self), object)
-        for where, group in groups:
-            values[where] = np.fromiter(group, object)
-        ordered: list[Any] = values.tolist()
-        return ordered
-
-
-def _placed(places: Sequence[Array], arrays: Sequence[Array], pad: float) -> Array:
-    """One array, with each of these at its places along the first axis."""
-    shape = np.max([array.shape[1:] for array in arrays], axis=0).astype(int)
-    placed = np.full((sum(map(len, arrays)), *shape), pad, np.result_type(narrow(np.array([pad])), *arrays))
-    for where, array in zip(places, arrays, strict=True):
-        placed[(slice(None), *map(slice, array.shape[1:]))][where] = array
-    return placed
-
 
 def loose_rows(sentences: Sequence[Sentence]) -> Rows:
     """Sentences that are given as objects, such as to `Batch(sentences)`. They go on belonging to their owners."""
-    corpus = Corpus(sentences[0].transform if sentences else Transform(), IN_MEMORY, Edits(True, True))
+    corpus = Corpus(sentences[0].transform if sentences else Transform(), IN_MEMORY)
     corpus.sentences = dict(enumerate(sentences))
-    return Rows((CorpusIds(corpus, _LooseNumericalizer(corpus, None, Workers())),))
+    return Rows((Member(corpus, _LooseNumericalizer(corpus, None, Workers())),))
 
 
 class _LooseNumericalizer(Numericalizer):
     def column(self, field: RawField, rows: Array | None, chunk_size: int) -> Column:
         """A sentence's own `fields` count where it has them."""
-        name, sentences = field.name, self.corpus.sentences.values()
-        return _Values(s.fields[name] if name in s.fields else numericalize(field, getattr(s, name)) for s in sentences)
-
-
-class _Values(list[Any]):
-    def value(self, row: int) -> Any:
-        return self[row]
+        kind = kind_of(field)
+        name = field.name
+        sentences = self.corpus.sentences.values()
+        values = [each.fields[name] if name in each.fields else kind.ids(*cells_for(each, kind)) for each in sentences]
+        links = map(link_of, sentences)
+        return kind.column_of(values, [None if link is None else (link.columns.get(name), link.row) for link in links])

@@ -1,137 +1,138 @@
 """The per-sentence path, as tasks that any worker can run."""
 
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array, Shard, narrow, promote
+from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.probe import SAMPLE_SIZE, attempt
 from bucketdata.cache.stage import Stage
 from bucketdata.corpus.corpus import Corpus
-from bucketdata.fields.by_sentence import numericalize, values_to_shard
-from bucketdata.fields.by_type import sorted_counts
-from bucketdata.fields.field import Field, TokenCounts, dtype_with_specials, tally_unseen, tokens_of
-from bucketdata.fields.sparse import has_sparse_form, sparse_counts, sparse_ids, sparse_shard
-from bucketdata.fields.vocab import Vocab
-from bucketdata.support.checks import map_located, overrides
+from bucketdata.fields.counting import TokenCounts, sorted_counts
+from bucketdata.fields.field import tally_unseen
+from bucketdata.fields.id_kind import IdKind
+from bucketdata.fields.raw import RawField
+from bucketdata.fields.shards import join_shards
+from bucketdata.support.checks import map_located
 from bucketdata.support.parallel import Workers
 from bucketdata.support.tagged_json import TaggedJSON
 from bucketdata.transforms.sentence import scratch_copy
 
-EXAMPLES_SHOWN = 5
+_EXAMPLES_SHOWN = 5
 _SENTENCES_PER_COUNT = 1000
 # A sample from further on would map many shards at a warm open.
 _SAMPLED_FROM = 2048
 
 
+class Unseen(NamedTuple):
+    """How many tokens had no id, a few of them, and the position and the token of the first."""
+
+    total: int
+    examples: list[str]
+    place: Sequence[int]
+
+    @staticmethod
+    def of(tally: Counter[Any], place: Sequence[int]) -> Unseen:
+        return Unseen(tally.total(), sorted(map(repr, tally))[:_EXAMPLES_SHOWN], place)
+
+    @staticmethod
+    def joined(parts: Sequence[Unseen]) -> Unseen:
+        examples = sorted({example for part in parts for example in part.examples})
+        return Unseen(sum(part.total for part in parts), examples[:_EXAMPLES_SHOWN], parts[0].place)
+
+
 class _Task(NamedTuple):
-    """The rows from position `start`, with their values if the worker cannot read those itself."""
+    """The rows from position `start`, with their cells if the worker cannot read those itself."""
 
     start: int
     rows: Array
-    values: list[Any] | None
+    cells: list[tuple[Any, ...]] | None
 
 
 class SentenceJob:
-    """Runs a field's own methods on each of some rows. Values that are not tensors are stored through `codec`."""
+    """Runs a field's kind on each of some rows. Values that are not tensors are stored through `codec`."""
 
-    def __init__(self, field: Field, corpus: Corpus, codec: TaggedJSON | None, sends_values: bool) -> None:
-        self._field, self._corpus, self._codec = field, corpus, codec
+    def __init__(
+        self, field: RawField, kind: IdKind, corpus: Corpus, codec: TaggedJSON | None, sends_cells: bool
+    ) -> None:
+        self._field = field
+        self._kind = kind
+        self._corpus = corpus
+        self._codec = codec
         self._by_hook = corpus.overrides('numericalize')
-        self._is_sparse = has_sparse_form(field) and not self._by_hook
-        self._sends_values = sends_values and not self._by_hook
+        self._sends_cells = sends_cells and not self._by_hook
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), '_corpus': None} if self._sends_values else vars(self)
+        return {**vars(self), '_corpus': None} if self._sends_cells else vars(self)
 
     def count(self, rows: Array, workers: Workers) -> TokenCounts:
         counts: Counter[Any] = Counter()
         tasks = (task for _, task in self._tasks(rows, _SENTENCES_PER_COUNT))
-        label, total = f'Counting {self._field.name}', -(-len(rows) // _SENTENCES_PER_COUNT)
+        label = f'Counting {self._field.name}'
+        total = -(-len(rows) // _SENTENCES_PER_COUNT)
         with closing(replace(workers, uses=self._field).map(self.count_task, tasks, label, total)) as results:
             for result in results:
                 counts.update(result)
         return sorted_counts(self._field, counts)
 
-    def numericalize(self, rows: Array, size: int, workers: Workers, stage: Stage) -> dict[str, Any]:
-        """Append the column's arrays to `stage`, and return its meta, with each task's summary of `unseen` labels."""
-        field, metas = self._field, []
-        label, total = f'Numericalising {field.name}', max(-(-len(rows) // size), 1)
-        shards = stage.run(replace(workers, uses=field), self.numericalize_task, self._tasks(rows, size), label, total)
+    def numericalize(
+        self, rows: Array, size: int, workers: Workers, stage: Stage, unseen: list[Unseen]
+    ) -> dict[str, Any]:
+        """Append the column's arrays to `stage` and each task's `unseen` tokens to that list, and return its meta."""
+
+        def noting_unseen(shard: Shard) -> Shard:
+            unseen.extend(Unseen(*each) for each in shard[1]['unseen'])
+            return shard
+
+        name = self._field.name
+        total = max(-(-len(rows) // size), 1)
+        workers = replace(workers, uses=self._field)
+        shards = stage.run(workers, self.numericalize_task, self._tasks(rows, size), f'Numericalising {name}', total)
         with closing(shards):
-            for arrays, meta in shards:
-                metas.append(meta)
-                if (meta['kind'], meta.get('rank')) != (metas[0]['kind'], metas[0].get('rank')):
-                    raise TypeError(
-                        f'Field {field.name!r} must give all sentences tensors with equally many axes, or none.'
-                    )
-                if len(metas) == 1 and meta['kind'] in ('scalars', 'sequences', 'blocks'):
-                    stage.spool.append({'values': narrow(np.array([field.pad_index]))})
-                stage.spool.append(arrays)
-        dtype = promote([np.dtype(name) for meta in metas for name in meta.get('dtypes', ())])
-        joined = {'kind': metas[0]['kind'], 'dtype': dtype_with_specials(field, dtype).name, 'pad': field.pad_index}
-        if 'objects' in metas[0]:
-            joined['objects'] = dict(zip(rows.tolist(), (each for m in metas for each in m['objects']), strict=True))
-        return {**joined, 'unseen': [meta['unseen'] for meta in metas]}
+            return join_shards(name, map(noting_unseen, shards), rows, stage.spool)
 
     def answers(self, with_ids: bool) -> list[Any]:
         """What the field makes of a fixed sample of the corpus."""
         rows = np.unique(np.linspace(0, min(len(self._corpus), _SAMPLED_FROM) - 1, SAMPLE_SIZE, dtype=np.int64))
-        rows, field = rows[: len(self._corpus)], self._field
-        # Tokens too, since `unk` would hide a change in them.
-        answers = [attempt(lambda v: list(tokens_of(field, v)), v) for v in self._corpus.values(field.name, rows)]
-        if with_ids and self._by_hook:
-            return answers + [attempt(self._through_sentence, row) for row in rows.tolist()]
-        if with_ids and (overrides(field, 'transform') or not isinstance(getattr(field, 'vocab', {}), Vocab | dict)):
-            return answers + [attempt(numericalize, field, value) for value in self._corpus.values(field.name, rows)]
-        return answers
+        rows = rows[: len(self._corpus)]
+        answers = self._kind.answers(self._corpus.cells(self._kind, rows), with_ids and not self._by_hook)
+        return answers + [attempt(self._through_sentence, row) for row in rows.tolist() if with_ids and self._by_hook]
 
     def count_task(self, task: _Task) -> Counter[Any]:
         counts: Counter[Any] = Counter()
-        count = partial(sparse_counts if self._is_sparse else tokens_of, self._field)
-        map_located(lambda value: counts.update(count(value)), self._values(task), task.start)
+        map_located(lambda cells: counts.update(self._kind.tokens(*cells)), self._cells(task), task.start)
         return counts
 
     def numericalize_task(self, task: _Task) -> Shard:
-        function: Callable[[Any], Any] = partial(sparse_ids if self._is_sparse else numericalize, self._field)
-        items = task.rows.tolist() if self._by_hook else self._values(task)
-        with tally_unseen() as unseen:
-            function = partial(
-                _and_whether_all_were_seen, self._through_sentence if self._by_hook else function, unseen
-            )
-            results = map_located(function, items, task.start)
-        values, n_seen = [value for value, _ in results], sum(were_seen for _, were_seen in results)
-        arrays, meta = sparse_shard(values) if self._is_sparse else values_to_shard(self._field, values, self._codec)
-        place = [task.start + n_seen, _first_token(items[n_seen], unseen)] if unseen else None
-        return arrays, {**meta, 'unseen': summarize(unseen, place)}
+        items: list[Any] = [(row,) for row in task.rows.tolist()] if self._by_hook else self._cells(task)
+        encode = self._through_sentence if self._by_hook else self._kind.encode
+        with tally_unseen() as tally:
+            results = map_located(lambda cells: (encode(*cells), not tally), items, task.start)
+        arrays, meta = self._kind.to_shard([value for value, _ in results], self._codec)
+        n_seen = sum(were_seen for _, were_seen in results)
+        unseen = [Unseen.of(tally, [task.start + n_seen, _first_token(items[n_seen][0], tally)])] if tally else []
+        return arrays, {**meta, 'unseen': unseen}
 
     def _tasks(self, rows: Array, size: int) -> Iterator[tuple[str, _Task]]:
+        """Their names differ from those of earlier releases, whose unfinished work must not be adopted."""
         for start in range(0, max(len(rows), 1), size):
             own = rows[start : start + size]
-            values = self._corpus.values(self._field.name, own) if self._sends_values else None
-            yield f'{start}-{start + len(own)}', _Task(start, own, values)
+            cells = self._corpus.cells(self._kind, own) if self._sends_cells else None
+            yield f'rows-{start}-{start + len(own)}', _Task(start, own, cells)
 
-    def _values(self, task: _Task) -> list[Any]:
-        return self._corpus.values(self._field.name, task.rows) if task.values is None else task.values
+    def _cells(self, task: _Task) -> list[tuple[Any, ...]]:
+        return self._corpus.cells(self._kind, task.rows) if task.cells is None else task.cells
 
     def _through_sentence(self, row: int) -> Any:
-        sentence = scratch_copy(self._corpus.sentence(row))
+        sentence = scratch_copy(self._corpus.served(row))
         sentence.numericalize([self._field])
         return sentence.fields[self._field.name]
-
-
-def summarize(unseen: Counter[Any], place: Sequence[int] | None) -> list[Any]:
-    """The total, a few examples, and the position and token of the first."""
-    return [unseen.total(), sorted(map(repr, unseen))[:EXAMPLES_SHOWN], place]
-
-
-def _and_whether_all_were_seen(function: Callable[[Any], Any], unseen: Counter[Any], item: Any) -> tuple[Any, bool]:
-    return function(item), not unseen
 
 
 def _first_token(value: Any, unseen: Counter[Any]) -> int:

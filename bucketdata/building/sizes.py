@@ -1,42 +1,15 @@
-"""What each sentence counts as, and which fields can be packed."""
+"""What each sentence counts as."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeGuard, cast
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bucketdata.arrays.ids import IdColumn, Scalars
 from bucketdata.arrays.ragged import Array
 from bucketdata.building.rows import Rows
-from bucketdata.fields.chart import ChartField
-from bucketdata.fields.encoder.field import EncodedColumn, encoders_in
-from bucketdata.fields.field import Field, RawField
-from bucketdata.fields.label import LabelField
-from bucketdata.support.checks import overrides
-from bucketdata.transforms.transform import Transform, length_field
-
-
-class Counts(NamedTuple):
-    """For each sentence: its length, what it takes from the budget, and what it adds to `step_tokens`."""
-
-    lens: Array
-    sizes: Array
-    tokens: Array
-
-
-def is_packable(field: RawField) -> TypeGuard[Field]:
-    """Whether a field can be packed: it has ids, is no chart, and has no `compose` of its own."""
-    return isinstance(field, Field) and not isinstance(field, ChartField) and not overrides(field, 'compose')
-
-
-def has_scalars(rows: Rows, field: RawField) -> bool:
-    """One label for each sentence is [B], packed or not."""
-    return any(isinstance(member.columns[field.name], Scalars) for member in rows.members)
-
-
-def gains_roots(field: Field, fields: Sequence[RawField]) -> bool:
-    """Whether packed labels get a place for each root, without which they would drift away from the encoder's words."""
-    return isinstance(field, LabelField) and [each.windows.root for each in encoders_in(fields)] == [True]
+from bucketdata.fields.id_kind import id_kind_of
+from bucketdata.fields.kind import Counts, Kind, kind_of
+from bucketdata.fields.raw import RawField
+from bucketdata.transforms.transform import Transform, length_fields
 
 
 def constant_gap(first: Array, second: Array) -> int | None:
@@ -46,7 +19,7 @@ def constant_gap(first: Array, second: Array) -> int | None:
 
 
 def require_counted(transform: Transform, argument: str, names: Iterable[str | None]) -> None:
-    counted = [field.name for field in transform.flattened_fields if isinstance(field, Field)]
+    counted = [field.name for field in transform.flattened_fields if kind_of(field).has_ids]
     for name in names:
         if name is not None and name not in counted:
             remedy = '' if transform.training else ' In eval mode the targets are not active, so leave those out.'
@@ -55,25 +28,35 @@ def require_counted(transform: Transform, argument: str, names: Iterable[str | N
             )
 
 
+def counted_fields(fields: Sequence[RawField], size_by: Sequence[str]) -> list[RawField]:
+    """Those whose ids the budget counts. If there are none, it counts the sentences' lengths."""
+    return [field for field in fields if (field.name in size_by if size_by else kind_of(field).windows)]
+
+
 def count(transform: Transform, rows: Rows, size_by: Sequence[str], tokens_by: str | None) -> Counts:
     lens, sizes, tokens = np.zeros((3, len(rows)), np.int64)
-    first, sized = length_field(transform), size_by or [field.name for field in encoders_in(transform.flattened_fields)]
+    kinds = {field.name: id_kind_of(field) for field in length_fields(transform)}
+    counted = [field.name for field in counted_fields(transform.flattened_fields, size_by)]
+    positions = np.arange(len(rows))
     for member, where, own in rows.by_member():
-        corpus, columns = member.corpus, cast(Mapping[str, IdColumn], member.columns)
-        positions = np.arange(len(rows))[where]
+        corpus = member.corpus
+        columns = member.columns
+        first = next((name for name in kinds if name in columns and columns[name].has_tokens), None)
         if corpus.overrides('__len__'):
-            lens[where] = [len(rows.sentence(position)) for position in positions.tolist()]
-        elif first and first.name in columns:
-            lens[where] = columns[first.name].lengths[own]
+            lens[where] = [len(rows.served(position)) for position in positions[where].tolist()]
         else:
-            lens[where] = corpus.raw_lengths()[own]
-        if sized:
-            sizes[where] = np.max([columns[name].sizes[own] for name in sized], axis=0)
+            lens[where] = kinds[first].measure(columns[first], own).lens if first else corpus.raw_lengths()[own]
+        if counted:
+            sizes[where] = np.max([kinds[name].measure(columns[name], own).sizes for name in counted], axis=0)
         elif corpus.overrides('size'):
-            sizes[where] = [rows.sentence(position).size for position in positions.tolist()]
+            sizes[where] = [rows.served(position).size for position in positions[where].tolist()]
         else:
             sizes[where] = lens[where]
         if tokens_by is not None:
-            column = columns[tokens_by]
-            tokens[where] = (column.own_sizes if isinstance(column, EncodedColumn) else column.sizes)[own]
+            tokens[where] = kinds[tokens_by].measure(columns[tokens_by], own).tokens
     return Counts(lens, sizes, lens if tokens_by is None else tokens)
+
+
+def n_roots(kinds: Iterable[Kind]) -> int:
+    """The places that the one encoder among these has before each sentence's words."""
+    return int([kind.windows.root for kind in kinds if kind.windows] == [True])

@@ -13,7 +13,6 @@ from bucketdata.arrays.ragged import Array, offsets_of
 from bucketdata.building.rows import Rows
 from bucketdata.sampling.plan import apportion, seeded
 from bucketdata.support.checks import whole_number
-from bucketdata.transforms.sentence import Sentence
 
 logger = logging.getLogger(__name__)
 
@@ -102,17 +101,19 @@ class Lazy(Sequence[Any]):
 
 
 class RawValues(Lazy):
-    """A field's raw values. Going through them makes no `Sentence` objects."""
+    """A field's raw values. Reading them makes no `Sentence` objects."""
 
-    def __init__(self, rows: Rows, sentences: Sequence[Sentence], name: str) -> None:
+    def __init__(self, rows: Rows, name: str) -> None:
         super().__init__(len(rows), self._value)
-        self._rows, self._sentences, self._name = rows, sentences, name
+        self._rows = rows
+        self._name = name
 
     def __iter__(self) -> Iterator[Any]:
         for start in range(0, len(self), _ROWS_PER_READ):
-            yield from self._rows.select(np.arange(start, min(start + _ROWS_PER_READ, len(self)))).raw_values(
-                self._name
-            )
+            yield from self._between(start, min(start + _ROWS_PER_READ, len(self)))
 
-    def _value(self, index: int) -> Any:
-        return getattr(self._sentences[index], self._name)
+    def _between(self, start: int, stop: int) -> list[Any]:
+        return self._rows.select(np.arange(start, stop)).raw_values(self._name)
+
+    def _value(self, position: int) -> Any:
+        return self._between(position, position + 1)[0]

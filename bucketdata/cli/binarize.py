@@ -8,8 +8,8 @@ import sys
 from contextlib import ExitStack
 
 from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
-from bucketdata.dataset import Dataset, cached_layers
-from bucketdata.fields.field import Field
+from bucketdata.dataset import Dataset
+from bucketdata.fields.kind import kind_of
 from bucketdata.sampling.budget import NO_CAP
 from bucketdata.support.checks import import_extra
 from bucketdata.transforms.transform import Transform
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = _import_transform(args.transform) if args.transform else None
-    fields = {field.name: field for field in (given.flattened_fields if given else ()) if isinstance(field, Field)}
+    fields = {field.name: field for field in (given.flattened_fields if given else ()) if kind_of(field).has_ids}
     min_freqs = {name: count for name, _, count in (entry.partition('=') for entry in args.min_freq)}
     if not min_freqs.keys() <= fields.keys() or not all(count.isdecimal() for count in min_freqs.values()):
         raise ValueError(
@@ -54,11 +54,11 @@ def run(args: argparse.Namespace) -> int:
             options = {'n_jobs': args.jobs, 'executor': executor, **reader_options(args, transform)}
             dataset = Dataset(transform, data, cache=True, binarize=args.force, bin=args.bin, **options)
             for field in fields.values():
-                if field.use_vocab:
+                if kind_of(field).uses_vocab:
                     field.build(dataset, min_freq=int(min_freqs.get(field.name, 1)))
             if given is not None:
                 dataset.build(NO_CAP)
-            layers = [str(layer.path) for layer in cached_layers(dataset)]
+            layers = [str(layer.path) for layer in dataset._layers()]
             reports.append({'file': name, 'sentences': len(dataset), 'layers': layers})
             if not args.json:
                 print(f'{name}: {len(dataset):,} sentences in {len(layers)} layer(s) under {args.bin}')

@@ -12,7 +12,7 @@ from bucketdata.fields.field import Field
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.formats.conll.dependencies import get_arcs
 from bucketdata.sources.source import ChunkInfo
-from bucketdata.transforms.chunk_transform import doubts_in, source_of, suffixes_of
+from bucketdata.transforms.chunk_transform import doubts_in
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ def _read(args: argparse.Namespace, report: _Report) -> None:
     """A chunk at a time, so that a file of any size can be checked."""
     data, infos = data_named(report.file), list[ChunkInfo]()
     transform = make_transform(args, data, heads=Field('arcs', use_vocab=False, fn=get_arcs))
-    with local_copies(find_files(data, suffixes_of(transform)) or []) as files:
-        source = source_of(transform, files, reader_options(args, transform) | {'on_error': 'skip'})
+    with local_copies(find_files(data, transform._format.suffixes) or []) as files:
+        source = transform._source(files, **reader_options(args, transform) | {'on_error': 'skip'})
         for block in source.blocks():
             # A record may have any number of keys, and none of them is checked.
             wanted = block.origin.format.column_names() or ['tokens']

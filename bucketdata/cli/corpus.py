@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bucketdata.corpus.keywords import keywords_of
-from bucketdata.fields.field import RawField
+from bucketdata.fields.raw import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import HEAD_BYTES, open_bytes, open_text
 from bucketdata.formats.arrow import Arrow, ArrowFormat

@@ -19,7 +19,8 @@ from bucketdata.cache.layer import COPY, Layer, MappedChunks
 from bucketdata.cache.probe import ANSWERS, probed
 from bucketdata.cache.stage import DiskStage
 from bucketdata.cache.store import BESIDE_SOURCE, DiskStore, Key, key_digest, user_cache_folder
-from bucketdata.corpus.corpus import ChunkCorpus, Corpus
+from bucketdata.corpus.chunks import ChunkCorpus
+from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.keys import REVISION, describe_load, describe_source, stored_options
 from bucketdata.corpus.objects import StoredObjects, first_loaded, states_of, store_objects
 from bucketdata.errors import CacheError
@@ -31,8 +32,8 @@ from bucketdata.sources.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, So
 from bucketdata.support.fingerprint import cache_key_of, fingerprint
 from bucketdata.support.parallel import Workers
 from bucketdata.support.tagged_json import TaggedJSON
-from bucketdata.transforms.cells import ChunkReader
 from bucketdata.transforms.chunk_transform import ChunkTransform, named_columns, reader_for, report
+from bucketdata.transforms.reader import ChunkReader
 from bucketdata.transforms.transform import Transform
 
 _FINDINGS = ('n_lines', 'n_found', 'n_faulty', 'faults', 'left_out')
@@ -46,7 +47,8 @@ class CacheOptions:
     bin: Path | None
     rebuild: bool
     allow_pickle: bool
-    keeps_predictions: bool
+    # False for `binarize=True` alone, which builds the cache for a dataset in memory.
+    is_cached: bool
 
 
 class Cache:
@@ -64,7 +66,8 @@ class Cache:
             folders = [user_cache_folder()]
         names = [str(file.path.absolute()) if isinstance(file, File) else file.name for file in files]
         self.store, self.codec = DiskStore(folders, names, options.rebuild), TaggedJSON(options.allow_pickle)
-        self._workers, self._keeps_predictions = workers, options.keeps_predictions
+        self._workers = workers
+        self._is_cached = options.is_cached
         self._text_identity: dict[str, str] = {}
         copies = self._copies_of([file for file in files if isinstance(file, Remote)])
         self.files = [file if isinstance(file, File) else copies[file] for file in files]
@@ -87,7 +90,7 @@ class Cache:
         if infos[0].doubts is None:  # The first release stored none. Most show at the start of a source.
             infos[0].doubts = doubts_of(infos[0].origin.format, readers[0].chunk, 0 not in source.spelled)
         report(transform, source, infos)
-        return ChunkCorpus(transform, source, infos, readers, self._keeps_predictions)
+        return ChunkCorpus(transform, source, infos, readers, self._is_cached)
 
     def open_objects(self, transform: Transform, data: Any, keywords: Mapping[str, Any]) -> Corpus:
         description, printer = describe_load(transform, [file.name for file in self.files], keywords, self.store)
@@ -99,12 +102,12 @@ class Cache:
                 key = probed(key, answer, printer.containers_reached, self.store)
                 # The first release's keys hold no answers, so its layers are judged by their first sentences.
                 if not self.store.has(key) and (layer := self.store.find(unprobed)):
-                    stored = StoredObjects(copy.copy(transform), '', layer, self.codec, reachable, False)
+                    stored = StoredObjects(copy.copy(transform), '', layer, self.codec, reachable, True)
                     digest = fingerprint(states_of(map(stored.read, range(len(stored)))), lenient=True)
                     key = unprobed if digest == key.description[ANSWERS] else key
             build = partial(store_objects, transform, data, keywords, self.codec, self._workers)
             layer = self._text_layer(key, build, require_unchanged)
-        return StoredObjects(transform, self.files[0].name, layer, self.codec, reachable, self._keeps_predictions)
+        return StoredObjects(transform, self.files[0].name, layer, self.codec, reachable, self._is_cached)
 
     def derived_key(self, kind: str, name: str, description: dict[str, Any]) -> Key:
         """The key of a layer that is made from the text layer."""

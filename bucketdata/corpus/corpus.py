@@ -1,39 +1,39 @@
-"""`Corpus`: read-only text by row, and beside it an overlay of edits. It knows nothing of ids."""
+"""`Corpus`: read-only text by row, and over it the overlay of what was assigned. It knows nothing of ids."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.interned import cells_of
-from bucketdata.arrays.ragged import Array, by_segment, offsets_of
-from bucketdata.building.column_tasks import ChunkRows, ColumnJob
+from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
-from bucketdata.fields.field import RawField
-from bucketdata.files.reading import file_signature
-from bucketdata.formats.tree.format import BracketsFormat
-from bucketdata.sources.class_labels import agreed_names
-from bucketdata.sources.format import TableFormat, as_lists
-from bucketdata.sources.places import Documents
-from bucketdata.sources.source import ChunkInfo, Source, adler_of
-from bucketdata.support.parallel import Workers
-from bucketdata.transforms.cells import Cells, ChunkReader, DetachedSentence, copied_class_names
-from bucketdata.transforms.chunk_transform import ChunkTransform, column_names
-from bucketdata.transforms.edits import Edits, RowFields
-from bucketdata.transforms.sentence import Sentence, raw_length, set_slot
-from bucketdata.transforms.transform import Transform, slots_of
+from bucketdata.fields.kind import Kind, kind_of
+from bucketdata.fields.raw import RawField
+from bucketdata.transforms.cells import DetachedSentence
+from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay
+from bucketdata.transforms.sentence import Sentence, cells_for, restore, scratch_copy
+from bucketdata.transforms.transform import Transform, field_named, slots_of, slots_read
+
+logger = logging.getLogger(__name__)
+
+# A sentence's new cells, under whatever `Corpus.patch_of` takes.
+NewCells = dict[Any, Any]
 
 
 class Corpus:
-    """Sentences by row. In memory, where predictions are kept, a row always gives the same object.
+    """Sentences by row. In memory, a row always gives the same object.
 
-    This class holds all of its `sentences` as objects. A subclass may `read` each when it is first asked for.
+    This class is for sentences that hold their own values, and in which any attribute may decide what a field reads.
     """
 
-    def __init__(self, transform: Transform, name: str, edits: Edits) -> None:
-        self.transform, self.name, self.edits = transform, name, edits
+    def __init__(self, transform: Transform, name: str, is_cached: bool = False) -> None:
+        self.transform = transform
+        self.name = name
+        self.overlay = Overlay(is_cached)
         self.sentences: dict[int, Sentence] = {}
         # The user's own classes among the sentences.
         self.classes: list[type[Sentence]] = []
@@ -52,82 +52,100 @@ class Corpus:
             self.sentences[row] = object.__new__(kind)
             object.__setattr__(self.sentences[row], '__dict__', attributes)
 
-    def sentence(self, row: int) -> Sentence:
-        sentence = self.sentences.get(row)
-        if sentence is None:
-            sentence = self.attach(self.edited(row, self.edits.by_row.get(row, {})), row)
-            if isinstance(sentence.values, Cells):
-                sentence.values.home = sentence.fields  # type: ignore[assignment]
-        return sentence
-
     def read(self, row: int) -> Sentence:
-        """A new sentence, as it is in the source."""
+        """A new sentence as it is in the source, for a corpus that does not hold them all."""
         raise IndexError(row)
 
-    def edited(self, row: int, assigned: dict[int | str, Any]) -> Sentence:
-        """A new sentence with these assignments, which is not attached to the corpus."""
-        sentence = self.read(row)
-        for key, value in assigned.items():
-            if isinstance(key, str):
-                setattr(sentence, key, list(value) if key == 'values' else value)
-            else:
-                set_slot(sentence, key, value)
+    def sentence(self, row: int, overlay: Overlay | None = None) -> Sentence:
+        """The sentence that users get. It shows what was assigned, and assigns to that overlay or to the corpus's."""
+        overlay = overlay or self.overlay
+        sentence = self.sentences.get(row)
+        if sentence is None:
+            sentence = self._linked(Link(overlay, row))
+            if not overlay.is_cached:
+                sentence = self.sentences.setdefault(row, sentence)
+        self._watch(sentence, overlay, row)
         return sentence
 
-    def attach(self, sentence: Sentence, row: int) -> Sentence:
-        vars(sentence)['fields'] = RowFields(self.edits, row)
-        return self.sentences.setdefault(row, sentence) if self.edits.keeps_predictions else sentence
+    def served(self, row: int) -> Sentence:
+        """A sentence as builds see it: with its edits and without its predictions. It is only to be read."""
+        own = self.sentences.get(row)
+        if own is None:
+            return self._with(row, self.overlay.edited(row))
+        predicted = self.overlay.predicted(row)
+        sentence = scratch_copy(own) if predicted else own
+        for address, prediction in predicted.items():
+            restore(sentence, address, prediction.replaced)
+        return sentence
 
-    def may_differ(self, row: int) -> bool:
-        """Whether a row may have been assigned to, or changed in place."""
-        return row in self.sentences or row in self.edits.by_row
+    def values(self, name: str, rows: Array) -> list[Any]:
+        """A field's raw values as its sentences show them."""
+        return [getattr(self.sentence(row), name) for row in rows.tolist()]
 
-    def is_edited(self, name: str) -> bool:
-        return self.edits.version(slots_of(self.transform)[name]) > 0
+    def cells(self, kind: Kind, rows: Array) -> list[tuple[Any, ...]]:
+        """For each row, the cells from which a field's ids are made."""
+        return [cells_for(self.served(row), kind) for row in rows.tolist()]
 
-    def require_one_value(self, row: int, by_field: Mapping[str, Any]) -> None:
-        """Refuse different values for the fields of one column, of which only the last would count."""
-        if len(by_field) < 2:
+    def snapshot(self, kind: Kind) -> Callable[[int], tuple[Any, ...]]:
+        """A function from a row to its `cells`, which later assignments do not affect."""
+        return partial(
+            self._cells_with, kind, {address: dict(by_row) for address, by_row in self.overlay.edits.items()}
+        )
+
+    def addresses_read(self, kind: Kind) -> Collection[Address]:
+        """Those whose edits outdate a field's ids."""
+        return self.overlay.n_edits.keys()
+
+    def version(self, kind: Kind) -> int:
+        """0 while what a field reads is as in the source, and higher with every edit."""
+        return sum(self.overlay.n_edits[address] for address in self.addresses_read(kind))
+
+    def promote(self, name: str, rows: Array) -> None:
+        """Turn the predictions that a field reads into edits."""
+        self.overlay.settle()
+        if not self.overlay.predictions or name not in slots_of(self.transform):
             return
-        slots, first_in = slots_of(self.transform), dict[int, str]()
-        for name in filter(slots.__contains__, by_field):
-            other = first_in.setdefault(slots[name], name)
-            if other != name and as_lists(by_field[name]) != as_lists(by_field[other]):
+        kind = kind_of(field_named(self.transform, name))
+        addresses: list[Address] = [*slots_read(self.transform, kind), name]
+        if sum(self.overlay.promote(address, rows) for address in addresses):
+            logger.warning(
+                f'{self.name}: field {name!r} is built from predictions that were assigned to batches, which '
+                "turns them into edits. To keep the source's values, predict on a copy: Dataset(transform, dataset)."
+            )
+        for address in list(self.overlay.predictions):
+            if isinstance(address, str) and self.writes(address):
+                self.overlay.promote(address, rows)
+
+    def require_one_value(self, row: int, assigned: Assigned) -> None:
+        """Refuse different values for the fields of one column, of which only the last would count."""
+        for (first, value), (second, other) in pairwise(assigned.by_field.items()):
+            if as_lists(value) != as_lists(other):
                 raise FormatError(
-                    f'{self.locate(row)}: {other!r} and {name!r} share a column, and were assigned different values. '
+                    f'{self.locate(row)}: {first!r} and {second!r} share a column, and were assigned different values. '
                     "Join them into the column's one value, and assign that to both."
                 )
 
-    def values(self, name: str, rows: Array) -> list[Any]:
-        """A field's raw values, with the edits."""
-        return [getattr(self.sentence(row), name) for row in rows.tolist()]
+    def check_edits(self, fields: Sequence[RawField], rows: Array | None) -> set[int]:
+        """Raise for edits of which these fields cannot be built. Returns the rows that have any."""
+        self.overlay.settle()
+        slots = slots_of(self.transform)
+        edits = [self.overlay.edits.get(slots.get(field.name, -1), {}) for field in fields]
+        edited = set[int]().union(*edits)
+        if edited and rows is not None:
+            edited.intersection_update(rows.tolist())
+        for by_row in edits:
+            for row in sorted(edited.intersection(by_row)):
+                self.require_one_value(row, by_row[row])
+        return edited
 
-    def snapshot(self, name: str) -> Callable[[int], Any]:
-        """A function from a row to a field's raw value, which later assignments do not affect."""
-        return partial(self._value_with, name, {row: dict(assigned) for row, assigned in self.edits.by_row.items()})
+    def column_key(self, slot: int) -> Any:
+        """What a slot holds, for the key of a field's layers."""
+        return slot
 
-    def column_job(self, name: str, rows: Array | None, workers: Workers) -> ColumnJob | None:
-        """The work on a field's text column for some ascending rows, or for all, if it has such a column."""
-        return None
-
-    def column_key(self, name: str) -> Any:
-        """What a field reads, for the key of its layers."""
-        return slots_of(self.transform)[name]
-
-    def holds_trees(self, name: str) -> bool:
-        """Whether a field's column is one of trees, each of which is parsed when it is asked for."""
-        return False
-
-    def class_names(self, name: str) -> list[str] | None:
-        """What a field's column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
-        first = self.sentence(0) if len(self) else None
-        return (
-            copied_class_names(first, slots_of(self.transform)[name]) if isinstance(first, DetachedSentence) else None
-        )
-
-    def check(self, field: RawField, rows: Array | None, workers: Workers) -> list[str]:
-        """Raise `FormatError` for a cell that the field cannot read. Returns what the user should be told."""
-        return []
+    def class_names(self, slot: int) -> list[str] | None:
+        """What a column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
+        first = self.served(0) if len(self) else None
+        return first._class_names(slot) if isinstance(first, DetachedSentence) else None
 
     def overrides(self, hook: str) -> bool:
         """Whether a class of these sentences has its own version of a method of `Sentence`."""
@@ -135,17 +153,21 @@ class Corpus:
 
     def raw_lengths(self) -> Array:
         """Each sentence's number of tokens."""
-        return np.array(list(map(raw_length, self.sentences.values())), np.int64)
+        return np.array([sentence._raw_length() for sentence in self.sentences.values()], np.int64)
 
     def documents(self, rows: Array) -> list[Any]:
         """What tells each row's document from the others of this corpus."""
         try:
-            return [self.sentence(row).document for row in rows.tolist()]
+            return self.values('document', rows)
         except AttributeError as error:
             raise ValueError(
                 f'The sentences of {self.name} do not say which document they are in. Set sentence.document in your '
                 'load or, if it passes on the sentences of a built-in format, rebuild its cache with binarize=True.'
             ) from error
+
+    def neighbourhoods(self) -> list[Any]:
+        """For each row, a value that it shares with the rows beside it if they are its context."""
+        return self.documents(np.arange(len(self)))
 
     def locate(self, row: int, token: int | None = None) -> str:
         """The place that an error names."""
@@ -155,152 +177,46 @@ class Corpus:
         """Tells this corpus from another, alike in memory and cached. Loader states store it."""
         return f'{self._adler:08x}'
 
-    def patch(self, sentence: Sentence) -> bytes | None:
-        """A sentence's output, or `None` if it is as in the source."""
+    def writes(self, address: Address) -> bool:
+        """Whether what is assigned there may show in the output."""
+        return True
+
+    def has_labels(self, slot: int, rows: Array) -> bool:
+        """Whether the output is known to keep any of the source's values in that slot."""
+        return False
+
+    def patch(self, row: int, sentence: Sentence, assigned: Mapping[Address, Any]) -> tuple[NewCells, bytes | None]:
+        """What was assigned as new cells, and the sentence's output. That is `None` if it is as in the source."""
+        return dict(assigned), str(sentence).encode()
+
+    def cell_key(self, row: int, address: Address) -> Any:
+        """What `patch` calls an address among the new cells."""
+        return address
+
+    def patch_of(self, row: int, cells: NewCells) -> bytes:
+        """The output of a sentence with these new cells."""
+        sentence = scratch_copy(self.served(row))
+        for address, value in cells.items():
+            restore(sentence, address, value)
         return str(sentence).encode()
 
-    def _value_with(self, name: str, by_row: dict[int, dict[int | str, Any]], row: int) -> Any:
-        return getattr(self.edited(row, by_row.get(row, {})), name)
+    def _linked(self, link: Link) -> Sentence:
+        self.overlay.settle([link.row])
+        sentence = self._with(link.row, link.overlay.assigned(link.row))
+        vars(sentence)['fields'] = link
+        return sentence
 
+    def _watch(self, sentence: Sentence, overlay: Overlay, row: int) -> None:
+        """All the sentences of one row share their values."""
+        values = list(sentence.values) if isinstance(sentence.values, tuple) else sentence.values
+        vars(sentence)['values'] = overlay.watch(row, values).values
 
-class ChunkCorpus(Corpus):
-    """Chunk `c` holds the rows from `bounds[c]`. `table_file` is the source, and its signature, if it is one table."""
+    def _with(self, row: int, assigned: Mapping[Address, Assigned]) -> Sentence:
+        sentence = self.read(row)
+        for address, each in assigned.items():
+            restore(sentence, address, each.value)
+        return sentence
 
-    transform: ChunkTransform
-
-    def __init__(
-        self,
-        transform: ChunkTransform,
-        source: Source,
-        infos: Sequence[ChunkInfo],
-        readers: Sequence[ChunkReader],
-        keeps_predictions: bool,
-    ) -> None:
-        super().__init__(transform, source.name, Edits(keeps_predictions, attributes_count=False))
-        self.infos, self.readers, self._documents = infos, readers, Documents(readers)
-        self.bounds: list[int] = offsets_of([info.n_sentences for info in infos]).tolist()
-        self.is_table = isinstance(source.format, TableFormat)
-        is_one_table = self.is_table and len(source.files) == 1
-        self.table_file = (source.files[0], file_signature(source.files[0].path)) if is_one_table else None
-        self._n_slots = len(column_names(transform, source.format))
-
-    def __len__(self) -> int:
-        return self.bounds[-1]
-
-    def place(self, row: int) -> tuple[ChunkReader, int]:
-        """A row's chunk, and its row there."""
-        number = bisect_right(self.bounds, row) - 1
-        return self.readers[number], row - self.bounds[number]
-
-    def read(self, row: int) -> Sentence:
-        reader, local = self.place(row)
-        return reader.sentence(local, self._documents)
-
-    def values(self, name: str, rows: Array) -> list[Any]:
-        slot, values = slots_of(self.transform)[name], np.empty(len(rows), object)
-        if slot >= self._n_slots:
-            return super().values(name, rows)
-        for number, where, local in by_segment(self.bounds, rows):
-            reader = self.readers[number]
-            column = reader.column(slot)
-            cells = cells_of(column, local) if column else (reader.cell(row, slot) for row in local.tolist())
-            values[where] = np.fromiter(cells, object, len(where))
-        pairs = zip(rows.tolist(), values.tolist(), strict=True)
-        return [self.sentence(row).values.current(slot, cell) if self.may_differ(row) else cell for row, cell in pairs]
-
-    def snapshot(self, name: str) -> Callable[[int], Any]:
-        slot = slots_of(self.transform)[name]
-        if slot >= self._n_slots:
-            return super().snapshot(name)
-        return partial(
-            self._cell, slot, {row: edits[slot] for row, edits in self.edits.by_row.items() if slot in edits}
-        )
-
-    def column_job(self, name: str, rows: Array | None, workers: Workers) -> ColumnJob | None:
-        slot = slots_of(self.transform)[name]
-        return ColumnJob(self.readers, slot, self._chunk_rows(slot, rows), workers) if slot < self._n_slots else None
-
-    def column_key(self, name: str) -> Any:
-        slot = slots_of(self.transform)[name]
-        return sorted({column_names(self.transform, info.origin.format)[slot] for info in self.infos})
-
-    def holds_trees(self, name: str) -> bool:
-        is_read = slots_of(self.transform)[name] < self._n_slots
-        return is_read and isinstance(self.infos[0].origin.format, BracketsFormat) and self.column_key(name) == ['TREE']
-
-    def class_names(self, name: str) -> list[str] | None:
-        slot = slots_of(self.transform)[name]
-        if slot >= self._n_slots or not self.is_table:
-            return None
-        firsts = (self.readers[info.number] for info in self.infos if info.first_in_file == 0)
-        return agreed_names((reader.class_names for reader in firsts), self.readers[0].names[slot])
-
-    def check(self, field: RawField, rows: Array | None, workers: Workers) -> list[str]:
-        slot = slots_of(self.transform)[field.name]
-        if slot >= self._n_slots or self.is_edited(field.name):
-            return []
-        chunks, checks = self._chunk_rows(slot, rows), self.transform.checks_for(field)
-        for number, format, name, _, _ in chunks:
-            names = format.column_names()
-            if names is not None and name not in names and self.readers[number].column(slot) is None:
-                raise FormatError(
-                    f'{self.readers[number].locate(0)}: field {field.name!r} reads a column that is not there: {name} '
-                    f'is not among {" ".join(names)}. To predict that column, call transform.eval() first.'
-                )
-        losses = ColumnJob(self.readers, slot, chunks, workers).check(checks) if checks else {}
-        return [f'left out {count} {what}.' for what, count in losses.items()]
-
-    def raw_lengths(self) -> Array:
-        return np.concatenate([np.zeros(0, np.int64), *(reader.chunk.lengths for reader in self.readers)])
-
-    def documents(self, rows: Array) -> list[Any]:
-        if 'document' in slots_of(self.transform):
-            return self.values('document', rows)
-        found = np.empty(len(rows), object)
-        for number, where, local in by_segment(self.bounds, rows):
-            found[where] = self._documents.of_chunk(number)[local]
-        pairs = zip(rows.tolist(), found.tolist(), strict=True)
-        return [self.edits.by_row.get(row, {}).get('document', document) for row, document in pairs]
-
-    def locate(self, row: int, token: int | None = None) -> str:
-        reader, local = self.place(row)
-        lines = () if token is None else reader.format.token_lines(reader.text(local))[token:]
-        return reader.locate(local, lines[0] if lines else 0)
-
-    def checksum(self) -> str:
-        """The Adler-32 of all the text. Unlike a hash, it can be put together from those of the chunks.
-
-        Tables all give the same value.
-        """
-        low, high = 1, 0
-        for number, info in enumerate([] if self.is_table else self.infos):
-            adler, size = info.adler or adler_of(self.readers[number].chunk)
-            low, high = (low + (adler & 0xFFFF) - 1) % 65521, (high + (adler >> 16) + size * (low - 1)) % 65521
-        return f'{high << 16 | low:08x}'
-
-    def patch(self, sentence: Sentence) -> bytes | None:
-        """A table's patch is a JSON object of the new cells alone."""
-        cells: Cells = sentence.values
-        if edits := cells.edits():
-            return cells.reader.render(
-                cells.row, edits, '{}' if self.is_table else cells.reader.text(cells.row)
-            ).encode()
-        return None
-
-    def _cell(self, slot: int, assigned: dict[int, Any], row: int) -> Any:
-        reader, local = self.place(row)
-        return assigned[row] if row in assigned else reader.cell(local, slot)
-
-    def _chunk_rows(self, slot: int, rows: Array | None) -> list[ChunkRows]:
-        """The chunks that hold any of these rows, each with its own of them."""
-        found: list[tuple[ChunkInfo, Array | None, int]]
-        if rows is None:
-            found = [(info, None, info.n_sentences) for info in self.infos if info.n_sentences]
-        else:
-            found = [(self.infos[number], local, len(local)) for number, _, local in by_segment(self.bounds, rows)]
-        return [
-            ChunkRows(
-                info.number, info.origin.format, column_names(self.transform, info.origin.format)[slot], local, count
-            )
-            for info, local, count in found
-        ]
+    def _cells_with(self, kind: Kind, edits: Mapping[Address, Mapping[int, Assigned]], row: int) -> tuple[Any, ...]:
+        own = {address: by_row[row] for address, by_row in edits.items() if row in by_row}
+        return cells_for(self._with(row, own), kind)

@@ -1,34 +1,21 @@
-"""The descriptions that name layers. Format 1 caches hit only while these stay as they are."""
+"""The descriptions that name text layers. Format 1 caches hit only while these stay as they are."""
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 from bucketdata.cache.store import DiskStore
 from bucketdata.corpus.keywords import keywords_read
-from bucketdata.fields.encoder.field import EncoderField
-from bucketdata.fields.field import Field, RawField, numeric_specials
-from bucketdata.fields.subword import SubwordField
-from bucketdata.fields.tokenwise import per_token
-from bucketdata.fields.vocab import Vocab, default_id
+from bucketdata.fields.keys import is_vouched_for
 from bucketdata.sources.format import Format
 from bucketdata.sources.source import Source
-from bucketdata.support.checks import overrides
-from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity, names_in
+from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, library_identity, names_in
 from bucketdata.transforms.transform import Transform, attributes_of, fields_in
 
 # Part of every key. Raise it when a format or a field comes to give other results for the same input.
 REVISION = 1
-# The options that keys always hold. Any other option of a built-in format counts only where it is not at its default.
-_FIRST_OPTIONS = {
-    'conll': ('proj', 'columns'),
-    'columns': ('sep', 'comments', 'width'),
-    'brackets': ('keep_empty', 'traces', 'strip_function_tags', 'unescape', 'records_root'),
-}
-_SETTINGS = ('pad', 'unk', 'bos', 'eos', 'lower', 'use_vocab', 'fix_len', 'cache_key')
 
 
 def describe_source(source: Source) -> tuple[dict[str, Any], Fingerprinter | None]:
@@ -38,7 +25,7 @@ def describe_source(source: Source) -> tuple[dict[str, Any], Fingerprinter | Non
     printer = Fingerprinter(lenient=cache_key_of(format) is not None)
     description |= {name: printer.digest(value) if callable(value) else value for name, value in source.options.items()}
     if _is_built_in(format):
-        is_known = all(map(_is_vouched_for, filter(callable, source.options.values())))
+        is_known = all(map(is_vouched_for, filter(callable, source.options.values())))
         return description | _built_in_options(format), None if is_known else printer
     description |= {f'option {name}': printer.digest(value) for name, value in sorted(vars(format).items())}
     description |= {'code': printer.digest(type(format)), 'cache_key': printer.digest(cache_key_of(format))}
@@ -52,71 +39,14 @@ def stored_options(source: Source, settled: Format) -> dict[str, Any]:
     return {name: value for name, value in vars(settled).items() if vars(source.format).get(name, ...) is not value}
 
 
-def describe_field(field: Field, printer: Fingerprinter) -> dict[str, Any]:
-    """One readable entry for each thing that can change, so that the log can say which did."""
-    digest, attributes, key = printer.digest, dict(vars(field)), cache_key_of(field)
-    description: dict[str, Any] = {name: repr(attributes.pop(name, None)) for name in _SETTINGS}
-    description['cache_key'] = repr(key) if isinstance(key, str | int | None) else digest(key)
-    if numeric_specials(field):
-        description['specials'] = 'as given'  # The first release cached other ids for these settings.
-    description['class'] = digest(type(field))
-    for name in ('fn', 'tokenize'):
-        function = attributes.pop(name, None)
-        description[name] = None if function is None else digest(function)
-    if 'vocab' in attributes:
-        description['vocabulary'] = digest(_lookup_table(attributes.pop('vocab')))
-    if not overrides(field, 'preprocess', 'transform'):
-        attributes.pop('embed', None)
-    if isinstance(field, EncoderField):
-        del attributes['windows']  # They are cut when a batch is gathered.
-    if isinstance(field, SubwordField):
-        attributes.pop('distinct', None)  # It changes only how a batch is composed.
-    description['other attributes'] = digest(sorted(attributes.items()))
-    return description
-
-
-def needs_probe(field: Field) -> bool:
-    """Whether a field runs code that is not ours or Python's, and for which no `cache_key` stands."""
-    vocab = getattr(field, 'vocab', {})
-    is_looked_up = type(vocab) is Vocab or isinstance(vocab, dict) or cache_key_of(vocab) is not None
-    is_known = is_looked_up and _is_vouched_for(field.fn) and _is_vouched_for(field.tokenize)
-    return not is_known or overrides(field, 'preprocess', 'transform')
-
-
-def _is_vouched_for(function: Any) -> bool:
-    if function is None or any(cache_key_of(each) is not None for each in (function, getattr(function, '__self__', 0))):
-        return True
-    if type(function) is per_token:
-        return _is_vouched_for(function.token_function)
-    if type(function) is partial:
-        return all(map(_is_vouched_for, filter(callable, (function.func, *function.args, *function.keywords.values()))))
-    if isinstance(function, FunctionType):
-        return library_identity(function.__globals__.get('__name__', '')) == 'bucketdata'
-    return getattr(getattr(function, '__objclass__', function), '__module__', None) == 'builtins'
-
-
-def vocab_digest(field: RawField) -> str | None:
-    return fingerprint(_lookup_table(field.vocab), lenient=True) if hasattr(field, 'vocab') else None
-
-
 def _is_built_in(format: Format) -> bool:
     return type(format).__module__.startswith('bucketdata.')
 
 
 def _built_in_options(format: Format) -> dict[str, Any]:
-    always = _FIRST_OPTIONS.get(format.name, ())
+    always = format._keyed_options
     options = vars(format).items()
     return {name: value for name, value in options if name in always or value != getattr(type(format), name)}
-
-
-def _lookup_table(vocab: Any) -> Any:
-    """Flat lists are quick to digest. A tokenizer's dict has another order in every process, so it is sorted."""
-    if type(vocab) is Vocab:
-        return [list(vocab.stoi), list(vocab.stoi.values()), vocab.unk_index]
-    if isinstance(vocab, dict):
-        tokens = sorted(vocab, key=str)
-        return [tokens, [vocab[token] for token in tokens], default_id(vocab)]
-    return vocab
 
 
 def describe_load(

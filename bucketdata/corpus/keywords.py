@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bucketdata.support.fingerprint import names_in
-from bucketdata.transforms.chunk_transform import ChunkTransform, reader_options_of
+from bucketdata.transforms.chunk_transform import ChunkTransform
 from bucketdata.transforms.transform import Transform
 
 _FORWARDED = '**'
@@ -21,7 +21,7 @@ def keywords_of(transform: Transform) -> tuple[set[str], bool]:
     for load in loads:
         if load is ChunkTransform.load:
             assert isinstance(transform, ChunkTransform)
-            return names | reader_options_of(transform), False
+            return names | transform._reader_options(), False
         load = getattr(load, '__func__', load)
         names |= _named_parameters(load)
         rest = inspect.getfullargspec(inspect.unwrap(load)).varkw

@@ -1,6 +1,7 @@
 """The corpus of a user's own `load`: sentence objects in memory, or their attributes in a text layer."""
 
 import copy
+import logging
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,43 +18,55 @@ from bucketdata.cache.stage import DiskStage
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.keywords import keywords_read
 from bucketdata.errors import CacheError
+from bucketdata.fields.kind import Kind
 from bucketdata.sources.chunk import Chunk, from_shard, to_shard
 from bucketdata.sources.source import CHUNK_BYTES
 from bucketdata.support.fingerprint import cache_key_of, fingerprint
 from bucketdata.support.parallel import Workers
 from bucketdata.support.tagged_json import TaggedJSON
-from bucketdata.transforms.cells import ChunkSentence, DetachedSentence, detached_state
-from bucketdata.transforms.chunk_transform import ChunkTransform, prepare_for_probe
-from bucketdata.transforms.edits import Edits
-from bucketdata.transforms.sentence import Sentence, raw_length
+from bucketdata.transforms.cells import ChunkSentence, DetachedSentence
+from bucketdata.transforms.chunk_transform import ChunkTransform
+from bucketdata.transforms.overlay import Link
+from bucketdata.transforms.sentence import Sentence
 from bucketdata.transforms.transform import Transform, all_fields, attributes_of
+
+logger = logging.getLogger(__name__)
 
 _NOT_COMPARED = ('transform', 'fields', 'values', '_origin')
 
 
 class LoadedObjects(Corpus):
     def __init__(self, transform: Transform, name: str, sentences: Iterable[Any]) -> None:
-        super().__init__(transform, name, Edits(keeps_predictions=True, attributes_count=True))
+        super().__init__(transform, name)
         for row, sentence in enumerate(_checked(transform, sentences)):
             self._adler = _add_to_checksum(self._adler, sentence)
-            self.attach(sentence, row)
+            vars(sentence)['fields'] = Link(self.overlay, row)
+            if isinstance(sentence.values, tuple):
+                vars(sentence)['values'] = list(sentence.values)
+            self.sentences[row] = sentence
         self.classes = list(set(map(type, self.sentences.values())))
 
-    def snapshot(self, name: str) -> Callable[[int], Any]:
-        return self.values(name, np.arange(len(self))).__getitem__
+    def snapshot(self, kind: Kind) -> Callable[[int], tuple[Any, ...]]:
+        return self.cells(kind, np.arange(len(self))).__getitem__
+
+    def neighbourhoods(self) -> list[Any]:
+        documents = super().neighbourhoods()
+        if DetachedSentence not in self.classes:
+            return documents
+        logger.warning(
+            'These sentences are copies, so their context is only what was copied with them. '
+            'For the context of the whole corpus, use a view.'
+        )
+        # Copies are neighbours only where their originals were.
+        gaps = ((sentence.index or 0) - row for row, sentence in self.sentences.items())
+        return list(zip(documents, gaps, strict=True))
 
 
 class StoredObjects(Corpus):
     def __init__(
-        self,
-        transform: Transform,
-        name: str,
-        layer: Layer,
-        codec: TaggedJSON,
-        reachable: list[type],
-        keeps_predictions: bool,
+        self, transform: Transform, name: str, layer: Layer, codec: TaggedJSON, reachable: list[type], is_cached: bool
     ) -> None:
-        super().__init__(transform, name, Edits(keeps_predictions, attributes_count=True))
+        super().__init__(transform, name, is_cached)
         self._codec, self._chunks, self._adler = codec, MappedChunks(layer, _chunk_of), layer.meta['checksum']
         self.classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
         self._bounds: list[int] = offsets_of([shard['meta']['n_sentences'] for shard in layer.shards]).tolist()
@@ -79,7 +92,7 @@ def first_loaded(transform: Transform, data: Any, keywords: Mapping[str, Any]) -
     """What `load` yields first. It runs on copies, since it may count or collect things as it goes."""
     twin, attributes = copy.copy(transform), attributes_of(transform)
     if isinstance(twin, ChunkTransform):
-        prepare_for_probe(twin)
+        twin._is_probed = True
     shared = {id(value): value for value in (*attributes.values(), *keywords.values()) if cache_key_of(value)}
     shared |= {id(transform): twin, **{id(field): field for field in all_fields(transform)}}
     # Some objects cannot be copied, and some lose what they need.
@@ -131,7 +144,7 @@ class _Serializer:
         entries: list[tuple[bytes, int]] = []
         size = 0
         for row, sentence in enumerate(sentences):
-            entries.append((self._serialize(sentence), raw_length(sentence)))
+            entries.append((self._serialize(sentence), sentence._raw_length()))
             size += len(entries[-1][0])
             if size >= CHUNK_BYTES:
                 yield _name(row, entries), entries
@@ -141,7 +154,7 @@ class _Serializer:
 
     def _serialize(self, sentence: Sentence) -> bytes:
         if isinstance(sentence, ChunkSentence):
-            kind, state = self.classes.setdefault(DetachedSentence, len(self.classes)), detached_state(sentence)
+            kind, state = self.classes.setdefault(DetachedSentence, len(self.classes)), sentence._detached()
         else:
             kind, state = self.classes.setdefault(type(sentence), len(self.classes)), vars(sentence)
         entry = self._codec.dumps([kind, {k: v for k, v in state.items() if k not in ('transform', 'fields')}])

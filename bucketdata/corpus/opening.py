@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,17 @@ from typing import Any
 import torch
 
 from bucketdata.corpus.caching import Cache, CacheOptions
-from bucketdata.corpus.corpus import ChunkCorpus, Corpus
+from bucketdata.corpus.chunks import ChunkCorpus
+from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.objects import LoadedObjects
 from bucketdata.files.paths import find_files, is_open_file, local_copies
 from bucketdata.files.reading import unchanged
 from bucketdata.sources.source import IN_MEMORY
-from bucketdata.support.checks import overrides
+from bucketdata.support.checks import Remarks, overrides
 from bucketdata.support.fingerprint import Unfingerprintable
 from bucketdata.support.parallel import Workers
-from bucketdata.transforms.chunk_transform import ChunkTransform, files_of, read_chunks, source_of
-from bucketdata.transforms.sentence import Sentence
+from bucketdata.transforms.chunk_transform import ChunkTransform, read_chunks
+from bucketdata.transforms.sentence import Sentence, link_of
 from bucketdata.transforms.transform import Transform
 
 logger = logging.getLogger(__name__)
@@ -34,10 +35,10 @@ def open_corpus(
     chunked = transform if isinstance(transform, ChunkTransform) and not overrides(transform, 'load') else None
     files = None
     if not are_objects and chunked is not None:
-        files, keywords = files_of(chunked, data, keywords)
+        files, keywords = chunked._find(data, keywords)
     elif not are_objects and caching and not is_open_file(data):
         files = find_files(data, (), keywords.get('storage_options'))
-    if caching and not files and not caching.keeps_predictions:
+    if caching and not files and caching.is_cached:
         raise FileNotFoundError(
             f'cache=True needs a file, and data is a {type(data).__name__}. '
             'Pass a path, a URL or an open file or, for sentences, cache=False.'
@@ -47,7 +48,7 @@ def open_corpus(
         try:
             if chunked is None:
                 return cache.open_objects(transform, data, keywords), cache
-            return cache.open_chunks(chunked, source_of(chunked, cache.files, keywords)), cache
+            return cache.open_chunks(chunked, chunked._source(cache.files, **keywords)), cache
         except Unfingerprintable as reason:
             logger.warning(
                 '%s is not cached, and is read into memory. Its reader is why: %s. '
@@ -58,12 +59,12 @@ def open_corpus(
             files = list(cache.files)
     if chunked is not None and not are_objects:
         with local_copies(files or []) as copies:
-            source = source_of(chunked, copies or data, keywords)
+            source = chunked._source(copies or data, **keywords)
             readers = read_chunks(chunked, source, workers.size)
-            return ChunkCorpus(chunked, source, [reader.info for reader in readers], readers, True), None
+            return ChunkCorpus(chunked, source, [reader.info for reader in readers], readers, False), None
     name = os.fspath(data) if isinstance(data, str | os.PathLike) else IN_MEMORY
     if are_objects:
-        return LoadedObjects(transform, name, (_adopted(sentence, transform) for sentence in data)), None
+        return LoadedObjects(transform, name, _copies(data, transform)), None
     names = [
         each for each in (data if isinstance(data, list | tuple) else [data]) if isinstance(each, str | os.PathLike)
     ]
@@ -80,8 +81,17 @@ def _peek(data: Any) -> tuple[Any, bool]:
     return data, is_indexed and isinstance(data[0], Sentence)
 
 
-def _adopted(sentence: Sentence, transform: Transform) -> Sentence:
-    """A copy, since the sentence goes on belonging to the dataset that it came from."""
-    twin = copy.copy(sentence)
-    vars(twin).update(transform=transform, values=list(sentence.values))
-    return twin
+def _copies(sentences: Iterable[Sentence], transform: Transform) -> Iterator[Sentence]:
+    """The sentences go on belonging to the dataset that they came from."""
+    remarks = Remarks(logger)
+    for sentence in sentences:
+        link = link_of(sentence)
+        if link is not None and any(isinstance(address, int) for address in link.overlay.predicted(link.row)):
+            remarks.say(
+                'The copied sentences hold predictions, which the copy turns into edits, and serves as its labels. '
+                "To keep the source's values, copy them before you predict."
+            )
+        twin = copy.copy(sentence)
+        values = [list(value) if type(value) is list else value for value in sentence.values]
+        vars(twin).update(transform=transform, values=values)
+        yield twin

@@ -1,31 +1,30 @@
-"""Fields: how one sentence's raw value becomes a tensor, and a list of those a batch.
+"""`Field`: how one sentence's raw value becomes a tensor, and a list of those a batch.
 
-The methods here define the result. `by_type` reaches the same result faster, unless one of them is overridden.
+The methods here define the result. A field's kind reaches the same result faster, unless one of them is overridden.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import compress, repeat
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from bucketdata.arrays.ragged import INT64, Array
 from bucketdata.errors import StateError
+from bucketdata.fields.counting import token_counts
+from bucketdata.fields.id_kind import no_vocab_error
+from bucketdata.fields.raw import RawField
 from bucketdata.fields.vocab import Vocab, default_id
 from bucketdata.support.fingerprint import PartlyKeyed
 
-Self = TypeVar('Self', bound='RawField')
-# Distinct tokens, and how often each occurs.
-TokenCounts = tuple[list[Any], Array]
-_SPECIALS = ('pad', 'unk', 'bos', 'eos')
 Special = str | float | None
 _unseen: ContextVar[Counter[Any] | None] = ContextVar('unseen', default=None)
 
@@ -41,18 +40,6 @@ def tally_unseen() -> Iterator[Counter[Any]]:
         _unseen.reset(token)
 
 
-class Countable:
-    """Data that counts a field's tokens itself, which is faster than reading its values one by one."""
-
-    def _token_counts(self, field: Field) -> list[TokenCounts]:
-        """The counts of each dataset that this is or holds."""
-        raise NotImplementedError
-
-    def _class_names(self, field: Field) -> list[str] | None:
-        """What the field's column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
-        raise NotImplementedError
-
-
 class GivesKnownPieces(Sized):
     """A tokenizer that has an id for each piece that it gives."""
 
@@ -62,44 +49,13 @@ class GivesKnownPieces(Sized):
     def split_text(self, text: str) -> list[list[str]]:
         raise NotImplementedError
 
+    def _splits_in_bulk(self) -> bool:
+        """Whether `split_words` gives what calling this for each word would."""
+        raise NotImplementedError
 
-class RawField:
-    """A field whose values pass through `fn` and are batched as a list."""
-
-    def __init__(self, name: str, fn: Callable[[Any], Any] | None = None) -> None:
-        self.name = name
-        self.fn = fn
-
-    def __repr__(self) -> str:
-        settings = {name: getattr(self, name, None) for name in ('pad', 'unk', 'bos', 'eos', 'lower', 'fix_len')}
-        shown = [
-            repr(self.name),
-            *(f'{name}={value!r}' for name, value in settings.items() if value or (value == 0 and name in _SPECIALS)),
-        ]
-        if self.fn is not None:
-            shown.append(f'fn={getattr(self.fn, "__name__", self.fn)}')
-        if not getattr(self, 'use_vocab', True):
-            shown.append('use_vocab=False')
-        if hasattr(self, 'vocab'):
-            shown.append(f'vocab={len(self.vocab)}')
-        return f'{type(self).__name__}({", ".join(shown)})'
-
-    def preprocess(self, sequence: Any) -> Any:
-        """Prepare one sentence's raw value for look-up."""
-        return sequence if self.fn is None else self.fn(sequence)
-
-    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        """Yield what each sentence's raw value becomes, such as a tensor of ids."""
-        for sequence in sequences:
-            yield self.preprocess(sequence)
-
-    def compose(self, batch: Iterable[Any]) -> Any:
-        """Make one batch of some sentences' values, as `transform` gave them."""
-        return list(batch)
-
-    def build(self: Self, data: Any, min_freq: int = 1) -> Self:
-        """Do nothing, since a raw field has no vocabulary."""
-        return self
+    def _piece_limit(self) -> int:
+        """The longest row that the tokenizer says its model takes."""
+        raise NotImplementedError
 
 
 class Field(RawField, PartlyKeyed):
@@ -143,7 +99,10 @@ class Field(RawField, PartlyKeyed):
         cache_key: str | None = None,
     ) -> None:
         super().__init__(name, fn)
-        self.pad, self.unk, self.bos, self.eos = pad, unk, bos, eos
+        self.pad = pad
+        self.unk = unk
+        self.bos = bos
+        self.eos = eos
         self.lower, self.use_vocab, self.tokenize = lower, use_vocab, tokenize
         if cache_key is not None or not hasattr(type(self), 'cache_key'):
             self.cache_key = cache_key
@@ -242,15 +201,12 @@ class Field(RawField, PartlyKeyed):
         if not hasattr(self, 'vocab'):
             return self.specials.index(token)
         if token in self.vocab:
-            return int(self.vocab[token])
+            # To a `Vocab`, a number would be an id.
+            return int((self.vocab.stoi if isinstance(self.vocab, Vocab) else self.vocab)[token])
         raise StateError(f'The vocabulary of field {self.name!r} lacks its special token {token!r}. Add it.')
 
     def _lowered(self, tokens: Iterable[Any]) -> list[Any]:
         return list(map(str.lower, tokens))
-
-    def _tokens(self, value: Any) -> Iterable[Any]:
-        tokens: Iterable[Any] = self.preprocess(value)
-        return tokens
 
     def _spellings(self, tokens: Any) -> Any:
         """The tokens as the vocabulary has them."""
@@ -278,36 +234,9 @@ class Field(RawField, PartlyKeyed):
         return matrix
 
 
-def tokens_of(field: Field, value: Any) -> Iterable[Any]:
-    """What one sentence's raw value adds to a field's vocabulary."""
-    return field._tokens(value)
-
-
-def token_counts(data: Any, field: Field) -> list[TokenCounts]:
-    """The counts of each dataset in `data`."""
-    if isinstance(data, Countable):
-        return data._token_counts(field)
-    if isinstance(data, list | tuple | Mapping):
-        datasets = data.values() if isinstance(data, Mapping) else data
-        return [counts for dataset in datasets for counts in token_counts(dataset, field)]
-    counts = Counter(token for value in getattr(data, field.name) for token in field._tokens(value))
-    return [(list(counts), np.array(list(counts.values()), np.int64))]
-
-
-def class_names(data: Any, field: Field) -> list[str] | None:
-    """Those of the first dataset in `data` that has any."""
-    if isinstance(data, Countable):
-        return data._class_names(field)
-    datasets = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else ()
-    return next(filter(None, (class_names(dataset, field) for dataset in datasets)), None)
-
-
 def require_vocab(field: Field) -> None:
     if field.use_vocab and not hasattr(field, 'vocab'):
-        raise StateError(
-            f'Field {field.name!r} has no vocabulary. Call its build(dataset) before the dataset is built, '
-            'assign its .vocab, or pass use_vocab=False.'
-        )
+        raise no_vocab_error(field)
 
 
 def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
@@ -334,11 +263,21 @@ def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
 
 def numbers_of(values: Any) -> Array:
     numbers: Array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.array(values)
+    if numbers.dtype.kind in 'ufO' and (huge := _beyond_int64(values if numbers.dtype.kind != 'u' else numbers)):
+        raise ValueError(f'{huge} does not fit a 64-bit tensor. Reduce such numbers with fn=, as by % 2**63')
     if numbers.dtype.kind not in 'biuf':
         raise ValueError(f'use_vocab=False needs numbers, found {numbers.ravel()[:3].tolist()}. Convert them with fn=')
     if numbers.dtype.kind in 'iu' or (not numbers.size and isinstance(values, list)):
         return numbers.astype(np.int64)
     return numbers.astype(np.float32) if numbers.dtype.kind == 'f' and isinstance(values, list) else numbers
+
+
+def _beyond_int64(values: Any) -> int | None:
+    """The first such whole number. NumPy would wrap it around, or make it a float."""
+    if isinstance(values, list | tuple):
+        return None if set(map(type, values)) == {float} else next(filter(None, map(_beyond_int64, values)), None)
+    largest = int(values.max(initial=0)) if getattr(values, 'dtype', None) == np.uint64 else values
+    return largest if type(largest) is int and not -(2**63) <= largest < 2**63 else None
 
 
 def numeric_specials(field: Field) -> list[Any]:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 import torch
 
+from bucketdata.arrays.ragged import Shard
+from bucketdata.arrays.taken import Taken
+from bucketdata.errors import FormatError
+from bucketdata.fields.counting import Countable, datasets_in, summed, token_counts
 from bucketdata.fields.encoder.encoding import IGNORED
-from bucketdata.fields.field import Field, class_names, ids_of, require_vocab, token_counts
+from bucketdata.fields.field import Field, ids_of, require_vocab
+from bucketdata.fields.kind import Beside, GetCells, has_length, kind_for
+from bucketdata.fields.placing import Placed, Placing, place_tokens
+from bucketdata.fields.tokens import TokensKind, holds_integers
 from bucketdata.fields.vocab import Vocab
+from bucketdata.support.tagged_json import TaggedJSON
 
 
 class LabelField(Field):
@@ -67,10 +75,9 @@ class LabelField(Field):
         if embed is not None or norm is not None:
             raise ValueError('A LabelField has no vectors. Leave out embed and norm.')
         if getattr(self, 'vocab', None) is None:
-            names = class_names(data, self) if self.fn is None else None
-            totals: Counter[Any] = Counter()
-            for tokens, counts in token_counts(data, self) if names is None else ():
-                totals.update(dict(zip(tokens, counts.tolist(), strict=True)))
+            found = (each._class_names(self) for each in datasets_in(data) if isinstance(each, Countable))
+            names = next(filter(None, found), None)
+            totals = summed(token_counts(data, self) if names is None else ())
             del totals[IGNORED]
             self.vocab = _vocab_of(names or sorted(label for label, count in totals.items() if count >= min_freq))
         return self
@@ -110,21 +117,91 @@ class LabelField(Field):
                 'For scores, take argmax(-1).'
             ) from None
 
-    def _tokens(self, value: Any) -> Iterable[Any]:
-        return _listed(self.preprocess(value))
-
     def _spellings(self, tokens: Any) -> Any:
         if not any(type(token) is int for token in tokens):
             return tokens
-        names = {index: label for index, label in enumerate(self.vocab) if isinstance(label, str)}
-        return [names.get(token, token) if type(token) is int else token for token in tokens]
+        classes = self.vocab.itos if isinstance(self.vocab, Vocab) else list(self.vocab)
+        is_id = (
+            type(token) is int and 0 <= token < len(classes) and isinstance(classes[token], str) for token in tokens
+        )
+        return [classes[token] if is_named else token for token, is_named in zip(tokens, is_id, strict=True)]
 
 
-def as_stored(field: LabelField, value: Any) -> Any:
-    """Labels as the ids by which a column of whole numbers holds them."""
-    if isinstance(value, list | tuple):
-        return [as_stored(field, item) for item in value]
-    return field.vocab[value] if isinstance(value, str) and value in getattr(field, 'vocab', ()) else value
+@kind_for(LabelField)
+class LabelKind(TokensKind):
+    field: LabelField
+    is_label = True
+    decoding = 'field.decode(ids, lens)'
+
+    def __init__(self, field: LabelField, hooks: frozenset[str]) -> None:
+        super().__init__(field, hooks)
+        self.needs_list = False
+
+    def require_ready(self, class_names: Callable[[], list[str] | None], corpus_name: str) -> None:
+        super().require_ready(class_names, corpus_name)
+        names = self.own_classes(class_names)
+        if names is not None and names != self.field.labels[: len(names)]:
+            raise FormatError(
+                f'{corpus_name}: field {self.field.name!r} has the classes {self.field.labels}, and this data numbers '
+                f'them as {names}. Give it those as labels, or renumber the data with align_labels_with_mapping.'
+            )
+
+    def own_classes(self, class_names: Callable[[], list[str] | None]) -> list[str] | None:
+        return class_names() if self.field.fn is None else None
+
+    def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
+        return _listed(self.field.preprocess(cell))
+
+    def n_tokens(self, cell: Any) -> int | None:
+        labels = self.field.preprocess(cell)
+        return len(labels) if _is_sequence(labels) else None
+
+    def to_cell(self, value: Any, get_cells: GetCells) -> Any:
+        """A column of whole numbers holds labels as their ids."""
+        is_numbered = self.field.fn is None and holds_integers(get_cells()[0])
+        return super().to_cell(self._as_ids(value) if is_numbered else value, get_cells)
+
+    def remark_on_unseen(self, total: int, examples: list[str]) -> str:
+        remedy = 'Make it with all the labels, or build a new one on a list of all the data.'
+        if all(re.fullmatch(r"'-?\d+'", example) for example in examples):
+            remedy = f"If these are the classes' ids, read them as numbers with fn=per_token(int). Otherwise: {remedy}"
+        return (
+            f'gives -100, which a loss ignores, to {total} label(s) that are not among its classes, such as '
+            f'{", ".join(examples)}. {remedy}'
+        )
+
+    def to_shard(self, values: list[Any], codec: TaggedJSON | None) -> Shard:
+        if len(set(map(has_length, values))) > 1:
+            raise FormatError(f'Field {self.field.name!r} has a label for some sentences, and a list for others.')
+        return super().to_shard(values, codec)
+
+    def check(self, column: Any, beside: Beside) -> None:
+        """Labels of tokens must be as many as the words of the one encoder."""
+        if len(beside.encoders) != 1 or not column.has_tokens:
+            return
+        ((encoder, encoded),) = beside.encoders.values()
+        n_words = encoded.lengths[beside.rows].astype(int) - encoder.windows.root
+        n_labels = column.lengths[beside.rows]
+        for position in np.flatnonzero(n_labels != n_words)[:1].tolist():
+            row = beside.rows[position : position + 1]
+            is_text = isinstance(beside.cells(encoder, row)[0][0], str)
+            remedy = 'give the encoder a list of words, and not a string' if is_text else 'make the two equally many'
+            raise FormatError(
+                f'{beside.locate(int(row[0]))}: field {self.field.name!r} has {n_labels[position]} labels for '
+                f'{n_words[position]} words. For a label on each word, {remedy}. For several labels of the whole '
+                'sentence, make a vector of them in a CustomField.'
+            )
+
+    def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
+        """Packed labels get a place for each root, without which they would drift away from the encoder's words."""
+        return place_tokens(ids, placing, placing.n_roots)
+
+    def _as_ids(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(self._as_ids, value))
+        return (
+            self.field.vocab[value] if isinstance(value, str) and value in getattr(self.field, 'vocab', ()) else value
+        )
 
 
 def _vocab_of(labels: Iterable[Any]) -> Vocab:

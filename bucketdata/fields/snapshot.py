@@ -5,14 +5,16 @@ from __future__ import annotations
 import operator
 from collections.abc import Sized
 
-from bucketdata.fields.field import GivesKnownPieces, RawField
+from bucketdata.fields.field import GivesKnownPieces
+from bucketdata.fields.kind import kind_of
+from bucketdata.fields.raw import RawField
 
 
 class FieldSnapshot:
     """Equal to a later one while the field has the very same attributes, and no vocabulary has grown."""
 
     def __init__(self, field: RawField) -> None:
-        self._objects = [field, *vars(field).values()]
+        self._objects = [field, *vars(field).values(), *vars(kind_of(field).field).values()]
         vocab = getattr(field, 'vocab', None)
         tokenizer = getattr(field, 'tokenize', None)
         n_pieces = len(tokenizer) if isinstance(tokenizer, GivesKnownPieces) else 0

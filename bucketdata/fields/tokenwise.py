@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from bucketdata.support.checks import overrides
+
 # Functions of a sentence that are not `per_token` objects, each with the function of a token that it maps.
 TOKEN_FUNCTIONS: list[tuple[Callable[..., Any], Callable[[Any], Any]]] = []
 
@@ -23,3 +25,10 @@ class per_token:
 
     def __call__(self, sequence: Iterable[Any]) -> list[Any]:
         return [self.token_function(token) for token in sequence]
+
+
+def token_function(fn: Any) -> Any:
+    """The function of one token that a field's `fn` maps, or `None` if it is not known to be such."""
+    if isinstance(fn, per_token) and not overrides(fn, '__call__'):
+        return fn.token_function
+    return next((of_token for of_sentence, of_token in TOKEN_FUNCTIONS if of_sentence is fn), None)

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -40,7 +40,7 @@ class Output:
         self.url = Url(target, storage_options) if is_url(target) else None
         self.storage_options = storage_options
         # For aligned files, the output of each key. This one is then the last of them.
-        self.sides: dict[str, Output] = {}
+        self.by_key: dict[str, Output] = {}
         self.file: Any = target if is_open_file(target) else None
         if self.url is not None:
             self.name, self.path = self.url.name, self.url.path
@@ -76,15 +76,24 @@ class Output:
                 shutil.copyfileobj(content, self.file)
                 self.file.flush()
 
-    @contextmanager
-    def create_compressed(self) -> Iterator[IO[bytes]]:
-        """Like `create`, and compressed if the name's suffix says so."""
-        suffix = os.path.splitext(self.name)[1].lower()
-        level = 6 if suffix == '.gz' else None  # xopen's own level for gzip favours speed over size.
-        with self.create() as file, ExitStack() as stack:
-            if suffix in COMPRESSIONS:
-                file = stack.enter_context(xopen(file, 'wb', level, threads=0, format=suffix[1:]))
-            yield file
+
+@contextmanager
+def create_together(outputs: Sequence[Output]) -> Iterator[list[IO[bytes]]]:
+    """A file for each output, compressed if its suffix says so. None appears until all are on disk."""
+    with ExitStack() as created:
+        drafts = [created.enter_context(output.create()) for output in outputs]
+        with ExitStack() as compressing:
+            files = []
+            for output, file in zip(outputs, drafts, strict=True):
+                suffix = os.path.splitext(output.name)[1].lower()
+                if suffix in COMPRESSIONS:
+                    level = 6 if suffix == '.gz' else None  # xopen's own level for gzip favours speed over size.
+                    file = compressing.enter_context(xopen(file, 'wb', level, threads=0, format=suffix[1:]))
+                files.append(file)
+            yield files
+        for draft in drafts:
+            draft.flush()
+            os.fsync(draft.fileno())
 
 
 def _takes_text(file: Any, name: str) -> bool:

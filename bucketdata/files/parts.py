@@ -17,6 +17,7 @@ from bucketdata.files.outputs import Output
 from bucketdata.files.paths import local_name
 from bucketdata.files.remote import Url, is_url
 
+_FOLDER = re.compile(r'\.(.+)\.[0-9a-f-]+\.parts(\.[0-9a-f]+)?')
 _MARK = re.compile(r'(\d+)-(\d+)\.(begun|done|failed)')
 
 
@@ -87,6 +88,19 @@ class Parts:
     def exists(self) -> bool:
         return bool(self._names())
 
+    def siblings(self) -> list[str]:
+        """The folders of all passes that have parts of the same output, whether their jobs run or were killed."""
+        parent, own = posixpath.split(self._folder)
+        output = _FOLDER.fullmatch(own)
+        # Beside a temporary folder are those of any other outputs.
+        with suppress(OSError):
+            if output and output[1] != 'bucketdata':
+                names = (
+                    name for name in self._names(parent) if (other := _FOLDER.fullmatch(name)) and other[1] == output[1]
+                )
+                return [posixpath.join(posixpath.dirname(self.name), name) for name in sorted(names)]
+        return []
+
     def append_to(self, file: IO[bytes], rank: int) -> None:
         """Copy a rank's part to the end of `file`."""
         try:
@@ -104,10 +118,11 @@ class Parts:
     def _output(self, name: str) -> Output:
         return Output(f'{self._url.url if self._is_remote else self._folder}/{name}', self._storage_options)
 
-    def _names(self) -> list[str]:
+    def _names(self, folder: str | None = None) -> list[str]:
+        folder = folder or self._folder
         self._url.fs.invalidate_cache()
         with suppress(FileNotFoundError), self._url.explaining('read', self.name):
-            paths = self._url.fs.ls(self._folder, detail=False) if self._is_remote else os.listdir(self._folder)
+            paths = self._url.fs.ls(folder, detail=False) if self._is_remote else os.listdir(folder)
             return list(map(posixpath.basename, paths))
         return []
 

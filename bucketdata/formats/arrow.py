@@ -16,20 +16,13 @@ import pyarrow.compute as pc
 
 from bucketdata.arrays.interned import TextColumn, is_arrow_list
 from bucketdata.arrays.ragged import Array, offsets_of, sum_rows
+from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.class_labels import agreed_names, class_names_in
-from bucketdata.sources.format import (
-    MAX_SENTENCE_BYTES,
-    MAX_SENTENCE_TOKENS,
-    TOO_LONG,
-    Doubt,
-    EditedChunk,
-    TableFormat,
-    as_lists,
-    shorten,
-)
+from bucketdata.sources.format import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Doubt, EditedChunk, TableFormat
 from bucketdata.sources.source import IN_MEMORY, Source
+from bucketdata.support.checks import shorten
 from bucketdata.transforms.chunk_transform import KeyedTransform, instances_of
 
 _ROWS_PER_CHUNK = 16_384
@@ -121,9 +114,28 @@ class ArrowFormat(TableFormat):
         except (ValueError, OverflowError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise FormatError(f"The values do not fit the table's columns: {error}. Assign that type.") from error
 
+    def _column_classes(self, chunk: Chunk) -> dict[str, list[str]]:
+        return class_names_in(pa.ipc.open_stream(chunk.text[:]).schema)
+
 
 def _table_of(text: bytes) -> Any:
-    return pa.ipc.open_stream(text).read_all()
+    table = pa.ipc.open_stream(text).read_all()
+    plain = pa.schema(map(_without_views, table.schema), table.schema.metadata)
+    return table if plain == table.schema else table.cast(plain)
+
+
+def _without_views(field: Any) -> Any:
+    """Arrow cannot take rows from a column of views, such as Polars makes of strings."""
+    kind = field.type
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        kind = pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(map(_without_views, kind))
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(_without_views(kind.value_field))
+    elif is_arrow_list(field):
+        kind = pa.list_(_without_views(kind.value_field), getattr(kind, 'list_size', -1))
+    return field.with_type(kind)
 
 
 def _row_bytes(array: Any) -> Array:

@@ -9,32 +9,35 @@ import numpy as np
 from bucketdata.arrays.interned import place_of
 from bucketdata.formats.lines.grid import Grid
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Doubt, Format, shorten
+from bucketdata.sources.format import Doubt, Format
+from bucketdata.support.checks import shorten
 
 OWN_FORMAT = 'For a kind of file that is not built in, write a Format: see docs/custom.md.'
 MAY_BE_RAGGED = 'If sentences differ in their columns, as with one for each predicate, pass ragged=True.'
 # A phrase that opens a line.
-TREE_START = re.compile(rb'^[ \t]*\(\s*[^\s()]*\s*\(', re.MULTILINE)
+TREE_START = re.compile(rb'^[ \t]*\(\s*(?:[^\s()]+\s*)?\(', re.MULTILINE)
 
 _LOOKED_AT = 4096
 _FOREIGN = {
     "Negra's export format": re.compile(rb'^#(BOS|FORMAT) \d', re.MULTILINE),
     'CCGbank': re.compile(rb'\AID=\S+ PARSER=|^\(<[TL] ', re.MULTILINE),
-    'discontinuous brackets': re.compile(rb'\A(?=[^\n]* 0=)(\s*\([^\s()]*( \d+=[^\s()]+\))?\)*[ \t\r]*)+$', re.M),
 }
+_LEAF = re.compile(rb'\([^\s()]* ([^\s()]+)\)')
 _WORD_AND_TAG = re.compile(rb'\S+([/|_])[^\s/|_]+')
 
 
-def refuse_foreign(head: bytes) -> None:
-    """Raise `ValueError` for the kinds of corpus that would be misread, or refused for a misleading reason."""
+def guess_foreign(head: bytes) -> str | None:
+    """Completes "the file ...", for the kinds of corpus that would be misread or refused for a misleading reason."""
     head = head[:_LOOKED_AT]
     kinds = [kind for kind, sign in _FOREIGN.items() if sign.search(head)]
+    leaves = _LEAF.findall(head.partition(b'\n')[0])
+    if any(leaf.startswith(b'0=') for leaf in leaves) and all(re.match(rb'\d+=.', leaf) for leaf in leaves):
+        kinds.append('discontinuous brackets')
     lines = [line.split() for line in _whole_lines(head)]
-    if max(map(len, lines), default=0) > 2 or len(set(map(len, lines))) > 1:
+    if b'\t' not in head and (max(map(len, lines), default=0) > 2 or len(set(map(len, lines))) > 1):
         marks = {match and match[1] for line in lines for match in map(_WORD_AND_TAG.fullmatch, line)}
         kinds += [f'word{mark.decode()}TAG' for mark in marks if mark and len(marks) == 1]
-    if kinds:
-        raise ValueError(f'this looks like {kinds[0]}, which is not read. {OWN_FORMAT}')
+    return f'looks like {kinds[0]}, which needs a reader of its own. {OWN_FORMAT}' if kinds else None
 
 
 def likely_separator(head: bytes, candidates: str) -> str | None:
@@ -56,7 +59,9 @@ def not_plain_text(head: bytes) -> str | None:
     is_numbered = [row[:1] for row in rows[:2]] == [[b'1'], [b'2']]
     has_breaks = len(rows) > 2 and re.search(rb'\S[ \t\r]*\n[ \t\r]*\n\S', head) is not None
     is_even = len(set(map(len, rows))) == 1
-    if TREE_START.match(head.lstrip()):
+    if guess := guess_foreign(head):
+        cause = f'it {guess.removesuffix(".")}'
+    elif TREE_START.match(head.lstrip()):
         cause = 'it looks like brackets. Read it with Tree'
     elif len(rows) > 1 and (has_tabs or (is_even and (is_numbered or len(rows) > 9 or (has_breaks and rows[0][1:])))):
         cause = 'its lines look like columns. Read it with Columns or, if it is CoNLL, separate the columns by tabs'

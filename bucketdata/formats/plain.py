@@ -96,12 +96,7 @@ def split_line(line: str, tokenizer: Tokenizer | None) -> list[str]:
 
 
 def plain_warnings(heads: Mapping[str, bytes]) -> list[str]:
-    """For the files, given by name, that may not be plain text. Raises for those that surely are not."""
-    for name, head in heads.items():
-        try:
-            diagnosis.refuse_foreign(head)
-        except ValueError as error:
-            raise FormatError(f'{name}:1: {error} If it is plain text, pass tokenizer=str.split.') from error
+    """For the files, given by name, that may not be plain text."""
     return [f'{name}:1: {doubt}' for name, head in heads.items() if (doubt := diagnosis.not_plain_text(head))]
 
 

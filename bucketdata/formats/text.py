@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
-from bucketdata.fields.field import RawField
+from bucketdata.fields.raw import RawField
+from bucketdata.files.outputs import Output
 from bucketdata.files.paths import find_files
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, head_of, not_utf8, open_text
 from bucketdata.files.remote import Remote
@@ -19,7 +21,7 @@ from bucketdata.formats.lines.grid import SpacedGrid
 from bucketdata.formats.lines.line import cell_text, checked_line
 from bucketdata.formats.plain import Tokenizer, plain_warnings, split_line
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import MAX_LINE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format, as_lists
+from bucketdata.sources.format import MAX_LINE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format
 from bucketdata.sources.source import Source
 from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
 from bucketdata.transforms.transform import Slot
@@ -83,13 +85,24 @@ class TextFormat(Format):
             raise ValueError('a sentence without tokens would not read back.')
         return '\t'.join(lines.get(key, '') for key in self.keys)
 
+    def _file_keys(self) -> Sequence[str]:
+        return self.keys
 
-def side_of(format: TextFormat, key: str, text: bytes) -> bytes:
-    """One key's part of these whole lines."""
-    number = format.keys.index(key)
-    if len(format.keys) == 1:
-        return text
-    return b'\n'.join(b''.join(line.split(b'\t')[number : number + 1]) for line in text.split(b'\n'))
+    def _outputs_by_key(self, output: Output, assigned: Collection[str]) -> dict[str, Output]:
+        """One path stands for the key that was assigned to or, without any, for the only one that was read."""
+        meant = sorted(assigned or self.sides)
+        outputs = output.by_key or {meant[0]: output}
+        if not outputs.keys() >= set(assigned if output.by_key else meant):
+            raise ValueError(f'Give a path for each of these keys, as in {dict.fromkeys(meant, "path")}.')
+        if missing := outputs.keys() - {*self.sides, *assigned}:
+            raise ValueError(f'Nothing was read or assigned for {sorted(missing)}. Leave that path out.')
+        return outputs
+
+    def _text_for_key(self, key: str, text: bytes) -> bytes:
+        if len(self.keys) == 1:
+            return text
+        number = self.keys.index(key)
+        return b'\n'.join(b''.join(line.split(b'\t')[number : number + 1]) for line in text.split(b'\n'))
 
 
 class Text(KeyedTransform):

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
-
-import torch
+from functools import cached_property, partial
+from typing import Any, cast
 
 from bucketdata.building.build import Build
-from bucketdata.fields.field import Countable
+from bucketdata.fields.counting import Countable, TokenCounts
+from bucketdata.fields.id_kind import IdKind
+from bucketdata.fields.kind import kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.options import BuildOptions
-from bucketdata.support.checks import overrides
-from bucketdata.transforms.transform import Transform
+from bucketdata.transforms.transform import Transform, field_named, slots_of
 
 
 class Buildable(Countable):
@@ -29,8 +29,40 @@ class Buildable(Countable):
         build, options = self._latest('loader')
         return options.make_loader(self.transform, self._served(build), options.make_sampler(build))
 
-    def _make_build(self, options: BuildOptions) -> Build:
+    def _datasets(self) -> Iterable[Any]:
+        """The datasets that this is or holds."""
         raise NotImplementedError
+
+    def _make_build(self, options: BuildOptions) -> Build:
+        """A build of the data with its edits, which leaves its own `loader` alone."""
+        raise NotImplementedError
+
+    def _token_counts(self, field: RawField) -> list[TokenCounts]:
+        return [dataset._rows.token_counts(field) for dataset in self._datasets()]
+
+    def _class_names(self, field: RawField) -> list[str] | None:
+        for corpus in (member.corpus for dataset in self._datasets() for member in dataset._rows.members):
+            kind = kind_of(field_named(corpus.transform, field.name)).around(kind_of(field))
+            if names := cast(IdKind, kind).own_classes(
+                partial(corpus.class_names, slots_of(corpus.transform)[field.name])
+            ):
+                return names
+        return None
+
+    def _rebuild(self, options: BuildOptions) -> None:
+        for dataset in self._datasets():
+            dataset._rows.promote(dataset.transform.flattened_fields)
+        self._built = self._make_build(options), options
+        vars(self).pop('loader', None)
+        options.compare_ranks(self.transform, self.loader.batch_sampler)
+
+    def _loader_like(self, **changes: Any) -> DataLoader:
+        """A new loader of the latest build, with other options for its plans or its device."""
+        build, options = self._latest('loader')
+        options = replace(options, **changes)
+        sampler = options.make_sampler(build)
+        options.compare_ranks(self.transform, sampler)
+        return options.make_loader(self.transform, self._served(build), sampler)
 
     def _served(self, build: Build) -> Any:
         """The loader's torch dataset."""
@@ -40,34 +72,3 @@ class Buildable(Countable):
         if self._built is None:
             raise AttributeError(f'A {type(self).__name__} has no {wanted} before build() is called.')
         return self._built
-
-    def _rebuild(self, options: BuildOptions) -> None:
-        self._built = self._make_build(options), options
-        vars(self).pop('loader', None)
-        options.compare_ranks(self.transform, self.loader.batch_sampler)
-
-
-def make_build(data: Buildable, options: BuildOptions) -> Build:
-    """A build of the data as it is now, which leaves its own `loader` alone."""
-    if isinstance(data, torch.utils.data.Dataset) and overrides(data, '__getitem__'):
-        warnings.warn(
-            f"A Mixture or a Pipeline reads a dataset's rows itself, so {type(data).__name__}.__getitem__ has no "
-            'effect there. Assign the changes to the sentences, or make them in a SentenceOp.',
-            stacklevel=2,
-        )
-    return data._make_build(options)
-
-
-def options_of(data: Buildable) -> BuildOptions:
-    """Those of the latest build."""
-    if not isinstance(data, Buildable) or data._built is None:
-        raise TypeError(f'Give a Dataset or a Mixture on which build() was called. This {type(data).__name__} is none.')
-    return data._built[1]
-
-
-def loader_like(data: Buildable, **changes: Any) -> DataLoader:
-    """A new loader of the latest build, with other options for its plans or its device."""
-    options, build = replace(options_of(data), **changes), data._latest('loader')[0]
-    sampler = options.make_sampler(build)
-    options.compare_ranks(data.transform, sampler)
-    return options.make_loader(data.transform, data._served(build), sampler)

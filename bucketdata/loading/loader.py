@@ -15,15 +15,16 @@ from typing import Any, cast
 
 import torch
 
-from bucketdata.batches.batch import Batch, collate_fn, compose_fields, compose_together, composed_fields, set_totals
-from bucketdata.batches.composer import runs_no_hooks
+from bucketdata.batches.batch import Batch, collate_fn
 from bucketdata.batches.device import Transfer, default_device, on_cpu, transfer_to
 from bucketdata.building.build import Build, Selection
+from bucketdata.building.build_checks import warn_of_own_ids
 from bucketdata.errors import StateError
-from bucketdata.fields.field import RawField
+from bucketdata.fields.kind import kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.loading.prefetch import prefetched, release, require_same_process
 from bucketdata.sampling.planner import Planner, Step
-from bucketdata.sampling.sampler import Pass, Sampler, costliest_step, read_state
+from bucketdata.sampling.sampler import Pass, Sampler
 from bucketdata.support.checks import overrides, whole_number
 from bucketdata.transforms.transform import Transform
 
@@ -58,7 +59,7 @@ class BuildSampler(Sampler):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._only_epoch is not None:
-            cursor, is_spent = read_state(self, state)
+            cursor, is_spent = self._read_state(state)
             if self._only_epoch not in (cursor.epoch, cursor.epoch + is_spent):
                 raise StateError(
                     f'The state goes on in epoch {cursor.epoch + is_spent}, and this loader is for epoch '
@@ -138,7 +139,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         Train on it first, and running out of memory happens in the first minute. The position does not move.
         """
         fields, transfer = self._begin()
-        step = _named(costliest_step(self._own_sampler('costliest_batch'), quadratic), fields)
+        sampler = self._own_sampler('costliest_batch')
+        step = _named(sampler._planner.costliest(sampler._settings, sampler.epoch, quadratic), fields)
         batch: Batch = transfer.receive(*transfer.send(partial(self._fetch, fields, transfer, step)))
         return batch
 
@@ -162,6 +164,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             fields = sampler.prepared(fields)
         if isinstance(self.dataset, Build):
             self.dataset.prepare(fields)
+            warn_of_own_ids(self.dataset.rows)
         # Not before, since asking initialises the driver, and then a forked process cannot use CUDA.
         self.pin_memory = self.pin_memory and torch.cuda.is_available()
         return fields, transfer_to(default_device(self.device), self.pin_memory)
@@ -170,6 +173,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         fields, transfer = self._begin()
         sampler: Any = self.batch_sampler
         with ExitStack() as stack:
+            build = sampler._build if isinstance(sampler, BuildSampler) else self.dataset
+            if isinstance(build, Build):
+                stack.enter_context(build.lending())
             is_ours = isinstance(sampler, Sampler) and not overrides(sampler, '__iter__')
             run = stack.enter_context(Pass(sampler)) if is_ours else None
             source: Iterator[Any]
@@ -190,8 +196,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             groups = stack.enter_context(closing(prefetched(source, prepare, self.prefetch, transfer)))
             for batch in _emptying(groups):
                 totals = run.advance() if run else None
-                if totals and isinstance(batch, Batch):
-                    set_totals(batch, totals)
+                if totals and isinstance(batch, Batch) and batch._totals is not totals:
+                    vars(batch).update(step_tokens=totals.tokens, _totals=totals)
                 yield batch
                 if self.num_workers or self.prefetch:
                     require_same_process(owner)
@@ -199,7 +205,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def _group_size(self, fields: list[RawField], sampler: Sampler) -> int:
         """How many batches the thread makes at once."""
         is_ours = self.collate_fn is collate_fn and isinstance(self.dataset, Build)
-        if not self.prefetch or not is_ours or not runs_no_hooks(cast(Build, self.dataset), fields):
+        if not self.prefetch or not is_ours:
+            return 1
+        members = cast(Build, self.dataset).rows.members
+        kinds = {field.name: kind_of(field) for field in fields}
+        if not all(kind.is_cheap(member.columns[name]) for member in members for name, kind in kinds.items()):
             return 1
         return min(_TOKENS_AT_ONCE // sampler.max_tokens, _BATCHES_AT_ONCE)
 
@@ -224,13 +234,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         dataset: Any = self.dataset
         rows = dataset.__getitems__(step) if hasattr(dataset, '__getitems__') else [dataset[i] for i in step]
         if self.collate_fn is collate_fn:
-            return compose_fields(Batch(rows), fields, transfer.widen)
+            return Batch(rows)._compose(fields, transfer.widen)
         return ensure_composed(fields, transfer, self.collate_fn(rows))
 
     def _fetch_together(self, fields: list[RawField], transfer: Transfer, steps: list[Any]) -> list[Batch]:
         build = cast(Build, self.dataset)
         batches = [Batch(Selection(build, indices, step)) for step, indices in steps]
-        return compose_together(batches, fields, transfer.widen)
+        return Batch._compose_together(batches, fields, transfer.widen)
 
 
 def _in_a_list(prepare: Callable[[Any], Any], item: Any) -> list[Any]:
@@ -254,10 +264,8 @@ def _emptying(groups: Iterable[list[Any]]) -> Iterator[Any]:
 
 
 def ensure_composed(fields: Sequence[RawField], transfer: Transfer, item: Any) -> Any:
-    if isinstance(item, Batch):
-        composed = composed_fields(item)
-        if composed is None or [field.name for field in composed] != [field.name for field in fields]:
-            return compose_fields(item, fields, transfer.widen)
+    if isinstance(item, Batch) and (item._lens is None or list(item._composed) != [field.name for field in fields]):
+        return item._compose(fields, transfer.widen)
     return item
 
 

@@ -12,10 +12,9 @@ from bucketdata.arrays.shaping import Shaping
 from bucketdata.batches.device import check_device
 from bucketdata.building.build import Build
 from bucketdata.building.build_checks import warn_of_huge_batches
-from bucketdata.corpus.keys import vocab_digest
+from bucketdata.fields.keys import vocab_digest
 from bucketdata.loading.loader import BuildSampler, DataLoader
 from bucketdata.sampling.budget import Budget
-from bucketdata.sampling.sampler import describe_plans
 from bucketdata.support.checks import whole_number
 from bucketdata.support.ranks import group_size, require_agreement, resolve_rank
 from bucketdata.transforms.transform import Transform
@@ -112,4 +111,4 @@ class BuildOptions:
         """Raise unless all ranks agree. Other plans would hang in a later collective, and other ids teach noise."""
         if self.distributed and group_size() > 1:
             vocabs = {f'vocabulary of {field.name}': vocab_digest(field) for field in transform.flattened_fields}
-            require_agreement({**describe_plans(sampler), **vocabs})
+            require_agreement({**sampler._planner.data, **sampler._settings.to_state(), **vocabs})

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from bucketdata.batches.batch import Batch, n_places, selection_of
+from bucketdata.batches.batch import Batch
 from bucketdata.batches.device import default_device, move
 from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.prefetch import release
 from bucketdata.loading.wrappers import PrefetchDataLoader
-from bucketdata.sampling.sampler import Sampler, keeping_position
+from bucketdata.sampling.sampler import Sampler
 from bucketdata.support.checks import whole_number
 from bucketdata.support.cpus import usable_cpus
 
@@ -123,7 +123,7 @@ def _keeping_next_pass(loader: Any) -> Iterator[None]:
             if isinstance(generator := getattr(owner, 'generator', None), torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())
         if isinstance(sampler, Sampler):
-            stack.enter_context(keeping_position(sampler))
+            stack.callback(setattr, sampler, '_progress', sampler._progress)
         yield
 
 
@@ -131,8 +131,8 @@ def _size(batch: Any) -> tuple[int, int]:
     """The tokens, without and with padding, where they are known."""
     if not isinstance(batch, Batch):
         return 0, 0
-    selection = selection_of(batch)
-    return int(selection.lens.sum()), n_places(selection) * (1 if selection.build.shaping.packed else len(batch))
+    selection = batch._selection
+    return int(selection.lens.sum()), selection.n_places() * (1 if selection.build.shaping.packed else len(batch))
 
 
 def _synchronized(device: torch.device) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
@@ -15,11 +15,11 @@ import numpy as np
 from bucketdata.arrays.ragged import Array, offsets_of
 from bucketdata.building.build import Build
 from bucketdata.building.rows import Rows
-from bucketdata.building.sizes import Counts
-from bucketdata.corpus.keys import vocab_digest
 from bucketdata.dataset import Dataset
-from bucketdata.fields.field import Field, RawField, TokenCounts, class_names, token_counts
-from bucketdata.loading.buildable import Buildable, make_build
+from bucketdata.fields.keys import vocab_digest
+from bucketdata.fields.kind import Counts
+from bucketdata.fields.raw import RawField
+from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.options import BuildOptions
 from bucketdata.sampling.plan import Plan, PlanSettings, apportion, seeded
 from bucketdata.sampling.planner import Planner
@@ -237,14 +237,13 @@ class Mixture(Buildable, DillFallback):
         self._rebuild(chosen.resolved())
         return self
 
-    def _class_names(self, field: Field) -> list[str] | None:
-        return class_names(self.datasets, field)
-
-    def _token_counts(self, field: Field) -> list[TokenCounts]:
-        return token_counts(self.datasets, field)
+    def _datasets(self) -> Iterable[Dataset]:
+        return self.datasets.values()
 
     def _make_build(self, options: BuildOptions) -> Build:
-        build = _MixedBuild([make_build(dataset, options) for dataset in self.datasets.values()], self._proportions)
+        for dataset in self._datasets():
+            dataset._warn_if_bypassed()
+        build = _MixedBuild([dataset._make_build(options) for dataset in self._datasets()], self._proportions)
         build.prepare(self.transform.flattened_fields)
         return build
 

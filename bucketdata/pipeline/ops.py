@@ -10,12 +10,10 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ragged import Array
-from bucketdata.batches.batch import Batch, selection_of
+from bucketdata.batches.batch import Batch
 from bucketdata.building.build import Build
-from bucketdata.building.sizes import is_packable
-from bucketdata.fields.encoder.field import EncoderField
 from bucketdata.fields.field import Field
-from bucketdata.fields.subword import as_distinct, spelled_out
+from bucketdata.fields.kind import is_field, kind_of
 from bucketdata.support.checks import overrides, whole_number
 from bucketdata.transforms.sentence import Sentence
 
@@ -114,9 +112,9 @@ class WordDropout(BatchOp):
         ds_id: Names = None,
     ) -> None:
         super().__init__(mode=mode, ds_id=ds_id)
-        if not isinstance(field, Field) or field.unk is None:
+        if not is_field(field) or getattr(field, 'unk', None) is None:
             raise ValueError(f'WordDropout needs a Field that has an unk token, got {field!r}.')
-        if isinstance(field, EncoderField):
+        if kind_of(field).windows:
             raise ValueError('WordDropout cannot drop the pieces of an encoder. Replace words in a SentenceOp.')
         if (p is None) == (alpha is None) or not 0 <= (p or 0) <= 1 or (alpha is not None and not alpha > 0):
             raise ValueError(f'Give either p, from 0 to 1, or alpha, above 0; got {p=}, {alpha=}.')
@@ -131,8 +129,9 @@ class WordDropout(BatchOp):
             raise TypeError(f'{self!r} needs batches that are a Batch or a dict, got {type(batch).__name__}.')
         if isinstance(batch, Batch) and field.name not in tensors:
             return  # `output_keys` left the field out.
-        ids = spelled_out(field, composed := tensors[field.name])
-        is_packed = isinstance(batch, Batch) and selection_of(batch).build.shaping.packed and is_packable(field)
+        kind = kind_of(field)
+        ids = kind.spelled_out(tensors[field.name])
+        is_packed = isinstance(batch, Batch) and batch._selection.build.shaping.packed and kind.is_packable
         has_pieces = ids.dim() > (1 if is_packed else 2)
         words = ids[..., 0] if has_pieces else ids
         chance = self.p if self.alpha is None else self._chance(batch, None if has_pieces else ids, self.alpha)
@@ -152,10 +151,10 @@ class WordDropout(BatchOp):
             ids[..., 0].masked_fill_(dropped, field.unk_index)
         else:
             ids = ids.masked_fill(dropped, field.unk_index)
-        tensors[field.name] = as_distinct(ids) if isinstance(composed, tuple) else ids
+        tensors[field.name] = kind.spelled_like(tensors[field.name], ids)
 
     def _chance(self, batch: Any, ids: torch.Tensor | None, alpha: float) -> torch.Tensor:
-        build = selection_of(batch).home if isinstance(batch, Batch) else None
+        build = batch._selection.home if isinstance(batch, Batch) else None
         if ids is None or build is None:
             raise ValueError(f'{self!r} needs the word counts of a Dataset or a Mixture. For this data, give p.')
         return torch.from_numpy(alpha / (alpha + build.id_counts(self.field)[ids.numpy()]))
@@ -190,7 +189,7 @@ def kept_by(op: Filter, build: Build, positions: Array) -> Array:
         lens = build.lens[positions].astype(np.int64)
         is_kept = (op.min_len <= lens) & (lens < op.max_len)
     else:
-        is_kept = np.array([op(build[position]) for position in positions.tolist()], bool)
+        is_kept = np.array([op(build.rows.served(position)) for position in positions.tolist()], bool)
     kept: Array = positions[is_kept]
     return kept
 

@@ -15,13 +15,12 @@ import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.building.build import Build
-from bucketdata.dataset import Dataset, edits_to_serve, serve
+from bucketdata.dataset import Dataset
 from bucketdata.fields.snapshot import FieldSnapshot
-from bucketdata.loading.buildable import Buildable, make_build
+from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.loader import BuildSampler, DataLoader
 from bucketdata.loading.options import BuildOptions
 from bucketdata.loading.wrappers import set_epoch_of
-from bucketdata.pipeline.mixture import Mixture
 from bucketdata.pipeline.ops import MODES, Filter, kept_by
 from bucketdata.pipeline.pass_through import PassThrough
 from bucketdata.pipeline.recipe import SPLITS, Recipe
@@ -135,7 +134,7 @@ class Pipeline:
         # The fields that these name may be targets, which a raw sentence lacks.
         options = replace(self._build_options(mode, NO_CAP), size_by=None, tokens_by=None, accumulate=1, **alone)
         dataset, ops = Dataset(transform, [instance]), self._recipe.ops(mode, ds_id, epoch)
-        build = make_build(dataset, options)
+        build = dataset._make_build(options)
         sampler = options.make_sampler(build, _kept(build, ops)).for_epoch(epoch, None)
         return next(iter(options.make_loader(transform, build, sampler, _collate(ops, options))), None)
 
@@ -210,10 +209,12 @@ class Pipeline:
         """Made again only if what it was made from has changed."""
         build, inputs = self._builds.get(id(data), (None, None))
         if build is None or inputs != _inputs_of(data) or build.shaping != options.shaping:
-            build = make_build(data, options)
+            if isinstance(data, Dataset):
+                data._warn_if_bypassed()
+            build = data._make_build(options)
             self._builds[id(data)] = build, _inputs_of(data)
         if isinstance(data, Dataset):
-            serve(data, build, options)
+            data._serve(build, options)
         return build
 
     def _sampler(
@@ -230,9 +231,10 @@ class Pipeline:
         return self._samplers[key]
 
 
-def _inputs_of(data: Any) -> list[Any]:
-    datasets = data.datasets.values() if isinstance(data, Mixture) else [data]
-    return [(*map(FieldSnapshot, all_fields(each.transform)), each.max_len, edits_to_serve(each)) for each in datasets]
+def _inputs_of(data: Buildable) -> list[Any]:
+    return [
+        (*map(FieldSnapshot, all_fields(each.transform)), each.max_len, each._n_edits()) for each in data._datasets()
+    ]
 
 
 def _kept(build: Build, ops: list[Numbered]) -> Array:

@@ -3,33 +3,73 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from bucketdata.batches.batch import Batch, collate_fn, composed_fields, selection_of
-from bucketdata.batches.composer import Composer
+from bucketdata.arrays.ids import Column
+from bucketdata.arrays.tensors import Widen
+from bucketdata.batches.batch import Batch
 from bucketdata.building.build import Selection
-from bucketdata.building.sizes import is_packable
-from bucketdata.fields.by_sentence import numericalize, size_of
-from bucketdata.fields.encoder.encoding import Encoding
-from bucketdata.fields.encoder.field import EncoderField, encoded_size, encoders_in
-from bucketdata.fields.field import Field, RawField
-from bucketdata.fields.subword import SubwordField, spelled_out
+from bucketdata.building.sizes import counted_fields
+from bucketdata.fields.id_kind import IdKind
+from bucketdata.fields.kind import Counts, Kind, kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
 from bucketdata.sampling.budget import Budget
-from bucketdata.support.checks import never_stopping
+from bucketdata.support.checks import Remarks, never_stopping
 from bucketdata.transforms.cells import Cells
-from bucketdata.transforms.sentence import Sentence, scratch_copy
+from bucketdata.transforms.sentence import Sentence, cells_for, scratch_copy
+from bucketdata.transforms.transform import field_named, slots_read
+from bucketdata.transforms.watch import outline
 
 logger = logging.getLogger(__name__)
 
 # An op and its place in the pipeline's list, which is part of its seed.
 Numbered = tuple[int, Any]
+
+
+class _Change:
+    """The new `ids` of those rows of a batch in which the ops have changed what a field reads."""
+
+    def __init__(
+        self, selection: Selection, field: RawField, originals: list[Sentence], copies: list[Sentence]
+    ) -> None:
+        self.field = field
+        self._kind = kind = kind_of(field)
+        # In a mixture, each sentence's own transform has a field of this name.
+        transforms = {id(each.transform): each.transform for each in originals}
+        kinds = {key: kind_of(field_named(transform, field.name)) for key, transform in transforms.items()}
+        self.ids: dict[int, Any] = {}
+        for row, (twin, original) in enumerate(zip(copies, originals, strict=True)):
+            own = kinds[id(twin.transform)]
+            if _may_differ(twin, original, own):
+                self.ids[row] = own.ids(*cells_for(twin, own))
+        taken = selection.taken(field)
+        self._values = taken.values() if self.ids else []
+        self._origins = taken.origins() if self.ids else []
+        for row, ids in self.ids.items() if kind.has_ids else ():
+            if kind.length(ids) != kind.length(self._values[row]):
+                raise ValueError(
+                    f'A sentence op changed the length of {field.name!r} in sentence {originals[row].index} from '
+                    f'{kind.length(self._values[row])} to {kind.length(ids)}. The epoch is planned by length, so ops '
+                    'must keep it.'
+                )
+
+    @property
+    def counts(self) -> Counts:
+        """Those of the changed rows."""
+        column = self._kind.column_of(list(self.ids.values()), [self._origins[row] for row in self.ids])
+        return cast(IdKind, self._kind).measure(column, np.arange(len(self.ids)))
+
+    def column(self, without: Collection[int]) -> Column:
+        """The ids of all the rows. Those `without` stay as they were."""
+        values = [value if row in without else self.ids.get(row, value) for row, value in enumerate(self._values)]
+        return self._kind.column_of(values, self._origins)
 
 
 @dataclass
@@ -42,45 +82,47 @@ class OpRunner:
     size_by: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        self._said: set[str] = set()
+        self._remarks = Remarks(logger)
 
     @never_stopping
     def __call__(self, selection: Selection) -> Any:
-        with self._timed('gather'):
-            batch = collate_fn(selection)
+        fields = selection.fields()
+        replaced = {}
         if sentence_ops := [(number, op) for number, op in self.ops if isinstance(unwrapped(op), SentenceOp)]:
-            copies = [scratch_copy(sentence) for sentence in batch.sentences]
+            originals = list(map(selection.build.rows.served, selection.positions.tolist()))
+            copies = list(map(scratch_copy, originals))
             for number, op in sentence_ops:
                 with self._timed(f'op {number}: {op!r}'):
                     generator = _generator(*selection.step.key, number)
                     for sentence in copies:
                         op(sentence, generator)
             with self._timed('numericalise edits'):
-                edits = {field: _edited_ids(batch, field, copies) for field in composed_fields(batch) or ()}
-                too_large = self._too_large(batch, copies, edits)
-                for field, by_row in edits.items():
-                    _recompose(batch, field, {row: ids for row, ids in by_row.items() if row not in too_large})
+                changes = [_Change(selection, field, originals, copies) for field in fields]
+                too_large = self._too_large(selection, originals, copies, changes)
+                replaced = {each.field.name: each.column(without=too_large) for each in changes if each.ids}
+        with self._timed('gather'):
+            batch = Batch(selection)._compose(fields, Widen(), replaced)
         return self._checked_batch_ops(batch, selection.step.key)
 
-    def _too_large(self, batch: Batch, copies: list[Sentence], edits: dict[RawField, dict[int, Any]]) -> set[int]:
-        """The rows whose edits would take the batch over its budget, which was planned without them."""
+    def _too_large(
+        self, selection: Selection, originals: list[Sentence], copies: list[Sentence], changes: list[_Change]
+    ) -> set[int]:
+        """The rows whose changes would take the batch over its budget, which was planned without them."""
         if self.budget is None or not self.budget.strict:
             return set()
-        counted = [field for field in edits if field.name in self.size_by] if self.size_by else encoders_in(list(edits))
-        sizes = {}
-        for row in sorted({row for by_row in edits.values() for row in by_row}):
-            ids = {field.name: by_row[row] for field, by_row in edits.items() if row in by_row}
-            if counted:
-                sizes[row] = max(
-                    (_size_of(field, ids[field.name]) for field in counted if field.name in ids), default=0
-                )
-            elif not self.size_by and type(copies[row]).size is not Sentence.size:
-                copies[row].fields.update({**batch.sentences[row].fields, **ids})
+        counted = counted_fields([change.field for change in changes], self.size_by)
+        sizes: dict[int, int] = {}
+        for change in (each for each in changes if each.field in counted and each.ids):
+            for row, size in zip(change.ids, change.counts.sizes.tolist(), strict=True):
+                sizes[row] = max(sizes.get(row, 0), size)
+        if not counted and not self.size_by:
+            for row in {row for change in changes for row in change.ids if type(copies[row]).size is not Sentence.size}:
+                new = {change.field.name: change.ids[row] for change in changes if row in change.ids}
+                copies[row].fields.update({**originals[row].fields, **new})
                 sizes[row] = copies[row].size
-        selection = selection_of(batch)
-        rows = self.budget.overflowing(selection.build.sizes[selection.positions], sizes)
+        rows = self.budget.overflowing(selection.build.sizes[selection.positions], dict(sorted(sizes.items())))
         if rows:
-            self._say_once(
+            self._remarks.say(
                 f'A sentence op would take a batch over batch_size={self.budget.batch_size}, so such sentences are '
                 'served unedited. To have the budget count an edit, assign it to the dataset before the pipeline '
                 'serves that. To exceed the budget, pass strict=False.'
@@ -97,16 +139,11 @@ class OpRunner:
         before = _most_cells(batch, self.size_by)
         result = self.run_batch_ops(batch, key)
         if _most_cells(result, self.size_by) > max(before, self.budget.batch_size):
-            self._say_once(
+            self._remarks.say(
                 f'A batch op took a batch over batch_size={self.budget.batch_size}. '
                 'If memory runs out, lower batch_size by what the op adds.'
             )
         return result
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            logger.warning(message)
 
     def run_batch_ops(self, batch: Any, key: tuple[int, ...]) -> Any:
         for number, op in self.ops:
@@ -128,51 +165,18 @@ def _generator(*key: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
 
 
-def _edited_ids(batch: Batch, field: RawField, copies: list[Sentence]) -> dict[int, Any]:
-    pairs = enumerate(zip(copies, batch.sentences, strict=True))
-    changed = (row for row, (twin, sentence) in pairs if _may_differ(twin, sentence, field.name))
-    return {row: numericalize(field, getattr(copies[row], field.name)) for row in changed}
-
-
-def _recompose(batch: Batch, field: RawField, edited: dict[int, Any]) -> None:
-    if not edited:
-        return
-    values = selection_of(batch).rows([field]).values(field.name)
-    for row, value in edited.items():
-        if isinstance(field, Field) and len(value) != len(values[row]):
-            raise ValueError(
-                f'A sentence op changed the length of {field.name!r} in sentence {batch.sentences[row].index} from '
-                f'{len(values[row])} to {len(value)}. The epoch is planned by length, so ops must keep it.'
-            )
-        values[row] = value
-    batch.fields[field.name] = Composer([selection_of(batch)], composed_fields(batch) or ()).from_values(field, values)
-
-
-def _size_of(field: RawField, ids: Any) -> int:
-    return encoded_size(field, ids) if isinstance(field, EncoderField) else size_of(field, ids)
-
-
 def _most_cells(batch: Any, size_by: tuple[str, ...]) -> int:
     """The largest rows × length, or packed length, among a batch's fields. The length of `size_by` is in pieces."""
-    most = 0
-    for field in (composed_fields(batch) or ()) if isinstance(batch, Batch) else ():
-        tensor, is_packed = batch.fields.get(field.name), selection_of(batch).build.shaping.packed
-        if isinstance(tensor, Encoding):
-            most = max(most, tensor['input_ids'].numel())
-            continue
-        tensor = spelled_out(field, tensor)
-        if not isinstance(tensor, torch.Tensor) or not tensor.numel() or (is_packed and not is_packable(field)):
-            continue
-        tensor = tensor[None] if is_packed else tensor
-        most = max(most, tensor.shape[:2].numel())
-        if field.name in size_by and isinstance(field, SubwordField) and tensor.dim() == 3:
-            most = max(most, len(tensor) * int((tensor != field.pad_index).sum((1, 2)).max()))
-    return most
+    if not isinstance(batch, Batch):
+        return 0
+    is_packed = batch._selection.build.shaping.packed
+    kinds = {name: kind_of(field) for name, field in batch._composed.items()}
+    names = (name for name, kind in kinds.items() if kind.is_packable or not is_packed)
+    return max((kinds[name].n_cells(batch.fields.get(name), is_packed, name in size_by) for name in names), default=0)
 
 
-def _may_differ(twin: Sentence, original: Sentence, name: str) -> bool:
-    """Whether a scratch copy's raw value may have been edited."""
+def _may_differ(twin: Sentence, original: Sentence, kind: Kind) -> bool:
+    """Whether an op may have changed what a field reads in a scratch copy."""
     if isinstance(twin.values, Cells):
-        return twin.maps[name] in twin.values.edits()
-    value = getattr(twin, name)
-    return not (isinstance(value, list | tuple | str) and repr(value) == repr(getattr(original, name)))
+        return not twin.values.assigned().keys().isdisjoint(slots_read(twin.transform, kind))
+    return bool(outline(cells_for(twin, kind)) != outline(cells_for(original, kind)))

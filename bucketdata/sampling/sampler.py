@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -136,7 +135,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, under this sampler's own budget and world size."""
-        cursor, is_spent = read_state(self, state)
+        cursor, is_spent = self._read_state(state)
         for settings, steps in cursor.legs[-1:]:
             if steps % settings.accumulate and settings != self._settings and not is_spent:
                 logger.warning(
@@ -152,6 +151,16 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         sampler = copy.copy(self)
         sampler._ranks, sampler._progress = list(range(self.world_size)), self._progress._replace(reached=None)
         return sampler
+
+    def _read_state(self, state: Mapping[str, Any]) -> tuple[Cursor, bool]:
+        """A state's position, and whether nothing of its epoch is left."""
+        cursor = Cursor.from_state(state, self._planner.data)
+        return cursor, bool(cursor.legs) and not self._steps_left(cursor)
+
+    def _steps_left(self, cursor: Cursor | None = None) -> int:
+        """Those of its epoch after a position, by default that at which the next pass begins."""
+        plan, cursor = self._planner.resume(cursor or self._progress.next_start(), self._settings)
+        return len(plan) - cursor.legs[-1].steps
 
 
 class Pass:
@@ -212,38 +221,3 @@ class Pass:
             self._cursor, steps = self._end, 0
         self._sampler._progress = _Progress(*self._sampler._progress[:3], self._cursor, True, steps)
         return self._totals[self._taken - 1]
-
-
-def read_state(sampler: Sampler, state: Mapping[str, Any]) -> tuple[Cursor, bool]:
-    """A state's position, and whether nothing of its epoch is left."""
-    cursor = Cursor.from_state(state, sampler._planner.data)
-    return cursor, bool(cursor.legs) and not _steps_after(sampler, cursor)
-
-
-def describe_plans(sampler: Sampler) -> dict[str, Any]:
-    """All that decides a sampler's plans."""
-    return {**sampler._planner.data, **sampler._settings.to_state()}
-
-
-def costliest_step(sampler: Sampler, quadratic: bool) -> Step:
-    return sampler._planner.costliest(sampler._settings, sampler.epoch, quadratic)
-
-
-@contextmanager
-def keeping_position(sampler: Sampler) -> Iterator[None]:
-    """Passes that begin in this block do not count."""
-    before = sampler._progress
-    try:
-        yield
-    finally:
-        sampler._progress = before
-
-
-def steps_left(sampler: Sampler) -> int:
-    """The steps of the next pass, which after `load_state_dict` is the rest of an epoch."""
-    return _steps_after(sampler, sampler._progress.next_start())
-
-
-def _steps_after(sampler: Sampler, cursor: Cursor) -> int:
-    plan, cursor = sampler._planner.resume(cursor, sampler._settings)
-    return len(plan) - cursor.legs[-1].steps

@@ -1,6 +1,5 @@
 """Cuts a text file into blocks of at least `size` bytes that end where a sentence does."""
 
-import re
 from collections.abc import Iterator
 
 from bucketdata.errors import FormatError
@@ -57,12 +56,11 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -
         while len(buffer) <= size + margin and (more := stream.read()):
             buffer += more
         if len(buffer) <= size + margin:
-            # Every other block of a JSON array ends after a comma, so its parser cannot tell.
-            if format.name == 'jsonl' and re.search(rb'\}\s*,$', (text := buffer.rstrip())[-100:]):
-                line += text.count(b'\n')
-                raise FormatError(
-                    f'{stream.name}:{line}: the array ends after a comma. Is the file whole? If so, put ] in its place.'
-                )
+            try:
+                format._check_file_end(bytes(buffer))
+            except ValueError as error:
+                line += buffer.rstrip().count(b'\n')
+                raise FormatError(f'{stream.name}:{line}: {error}') from error
             yield bytes(buffer)
             return
         chunk = format.parse_chunk(bytes(buffer[: size + margin]), ())

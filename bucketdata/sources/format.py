@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,8 +13,10 @@ import numpy as np
 
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array
+from bucketdata.files.outputs import Output
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, not_utf8
 from bucketdata.sources.chunk import Chunk
+from bucketdata.support.checks import shorten
 
 MAX_LINE_BYTES = 1 << 20
 MAX_SENTENCE_BYTES = 1 << 24
@@ -33,6 +36,7 @@ Doubt = tuple[int, int, str | None, str]
 # A chunk, and the new cells of some of its rows by column.
 EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
 _MOST_EMPTY_CELLS = 1 << 22
+_KEY_AND_VALUE = re.compile(r'^#+ *([^\s=][^\t\n=]*?) *= *(.*?)[ \t\r]*$', re.MULTILINE)
 _BLANK_LINES = re.compile(rb'(\s*\n)?')
 
 
@@ -56,6 +60,13 @@ class Format:
     gap: ClassVar[int] = 1
     header: re.Pattern[bytes] | None = None
     vectorised: ClassVar[bool] = False
+
+    # The underscored members are how the core asks a format about itself. They are no promise to other formats.
+    _is_text: ClassVar[bool] = True
+    # Cache keys always hold these options of a built-in format, and the others where they are not at their default.
+    _keyed_options: ClassVar[tuple[str, ...]] = ()
+    # The columns that are made from another. They are never written, and are hidden in eval mode.
+    _made_columns: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get('name', cls.__name__)
@@ -152,9 +163,69 @@ class Format:
             )
             yield row, 0, None, f'a sentence has no tokens, and would be a row of length 0. {remedy}'
 
+    def _guess_foreign(self, head: bytes) -> str | None:
+        """What other kind of file this head looks like. It only words an error or a warning."""
+        return None
+
+    def _check_file_end(self, text: bytes) -> None:
+        """Raise `ValueError` if the last block of a file without boundaries shows that it was cut short."""
+
+    def _first_line_numbers(self, chunk: Chunk) -> Array:
+        """Each sentence's first line, counted from 0 in its chunk."""
+        return np.flatnonzero(np.frombuffer(chunk.text[:], np.uint8) == ord('\n')).searchsorted(chunk.starts)
+
+    def _sentence_text(self, chunk: Chunk, row: int) -> str:
+        return chunk.sentence_text(row)
+
+    def _sentence_meta(self, text: str) -> tuple[dict[str, str], Mapping[str, Any]]:
+        """A sentence's `# key = value` comments and, if it is a record, its keys."""
+        lines = text.split('\n')
+        for token in self.token_lines(text):
+            lines[token] = ''
+        record = None if type(self).parse is Format.parse else self.parse(text.replace('\r\n', '\n'))
+        return dict(_KEY_AND_VALUE.findall('\n'.join(lines))), record or {}
+
+    def _sentence_attribute(self, sentence: Any, name: str) -> Any:
+        """What this format's sentences offer under that name, or `None`."""
+        return None
+
+    def _column_classes(self, chunk: Chunk) -> dict[str, list[str]]:
+        """For each column that numbers its classes, their names."""
+        return {}
+
+    def _sentence_patch(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> str:
+        """What is kept of a sentence with new cells until its file is written."""
+        return self.render(chunk.sentence_text(row), cells)
+
+    def _try_writing(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> None:
+        """Raise now what these cells would raise only when the whole file is written."""
+
+    @property
+    def _splices_files(self) -> bool:
+        """Whether several files can be written end to end as they are. Otherwise `join` gets their sentences alone."""
+        return self.boundary is not None
+
+    def _gap_between_files(self, last: bytes, first: bytes) -> bytes:
+        """What parts one file's last sentence from the next one's first."""
+        return gap_after(self, first)
+
+    def _file_keys(self) -> Sequence[str]:
+        """The columns that each have a file of their own."""
+        return ()
+
+    def _outputs_by_key(self, output: Output, assigned: Collection[str]) -> dict[str, Output]:
+        """The files to write, given the columns that were assigned to."""
+        return {'': output}
+
+    def _text_for_key(self, key: str, text: bytes) -> bytes:
+        """What one of those files gets of some whole sentences."""
+        return text
+
 
 class TableFormat(Format):
     """A format that is not text. A chunk's `text` is a block that `cut` made, and errors name rows as lines."""
+
+    _is_text = False
 
     def cut(self, file: IO[bytes]) -> Iterator[bytes]:
         """Cut a file into blocks that `parse_chunk` can read alone. Raise `ValueError` if it is damaged."""
@@ -173,6 +244,22 @@ class TableFormat(Format):
     def write(self, file: IO[bytes], suffix: str, chunks: Iterable[EditedChunk], order: Array | None) -> None:
         """Write the chunks, which may be gone through twice, or else those of their sentences that `order` lists."""
         raise NotImplementedError(f'{type(self).__name__} must define write(file, suffix, chunks, order).')
+
+    def _first_line_numbers(self, chunk: Chunk) -> Array:
+        return chunk.numbers
+
+    def _sentence_text(self, chunk: Chunk, row: int) -> str:
+        return json.dumps(self.record(chunk, row), ensure_ascii=False, default=str)
+
+    def _sentence_meta(self, text: str) -> tuple[dict[str, str], Mapping[str, Any]]:
+        return {}, json.loads(text)
+
+    def _sentence_patch(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> str:
+        return self.render('{}', cells)
+
+    def _try_writing(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> None:
+        edits = json.loads(self._sentence_patch(chunk, row, cells))
+        self.write(io.BytesIO(), self.suffixes[0] if self.suffixes else '', [(chunk, {row: edits})], None)
 
 
 def chunk_of_records(
@@ -247,21 +334,6 @@ def with_options(kind: type[Format], options: Mapping[str, Any]) -> Format:
     return format
 
 
-def as_lists(value: Any) -> Any:
-    """Tensors and arrays as lists and numbers, also inside a list or a dict. A tree stays a tree."""
-    if type(value) is dict:
-        return {key: as_lists(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not hasattr(value, 'label'):
-        return list(value) if {str, int}.issuperset(map(type, value)) else list(map(as_lists, value))
-    return value.tolist() if hasattr(value, 'tolist') else value
-
-
-def shorten(text: bytes | str, limit: int = 60) -> str:
-    """Some text, quoted for a message."""
-    text = text[: 4 * limit].decode(errors='replace') if isinstance(text, bytes) else text
-    return repr(text if len(text) <= limit else text[:limit] + '…')
-
-
 def _holds_boundary(format: Format, sentence: bytes) -> bool:
     match = format.boundary and format.boundary.search(sentence)
     return match is not None and (match.end() < len(sentence) or sentence.endswith(b'\n'))
@@ -302,3 +374,8 @@ def _list_lengths(chunk: Chunk, name: str) -> Array:
 
 def _as_strings(cell: Any) -> Any:
     return list(map(_as_strings, cell)) if isinstance(cell, list | tuple) else str(cell)
+
+
+def miscounted(n_values: int, n_tokens: int) -> str:
+    remedy = 'Leave out bos, eos and padding.' if n_values > n_tokens else 'Some are missing: give one for each token.'
+    return f'got {n_values} values for {n_tokens} tokens. {remedy}'

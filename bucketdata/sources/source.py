@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bucketdata.errors import FormatError
 from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, open_text
@@ -76,25 +76,30 @@ class Block:
     checks: Sequence[Check]
     data: bytes | tuple[Path, int, int]
     opens_file: bool = False
+    # What other kind of file the head of this one looks like.
+    guess: str | None = None
 
     def __len__(self) -> int:
         return len(self.data) if isinstance(self.data, bytes) else self.data[2] - self.data[1]
 
     def parse(self, wanted: Collection[str] | None = None) -> tuple[Chunk, ChunkInfo]:
-        format, text = self.origin.format, self._read()
+        format = self.origin.format
+        text = self._read()
         chunk = format.parse_chunk(text, wanted)
         failed = {row: (line, message) for check in self.checks for row, line, message in format.check(chunk, check)}
         faults = list(chunk.faults)
-        first, position = 0, 0
-        for row, (line, message) in sorted(failed.items())[:MAX_FAULTS_PER_CHUNK]:
-            # Not `line_of`, which would count from the chunk's start for every fault.
-            first, position = first + text.count(b'\n', position, chunk.starts[row]), chunk.starts[row]
-            faults.append((int(chunk.numbers[row]) if isinstance(format, TableFormat) else first + line, message))
+        if failed:
+            firsts = format._first_line_numbers(chunk).tolist()
+            faults += [(firsts[row] + line, why) for row, (line, why) in sorted(failed.items())[:MAX_FAULTS_PER_CHUNK]]
         faults.sort(key=lambda fault: fault[0])
-        n_lines = chunk.n_found if isinstance(format, TableFormat) else chunk.n_lines or text.count(b'\n')
+        n_lines = chunk.n_lines or text.count(b'\n') if format._is_text else chunk.n_found
         counts = len(chunk) - len(failed), n_lines, chunk.n_found, chunk.n_faulty + len(failed)
         chunk = chunk.without(failed)
         doubts = doubts_of(format, chunk, self.opens_file)
+        if self.guess and faults:
+            faults[0] = faults[0][0], f'{faults[0][1]} The file {self.guess}'
+        elif self.guess and len(chunk):
+            doubts.insert(0, (0, 0, None, f'the file {self.guess}'))
         return chunk, ChunkInfo(self.origin, *counts, faults, chunk.left_out, chunk.attributes, doubts=doubts)
 
     def _read(self) -> bytes:
@@ -134,8 +139,8 @@ class Source:
 
     def blocks(self) -> Iterator[Block]:
         for number, name in enumerate(self.names):
-            if isinstance(self.format, TableFormat):
-                tables = self.spelled[number]() if self.spelled else _cut_table(self.files[number], self.format)
+            if not self.format._is_text:
+                tables = self.spelled[number]() if self.spelled else self._cut_table(self.files[number])
                 yield from (Block(Origin(self.format, number), self.checks, data) for data in tables)
             elif number in self.spelled:
                 origin = None
@@ -149,7 +154,7 @@ class Source:
     def sample(self) -> Block:
         """The first few sentences, at little cost."""
         number = min(self.spelled, default=0)
-        if isinstance(self.format, TableFormat):
+        if not self.format._is_text:
             return next(self.blocks())
         if self.spelled:
             head = b''.join(islice(self.spelled[number](), _SENTENCES_SAMPLED))
@@ -163,7 +168,7 @@ class Source:
 
     def estimated_shards(self) -> int | None:
         """Close enough for a progress bar and for choosing a pool; `None` where the size says too little."""
-        if self.spelled or isinstance(self.format, TableFormat):
+        if self.spelled or not self.format._is_text:
             return None
         with open_text(self.files[0], self.encoding) as stream:
             if not stream.is_verbatim:
@@ -189,14 +194,23 @@ class Source:
             head += more
         origin = Origin(self._settled(head, stream.name), number, stream.encoding, stream.mark_size > 0)
         blocks = _block_data(head, stream, origin.format, self.files[number].path.absolute())
-        return (Block(origin, self.checks, data, opens_file=not count) for count, data in enumerate(blocks))
+        yield Block(origin, self.checks, next(blocks), opens_file=True, guess=self.format._guess_foreign(head))
+        yield from (Block(origin, self.checks, data) for data in blocks)
+
+    def _cut_table(self, file: File) -> Iterator[bytes]:
+        with open_bytes(file) as opened:
+            try:
+                yield from cast(TableFormat, self.format).cut(opened)
+            except ValueError as error:
+                raise FormatError(f'{file.name}:1: {error}') from error
 
     def _settled(self, text: bytes, name: str) -> Format:
         head = text if len(text) < HEAD_BYTES else text[: text.rfind(b'\n', 0, HEAD_BYTES) + 1 or HEAD_BYTES]
         try:
             return self.format.for_file(head)
         except ValueError as error:
-            raise FormatError(f'{name}:1: {error}') from error
+            guess = self.format._guess_foreign(head)
+            raise FormatError(f'{name}:1: {error}' + (f' The file {guess}' if guess else '')) from error
 
 
 def in_shards(blocks: Iterable[Block]) -> Iterator[list[Block]]:
@@ -212,30 +226,14 @@ def in_shards(blocks: Iterable[Block]) -> Iterator[list[Block]]:
         yield run
 
 
-def line_of(format: Format, chunk: Chunk, row: int) -> int:
-    """A sentence's first line, counted from 0 in its chunk."""
-    if isinstance(format, TableFormat):
-        return int(chunk.numbers[row])
-    return chunk.text[: int(chunk.starts[row])].count(b'\n')
-
-
 def doubts_of(format: Format, chunk: Chunk, opens_file: bool) -> list[PlacedDoubt]:
-    return [
-        (int(chunk.numbers[row]), line_of(format, chunk, row) + line, column, message)
-        for row, line, column, message in format.doubts(chunk, opens_file)
-    ]
+    doubts = list(format.doubts(chunk, opens_file))
+    firsts = format._first_line_numbers(chunk) if doubts else ()
+    return [(int(chunk.numbers[row]), int(firsts[row]) + line, column, why) for row, line, column, why in doubts]
 
 
 def adler_of(chunk: Chunk) -> tuple[int, int]:
     return zlib.adler32(chunk.text[:]), len(chunk.text)
-
-
-def _cut_table(file: File, format: TableFormat) -> Iterator[bytes]:
-    with open_bytes(file) as opened:
-        try:
-            yield from format.cut(opened)
-        except ValueError as error:
-            raise FormatError(f'{file.name}:1: {error}') from error
 
 
 def _block_data(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:

@@ -1,6 +1,7 @@
 """Checks on what a caller passed, installed or hooked in."""
 
 import importlib
+import logging
 from collections.abc import Callable
 from functools import wraps
 from numbers import Integral
@@ -78,3 +79,22 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {package}, which bucketdata's `{extra}` extra provides. "
             f'Run `pip install {package}`, or `pip install ".[{extra}]"` in a checkout.'
         ) from error
+
+
+def shorten(text: bytes | str, limit: int = 60) -> str:
+    """Some text, quoted for a message."""
+    text = text[: 4 * limit].decode(errors='replace') if isinstance(text, bytes) else text
+    return repr(text if len(text) <= limit else text[:limit] + '…')
+
+
+class Remarks:
+    """Logs each warning once."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self._said: set[str] = set()
+
+    def say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._logger.warning(message)

@@ -9,24 +9,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
-from bucketdata.fields.by_type import reads_tokens
-from bucketdata.fields.encoder.field import EncoderField
-from bucketdata.fields.field import RawField
-from bucketdata.fields.label import LabelField
+from bucketdata.fields.kind import is_field, kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import File
 from bucketdata.files.remote import Remote
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Check, Format, TableFormat, as_lists, gap_after, shorten, spell_faithfully
-from bucketdata.sources.places import Documents
+from bucketdata.sources.documents import Documents
+from bucketdata.sources.format import Check, Format, gap_after, spell_faithfully
 from bucketdata.sources.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
-from bucketdata.support.checks import skips_faults
+from bucketdata.support.checks import shorten, skips_faults
 from bucketdata.support.parallel import on_threads
 from bucketdata.support.progress import progress_bar
-from bucketdata.transforms.cells import ChunkReader
+from bucketdata.transforms.cells import ChunkSentence
+from bucketdata.transforms.reader import ChunkReader
 from bucketdata.transforms.sentence import Sentence
-from bucketdata.transforms.transform import Slot, Transform, all_fields, fields_in, slots_of
+from bucketdata.transforms.transform import Slot, Transform, all_fields, fields_in, slots_of, slots_read
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class ChunkTransform(Transform):
     _format: Format
     # The column of each slot that has one, by name or by position.
     _keys: Sequence[Any]
-    _hidden_in_eval: Collection[str] = ()
+    # A probe's `load` parses only as far as its sentences are taken, and reports nothing.
     _is_probed: bool = False
 
     def load(self, data: Any, **kwargs: Any) -> Iterator[Sentence]:
@@ -63,6 +63,14 @@ class ChunkTransform(Transform):
 
     def _column_names(self, format: Format) -> list[str]:
         return list(self._keys)
+
+    def _lines_up(self, field: RawField) -> bool:
+        """Whether a field's cells have an item for each token of the sentence, if they are lists."""
+        return True
+
+    def _reader_options(self) -> set[str]:
+        parameters = inspect.signature(self._source).parameters.values()
+        return {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
 
     def _source(self, data: Any, *, encoding: str = 'utf-8', on_error: str = 'raise', **unrelated: Any) -> Source:
         """`data` is files or sentences. The keywords that this names are the reader options."""
@@ -97,14 +105,19 @@ class KeyedTransform(ChunkTransform):
         self, columns: Mapping[str, Slot], *, targets: Iterable[str] | None = None, aligned: bool = True
     ) -> None:
         super().__init__()
-        self._keys, self._aligned = list(columns), aligned
+        self._aligned = aligned
         targets = [targets] if isinstance(targets, str) else targets
-        self._targets = list(self._keys[1:][-1:] if targets is None else targets)
+        self._targets = list(list(columns)[1:][-1:] if targets is None else targets)
+        if not columns or not set(self._targets) <= set(columns):
+            raise ValueError(
+                f'Bind at least one column, and choose targets among them; got {list(columns)}, {targets}.'
+            )
+        # A column that a field only reads gets an empty slot, so that it is parsed.
+        fields = (field for slot in columns.values() for field in fields_in(slot) if is_field(field))
+        self._keys = list(dict.fromkeys([*columns, *(key for field in fields for key in kind_of(field).reads)]))
         self._check_keys()
-        if not self._keys or not set(self._targets) <= set(self._keys):
-            raise ValueError(f'Bind at least one column, and choose targets among them; got {self._keys}, {targets}.')
         self.fields = [f'COLUMN_{key}' for key in self._keys]
-        vars(self).update(zip(self.fields, columns.values(), strict=True))
+        vars(self).update(zip(self.fields, map(columns.get, self._keys), strict=True))
 
     @property
     def src(self) -> tuple[Any, ...]:
@@ -115,14 +128,20 @@ class KeyedTransform(ChunkTransform):
         return tuple(self[slot] for slot, key in enumerate(self._keys) if key in self._targets)
 
     def checks_for(self, field: RawField) -> list[Check]:
+        kind = kind_of(field)
         key = self._keys[slots_of(self)[field.name]]
-        if not reads_tokens(field, 'preprocess', 'transform'):
-            return [('present', key)]
-        # These two also take one value for the whole sentence.
-        shape = 'present' if isinstance(field, EncoderField | LabelField) else 'list'
-        if self._aligned and any(reads_tokens(first, 'preprocess', 'transform') for first in fields_in(self[0])):
-            return [(shape, key), ('aligned', key, self._keys[0])]
-        return [(shape, key)]
+        checks: list[Check] = [('list' if kind.needs_list else 'present', key)]
+        if self._lines_up(field) and any(kind_of(first).reads_tokens for first in fields_in(self[0])):
+            checks.append(('aligned', key, self._keys[0]))
+        return checks + [('present', other) for other in kind.reads]
+
+    def _lines_up(self, field: RawField) -> bool:
+        return self._aligned and kind_of(field).reads_tokens
+
+    def _slot_of_column(self, column: Any) -> int:
+        if column not in self._keys:
+            raise ValueError(f'A field reads the column {column!r}. Bind that field when you make the transform.')
+        return self._keys.index(column)
 
     def _check_keys(self) -> None:
         if not all(isinstance(key, str) for key in self._keys):
@@ -151,39 +170,10 @@ class FormatTransform(KeyedTransform):
         self._format = format
 
     def _spell(self, instance: Any) -> str:
-        if isinstance(self._format, TableFormat):
+        if not self._format._is_text:
             raise TypeError(f'{self._format.name} reads files only. Pass a path.')
         text = spell_faithfully(self._format, self._cells(instance))
         return text + gap_after(self._format, text.encode()).decode()
-
-
-def prepare_for_probe(transform: ChunkTransform) -> None:
-    """Make its `load` parse only as far as its sentences are taken, and report nothing."""
-    transform._is_probed = True
-
-
-def suffixes_of(transform: ChunkTransform) -> tuple[str, ...]:
-    return transform._format.suffixes
-
-
-def files_of(
-    transform: ChunkTransform, data: Any, options: Mapping[str, Any]
-) -> tuple[list[File | Remote] | None, Mapping[str, Any]]:
-    return transform._find(data, options)
-
-
-def reader_options_of(transform: ChunkTransform) -> set[str]:
-    parameters = inspect.signature(transform._source).parameters.values()
-    return {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
-
-
-def source_of(transform: ChunkTransform, data: Any, options: Mapping[str, Any]) -> Source:
-    return transform._source(data, **options)
-
-
-def column_names(transform: ChunkTransform, format: Format) -> list[str]:
-    """Each slot's column in a file of that format."""
-    return transform._column_names(format)
 
 
 def named_columns(transform: ChunkTransform, format: Format) -> list[str] | None:
@@ -195,9 +185,9 @@ def named_columns(transform: ChunkTransform, format: Format) -> list[str] | None
 def reader_for(
     transform: ChunkTransform, info: ChunkInfo, chunk: Chunk, parsed: Collection[str] | None = None
 ) -> ChunkReader:
-    names = column_names(transform, info.origin.format)
+    names = transform._column_names(info.origin.format)
     checks = [[c for f in fields_in(transform[slot]) for c in transform.checks_for(f)] for slot in range(len(names))]
-    return ChunkReader(transform, info, chunk, names, checks, transform._hidden_in_eval, parsed)
+    return ChunkReader(transform, info, chunk, names, checks, parsed)
 
 
 def read_chunks(transform: ChunkTransform, source: Source, threads: int = 1) -> list[ChunkReader]:
@@ -216,12 +206,12 @@ def _sentences_of(readers: Iterable[ChunkReader]) -> Iterator[Sentence]:
     documents = Documents(so_far)
     for reader in readers:
         so_far.append(reader)
-        yield from (reader.sentence(row, documents) for row in range(len(reader.chunk)))
+        yield from (ChunkSentence._at(reader, row, documents) for row in range(len(reader.chunk)))
 
 
 def _parsed(transform: ChunkTransform, source: Source, threads: int) -> Iterator[ChunkReader]:
     def read(block: Block) -> ChunkReader:
-        wanted = named_columns(transform, block.origin.format) or _bound_columns(transform, block.origin.format)
+        wanted = named_columns(transform, block.origin.format) or _columns_read(transform, block.origin.format)
         chunk, info = block.parse(wanted)
         return reader_for(transform, info, chunk, wanted)
 
@@ -245,12 +235,13 @@ def doubts_in(source: Source, infos: Iterable[ChunkInfo], transform: ChunkTransf
 
 
 def _is_taken_as_it_stands(transform: ChunkTransform, format: Format, column: str) -> bool:
-    slots = (slot for slot, name in enumerate(column_names(transform, format)) if name == column)
+    slots = (slot for slot, name in enumerate(transform._column_names(format)) if name == column)
     return any(field.fn is None for slot in slots for field in fields_in(transform[slot]))
 
 
-def _bound_columns(transform: ChunkTransform, format: Format) -> set[str]:
-    return {name for slot, name in enumerate(column_names(transform, format)) if fields_in(transform[slot])}
+def _columns_read(transform: ChunkTransform, format: Format) -> set[str]:
+    slots = {slot for field in all_fields(transform) for slot in slots_read(transform, kind_of(field))}
+    return {name for slot, name in enumerate(transform._column_names(format)) if slot in slots}
 
 
 def report(transform: ChunkTransform, source: Source, infos: Sequence[ChunkInfo]) -> None:

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, MutableMapping, Sequence, Sized
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-import numpy as np
-import torch
-
-from bucketdata.errors import FormatError
-from bucketdata.fields.by_sentence import numericalize
-from bucketdata.fields.field import Field, RawField
-from bucketdata.fields.label import LabelField, as_stored
-from bucketdata.fields.vocab import Vocab
+from bucketdata.fields.kind import Kind, kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.support.checks import reraise_from_property
-from bucketdata.transforms.edits import RowFields
-from bucketdata.transforms.transform import Transform, fields_in, length_field, slots_of
+from bucketdata.transforms.overlay import ABSENT, Address, Link, Loan
+from bucketdata.transforms.transform import Transform, field_named, length_fields, slots_of
+from bucketdata.transforms.watch import outline, put
 
 OWN_ATTRIBUTES = frozenset({'transform', 'index', 'values', 'fields'})
 
@@ -48,13 +44,17 @@ class Sentence:
         return True
 
     def __len__(self) -> int:
-        """The length of the first input field that is not raw, with `bos` and `eos`."""
-        field = length_field(self.transform)
-        if field is None:
-            return self._raw_length()
-        if field.name in self.fields:
-            return len(self.fields[field.name])
-        return len(getattr(self, field.name)) + (field.bos is not None) + (field.eos is not None)
+        """The length of the first input field that has ids for tokens, with `bos` and `eos`."""
+        active = self.transform.flattened_fields
+        for field in length_fields(self.transform):
+            kind = kind_of(field)
+            if field.name in self.fields:
+                length = kind.length(self.fields[field.name])
+            else:
+                length = kind.length_of_cells(*cells_for(self, kind)) if field in active else None
+            if length is not None:
+                return length
+        return self._raw_length()
 
     def __getattr__(self, name: str) -> Any:
         if 'transform' in self.__dict__ and not name.startswith('__'):
@@ -67,14 +67,20 @@ class Sentence:
         raise AttributeError(f'{type(self).__name__} has no field or attribute {name!r}.')
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = self.__dict__
-        slot = self.maps.get(name) if name not in OWN_ATTRIBUTES and 'values' in own else None
+        slot = self.maps.get(name) if name not in OWN_ATTRIBUTES and 'values' in vars(self) else None
+        link = link_of(self)
         if slot is not None and slot < len(self.values):
-            _assign(self, slot, _field_in(self.transform, slot, name), value)
-            return
-        object.__setattr__(self, name, value)
-        if name != 'fields' and isinstance(own.get('fields'), RowFields):
-            own['fields'].record(name, value)
+            _assign_field(self, slot, kind_of(field_named(self.transform, name)), value)
+        elif link is None:
+            object.__setattr__(self, name, value)
+        elif name == 'fields':
+            link.own = dict(value)
+        elif name == 'values':
+            _assign_values(self, list(value))
+        else:
+            replaced = vars(self).get(name, ABSENT)
+            object.__setattr__(self, name, value)
+            link.assign(name, value, replaced=replaced)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, 'fields': dict(self.fields)}
@@ -90,77 +96,89 @@ class Sentence:
     def numericalize(self, fields: Iterable[RawField]) -> Sentence:
         """Fill `self.fields` from the raw values."""
         for field in fields:
-            self.fields[field.name] = numericalize(field, getattr(self, field.name))
+            kind = kind_of(field)
+            self.fields[field.name] = kind.ids(*cells_for(self, kind))
         return self
 
     def _raw_length(self) -> int:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
 
 
-def assign_to_each(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> None:
-    """`setattr` for each, with the name looked up once where the sentences would all look it up alike."""
-    kinds, transforms = set(map(type, sentences)), {id(each.transform): each.transform for each in sentences}
-    are_ours = len(transforms) == 1 and all(kind.__module__.startswith('bucketdata.') for kind in kinds)
-    slot = slots_of(sentences[0].transform).get(name) if are_ours else None
-    field = None if slot is None else _field_in(sentences[0].transform, slot, name)
+# A sentence's attributes are its user's to name, so what follows are functions.
+
+
+def link_of(sentence: Sentence) -> Link | None:
+    """`None` for a sentence that is in no corpus."""
+    fields = vars(sentence).get('fields')
+    return fields if type(fields) is Link else None
+
+
+def cells_for(sentence: Sentence, kind: Kind) -> tuple[Any, ...]:
+    """A field's own cell, and then those of the columns that it reads beside that."""
+    others = (sentence.values[sentence.transform._slot_of_column(column)] for column in kind.reads)
+    return getattr(sentence, kind.field.name), *others
+
+
+def predict(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> None:
+    """Assign a prediction to each sentence, whoever holds it."""
+    loan = Loan()
+    # Finding a name's slot and kind takes longer than assigning, so it is done once for each transform.
+    transforms = {id(sentence.transform): sentence.transform for sentence in sentences}
+    slots = {key: slots_of(transform).get(name) for key, transform in transforms.items()}
+    kinds = {key: kind_of(field_named(transforms[key], name)) for key, slot in slots.items() if slot is not None}
     for sentence, value in zip(sentences, values, strict=True):
-        if slot is None or field is None or slot >= len(sentence.values):
+        link = link_of(sentence)
+        if link is None:
             setattr(sentence, name, value)
-        else:
-            _assign(sentence, slot, field, value)
+            continue
+        slot = slots[id(sentence.transform)]
+        before = link.loan
+        link.lend(loan)
+        try:
+            if slot is None or slot >= len(sentence.values) or type(sentence).__module__.split('.')[0] != 'bucketdata':
+                setattr(sentence, name, value)
+            else:
+                _assign_field(sentence, slot, kinds[id(sentence.transform)], value)
+        finally:
+            link.lend(before)
 
 
-def _field_in(transform: Transform, slot: int, name: str) -> RawField:
-    return next(field for field in fields_in(transform[slot]) if field.name == name)
+def restore(sentence: Sentence, address: Address, value: Any) -> None:
+    """Give a sentence a value that was assigned earlier, without recording that again."""
+    if isinstance(address, int):
+        if isinstance(sentence.values, tuple):
+            vars(sentence)['values'] = list(sentence.values)
+        put(sentence.values, address, value)
+    elif value is ABSENT:
+        vars(sentence).pop(address, None)
+    else:
+        vars(sentence)[address] = value
 
 
-def _assign(sentence: Sentence, slot: int, field: RawField, value: Any) -> None:
-    if isinstance(field, LabelField) and field.fn is None and _holds_integers(sentence.values[slot]):
-        value = as_stored(field, value)
-    _refuse_ids(sentence, slot, field, value)
-    set_slot(sentence, slot, value)
-    if type(home := vars(sentence).get('fields')) is RowFields:
-        home.record_field(field.name, value)
-        if getattr(sentence.values, 'home', None) is not home:  # Cells record what they are assigned themselves.
-            home.record(slot, value)
+def _assign_field(sentence: Sentence, slot: int, kind: Kind, value: Any) -> None:
+    _assign_slot(sentence, slot, kind.to_cell(value, partial(cells_for, sentence, kind)), kind.field.name)
 
 
-def _refuse_ids(sentence: Sentence, slot: int, field: RawField, value: Any) -> None:
-    """Raise if whole numbers are assigned to a field of strings, since a model's ids would be written as labels."""
-    if not _holds_integers(value):
-        return
-    if not isinstance(field, Field) or not field.use_vocab or _holds_integers(sentence.values[slot]):
-        return
-    tokens = (token for token in getattr(field, 'vocab', ()) if token not in field.specials)
-    if isinstance(next(tokens, None), str) and (field.fn is None or sentence.values[slot] is not None):
-        call = 'field.vocab[ids]' if isinstance(field.vocab, Vocab) else 'tokenizer.convert_ids_to_tokens(ids)'
-        call = 'field.decode(ids, lens)' if isinstance(field, LabelField) else call
-        raise FormatError(
-            f'Field {field.name!r} holds strings, and was assigned numbers. If they are ids, decode those of each '
-            f'sentence with {call}, without bos, eos and padding. If they are the labels, assign them as strings.'
-        )
+def _assign_values(sentence: Sentence, values: list[Any]) -> None:
+    if isinstance(sentence.values, list):
+        del sentence.values[len(values) :]
+    elif len(values) != len(sentence.values):
+        raise ValueError(f'values needs one value for each of {len(sentence.values)} slots, and got {len(values)}.')
+    for slot, value in enumerate(values):
+        if slot >= len(sentence.values) or outline(value) != outline(sentence.values[slot]):
+            _assign_slot(sentence, slot, value)
 
 
-def _holds_integers(value: Any) -> bool:
-    """Judged by the first entry that is not `None`."""
-    if isinstance(value, list | tuple):
-        if value and type(value[0]) is str:
-            return False
-        return _holds_integers(next((item for item in value if item is not None), None))
-    if isinstance(value, torch.Tensor):
-        return not value.is_floating_point() and value.dtype != torch.bool
-    return value.dtype.kind in 'iu' if isinstance(value, np.ndarray | np.generic) else type(value) is int
-
-
-def set_slot(sentence: Sentence, slot: int, value: Any) -> None:
-    if isinstance(sentence.values, tuple):
-        vars(sentence)['values'] = list(sentence.values)
-    sentence.values[slot] = value
-
-
-def raw_length(sentence: Sentence) -> int:
-    """A sentence's number of tokens."""
-    return sentence._raw_length()
+def _assign_slot(sentence: Sentence, slot: int, value: Any, name: str = '') -> None:
+    link = link_of(sentence)
+    if link is None:
+        restore(sentence, slot, value)
+    elif getattr(sentence.values, 'link', None) is not link:
+        # A user's own values do not read through the overlay, so its watch puts the value in them.
+        link.overlay.watch(link.row, sentence.values)
+        link.assign(slot, value, name, sentence.values[slot] if slot < len(sentence.values) else None)
+    else:
+        cast(Link, link).assign(slot, value, name)
 
 
 def scratch_copy(sentence: Sentence) -> Sentence:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from bucketdata.errors import StateError
-from bucketdata.fields.field import Field, RawField
+from bucketdata.fields.kind import Kind, is_field, kind_of
+from bucketdata.fields.raw import RawField
 from bucketdata.fields.vocab import vocab_from_state, vocab_state
 
 Slot = RawField | Iterable[RawField | None] | None
@@ -103,12 +104,12 @@ class Transform:
             for name, value in attributes_of(self).items()
             if type(value) in (str, int, float, bool) and not name.startswith('_') and name != 'cache_key'
         }
-        lower = {field.name: bool(field.lower) for field in all_fields(self) if isinstance(field, Field)}
+        lower = {field.name: bool(field.lower) for field in all_fields(self) if hasattr(field, 'lower')}
         return {'format': STATE_FORMAT, 'vocabs': vocabs, 'attributes': attributes, 'lower': lower}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore `state_dict()` into a transform with fields of the same names."""
-        fields = {field.name: field for field in all_fields(self) if isinstance(field, Field)}
+        fields: dict[str, Any] = {field.name: field for field in all_fields(self) if kind_of(field).has_ids}
         try:
             if state['format'] != STATE_FORMAT:
                 raise StateError(
@@ -121,8 +122,8 @@ class Transform:
             attributes = dict(state['attributes'])
         except (KeyError, TypeError) as error:
             raise StateError(f'This is not what transform.state_dict() returns: {error!r}.') from error
-        active = [field for field in active_fields(self, training=True) if isinstance(field, Field)]
-        needed = {field.name for field in active if field.use_vocab and not hasattr(field, 'vocab')}
+        active = active_fields(self, training=True)
+        needed = {field.name for field in active if kind_of(field).uses_vocab and not hasattr(field, 'vocab')}
         if not needed <= vocabs.keys() <= fields.keys():
             raise StateError(
                 f'The state has vocabularies for {sorted(vocabs)}, but the transform has the fields {sorted(fields)}. '
@@ -130,10 +131,18 @@ class Transform:
             )
         for name, vocab in vocabs.items():
             fields[name].vocab = vocab
-            if (lower := state.get('lower', {}).get(name)) not in (None, bool(fields[name].lower)):
+            if (lower := state.get('lower', {}).get(name)) not in (None, bool(getattr(fields[name], 'lower', False))):
                 message = f'Field {name!r} was saved with lower={lower}, so its words now get other ids. Give it that.'
                 warnings.warn(message, stacklevel=2)
         vars(self).update(attributes)
+
+    def _slot_of_column(self, column: Any) -> int:
+        """For the columns that a field `reads`."""
+        if column not in self.fields:
+            raise ValueError(
+                f'A field reads the column {column!r}, which is not among {self.fields}. Correct the name.'
+            )
+        return self.fields.index(column)
 
 
 def all_fields(transform: Transform) -> list[RawField]:
@@ -143,7 +152,7 @@ def all_fields(transform: Transform) -> list[RawField]:
 def require_own_fields(transform: Transform) -> None:
     """Another library's field has some of the same methods, and would give batches of the wrong shape."""
     for name, slot in zip(transform.fields, transform, strict=True):
-        if foreign := [type(field) for field in fields_in(slot) if not isinstance(field, RawField)]:
+        if foreign := [type(field) for field in fields_in(slot) if not is_field(field)]:
             raise TypeError(
                 f"Slot {name} holds a {foreign[0].__module__}.{foreign[0].__qualname__}, which is not bucketdata's "
                 'field. Import the fields from bucketdata. For an old checkpoint, see docs/supar.md.'
@@ -156,10 +165,22 @@ def active_fields(transform: Transform, training: bool) -> list[RawField]:
     return [field for field in all_fields(transform) if id(field) in active]
 
 
-def length_field(transform: Transform) -> Field | None:
-    """The field that gives a sentence its length: the first input with ids or, without one, the first target."""
+def length_fields(transform: Transform) -> list[RawField]:
+    """The fields with ids, inputs first. The first of them that has tokens gives a sentence its length."""
     fields = [*active_fields(transform, training=False), *active_fields(transform, training=True)]
-    return next((field for field in fields if isinstance(field, Field)), None)
+    return [field for field in fields if kind_of(field).has_ids]
+
+
+def field_named(transform: Transform, name: str) -> RawField:
+    for field in all_fields(transform):
+        if field.name == name:
+            return field
+    raise ValueError(f"Field {name!r} is not bound in this dataset's transform. Bind it to a slot.")
+
+
+def slots_read(transform: Transform, kind: Kind) -> list[int]:
+    """A field's own slot, and then those of the columns that it reads beside that."""
+    return [slots_of(transform)[kind.field.name], *map(transform._slot_of_column, kind.reads)]
 
 
 def slots_of(transform: Transform) -> dict[str, int]:

@@ -2,29 +2,32 @@
 
 import codecs
 import json
+import logging
 import shutil
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
 from bucketdata.building.rows import Rows
-from bucketdata.corpus.corpus import ChunkCorpus
+from bucketdata.corpus.chunks import ChunkCorpus
 from bucketdata.errors import FormatError
 from bucketdata.files.archives import ARCHIVES
-from bucketdata.files.outputs import Output
+from bucketdata.files.outputs import Output, create_together
 from bucketdata.files.reading import HEAD_BYTES, content_suffix, file_signature, open_bytes
-from bucketdata.formats.text import TextFormat, side_of
-from bucketdata.sources.format import EditedChunk, Format, TableFormat, gap_after, known_formats
+from bucketdata.sources.format import EditedChunk, Format, TableFormat, known_formats
 from bucketdata.sources.source import ChunkInfo, Origin
-from bucketdata.transforms.cells import ChunkReader, DetachedSentence
-from bucketdata.transforms.chunk_transform import column_names
+from bucketdata.transforms.cells import DetachedSentence
+from bucketdata.transforms.reader import ChunkReader
 
+logger = logging.getLogger(__name__)
+
+# No format of ours has these, but nobody would look for a table in such a file.
+_TEXT_SUFFIXES = ('.csv', '.tab', '.txt', '.xls', '.xlsx', '.xml')
 # Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
 Patches = Callable[[int], bytes | None]
 
@@ -47,35 +50,29 @@ class _ChunkAt(NamedTuple):
 
 def write_rows(rows: Rows, output: Output, patches: Patches, slots: Collection[int]) -> None:
     """`slots` are those that the patches may assign to."""
-    chunks, origin = _chunks_of(rows), checked_origin(rows, output)
+    chunks = _chunks_of(rows)
+    origin = _checked_origin(rows, output)
     format = origin.format
-    # The column of each of those slots, and the slots whose column the source lacks.
-    names = dict(enumerate(column_names(chunks[0].corpus.transform, format))) if chunks else {}
-    assigned, known = {slot: names[slot] for slot in slots if slot in names}, format.column_names()
+    names = dict(enumerate(chunks[0].corpus.transform._column_names(format))) if chunks else {}
+    assigned = {slot: names[slot] for slot in slots if slot in names}
+    known = format.column_names()
     added = {slot: name for slot, name in assigned.items() if known is not None and name not in known}
     if added:
         patches = partial(_with_placeholders, rows, patches, list(added))
-    outputs = _outputs_by_side(format, output, assigned.values()) if isinstance(format, TextFormat) else {'': output}
-    with ExitStack() as stack:
-        for side, target in outputs.items():
-            file = stack.enter_context(target.create_compressed())
-            if isinstance(format, TableFormat):
-                _write_table(file, content_suffix(target.name), format, rows, _EditedChunks(chunks, patches))
-                continue
-            texts = _texts(rows, chunks, patches, list(added.values()))
-            texts = map(partial(side_of, format, side), texts) if isinstance(format, TextFormat) else texts
-            _write_text(file, texts, Origin(format, 0) if target.takes_text else origin)
-
-
-def _outputs_by_side(format: TextFormat, output: Output, assigned: Collection[str]) -> dict[str, Output]:
-    """One path stands for the key that was assigned to or, without any, for the only one that was read."""
-    meant = sorted(assigned or format.sides)
-    outputs = output.sides or {meant[0]: output}
-    if not outputs.keys() >= set(assigned if output.sides else meant):
-        raise ValueError(f'Give a path for each of these keys, as in {dict.fromkeys(meant, "path")}.')
-    if missing := outputs.keys() - {*format.sides, *assigned}:
-        raise ValueError(f'Nothing was read or assigned for {sorted(missing)}. Leave that path out.')
-    return outputs
+    outputs = format._outputs_by_key(output, assigned.values())
+    with create_together(list(outputs.values())) as files:
+        for (key, target), file in zip(outputs.items(), files, strict=True):
+            if format._is_text:
+                texts = map(partial(format._text_for_key, key), _texts(rows, chunks, patches, list(added.values())))
+                _write_text(file, texts, Origin(format, 0) if target.takes_text else origin)
+            else:
+                edited = _EditedChunks(chunks, patches)
+                _write_table(file, content_suffix(target.name), cast(TableFormat, format), rows, edited)
+    is_joined = rows.index is None and not _is_spliced(rows, chunks) and format._is_text
+    if is_joined and (n_lost := sum(place.info.n_found - place.info.n_sentences for place in chunks)):
+        logger.warning(
+            '%s lacks the %d sentence(s) that were skipped. To keep them, save each file alone.', output.name, n_lost
+        )
 
 
 def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str]) -> Iterator[bytes]:
@@ -86,14 +83,20 @@ def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str
     first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
     head, format = first.chunk.text[:HEAD_BYTES], first.format
     header = head[: _header_size(first)]
-    # Without a boundary, only the format can put two files together.
-    if rows.index is None and (format.boundary is not None or chunks[-1].info.origin.file == file):
+    if _is_spliced(rows, chunks):
         pieces = _spliced(chunks, patches)
         pieces = chain([next(pieces)[len(header) :]], pieces)
     else:
         newline = b'\r\n' if head.partition(b'\n')[0].endswith(b'\r') else b'\n'
         pieces = format.join((sentence.rstrip(b'\n') for sentence in _sentences(rows, patches)), newline)
     return chain([format.render_header(header.decode(), added).encode() if header and added else header], pieces)
+
+
+def _is_spliced(rows: Rows, chunks: list[_ChunkAt]) -> bool:
+    """Whether the output is a copy of the source with patches, and not its sentences joined anew."""
+    if rows.index is not None or not chunks:
+        return False
+    return chunks[0].info.origin.format._splices_files or chunks[-1].info.origin.file == chunks[0].info.origin.file
 
 
 def _with_placeholders(rows: Rows, patches: Patches, added: list[int], number: int) -> bytes | None:
@@ -103,16 +106,16 @@ def _with_placeholders(rows: Rows, patches: Patches, added: list[int], number: i
     if patch is not None or not isinstance(corpus, ChunkCorpus):
         return patch
     reader, local = corpus.place(row)
-    return reader.render(local, {slot: reader.cell(local, slot) for slot in added}, reader.text(local)).encode()
+    return reader.writable(local, {slot: reader.cell(local, slot) for slot in added})[1].encode()
 
 
 def require_writable(rows: Rows, output: Output) -> None:
     """Raise before a pass what would be raised after it, whatever is predicted."""
-    if checked_origin(rows, output).format.boundary is None:
+    if _checked_origin(rows, output).format.boundary is None:
         deque(_texts(rows, _chunks_of(rows), lambda number: None, []), maxlen=0)
 
 
-def checked_origin(rows: Rows, output: Output) -> Origin:
+def _checked_origin(rows: Rows, output: Output) -> Origin:
     """The format and the encoding to write in. Raises if the rows cannot go to that output as one file."""
     chunks, suffix = _chunks_of(rows), content_suffix(output.name)
     infos = [place.info for place in chunks if place.info.n_found] or [each.info for each in chunks[:1]]
@@ -122,12 +125,13 @@ def checked_origin(rows: Rows, output: Output) -> Origin:
             f'{odd.name} and {infos[0].name} have different columns or separators, '
             'so they cannot be written as one file. Make a Dataset of each.'
         )
-    if not output.sides.keys() <= set(origin.format.keys if isinstance(origin.format, TextFormat) else ()):
-        raise ValueError(f'A dict of paths is for the keys of a Text transform, and {list(output.sides)} are not.')
+    if not output.by_key.keys() <= set(origin.format._file_keys()):
+        raise ValueError(f'A dict of paths is for the keys of a Text transform, and {list(output.by_key)} are not.')
     if output.file is None and suffix in ARCHIVES:
         raise ValueError(f'{output.name} would not be an archive. Choose a suffix such as .gz or .zst, or none.')
-    is_table = isinstance(origin.format, TableFormat)
-    foreign = {s for kind in known_formats() if issubclass(kind, TableFormat) != is_table for s in kind.suffixes}
+    is_table = not origin.format._is_text
+    foreign = {each for kind in known_formats() if kind._is_text == is_table for each in kind.suffixes}
+    foreign.update(_TEXT_SUFFIXES if is_table else ())
     if infos and suffix in foreign.difference(origin.format.suffixes):
         raise ValueError(f'A corpus is written in its own format, which is not {suffix}. Choose another suffix.')
     if not infos and suffix in foreign and DetachedSentence in rows.members[0].corpus.classes:
@@ -155,7 +159,8 @@ def _chunks_of(rows: Rows) -> list[_ChunkAt]:
 
 def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
     """The source, but for patched sentences. Several files become one."""
-    previous_file, tail = 0, b''
+    previous_file = 0
+    tail = last_sentence = b''
     for place in chunks:
         reader, patched = place.patched(patches)
         text, position = reader.chunk.text[:], 0
@@ -166,10 +171,14 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
             position = stops[row]
         data = b''.join([*texts, text[position:]])
         if place.info.origin.file != previous_file and tail.strip():
-            gap = gap_after(reader.format, reader.text(0).encode()) if len(reader.chunk) else b'\n' * reader.format.gap
+            gap = b'\n' * reader.format.gap
+            if len(reader.chunk) and last_sentence:
+                gap = reader.format._gap_between_files(last_sentence, reader.text(0).encode())
             data = gap[tail[len(tail.rstrip()) :].count(b'\n') :] + data[_header_size(reader) :]
         yield data
-        previous_file, tail = place.info.origin.file, (tail + data[-256:])[-256:]
+        previous_file = place.info.origin.file
+        tail = (tail + data[-256:])[-256:]
+        last_sentence = text[starts[-1] : stops[-1]] if starts else last_sentence
 
 
 def _sentences(rows: Rows, patches: Patches) -> Iterator[bytes]:

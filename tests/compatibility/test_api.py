@@ -36,8 +36,9 @@ def surface():
         if inspect.isclass(thing) and issubclass(thing, Exception):
             lines.append(f'{name} < {", ".join(base.__name__ for base in thing.__bases__)}')
             continue
+        is_made_by_init = inspect.isclass(thing) and not issubclass(thing, tuple)
         if thing not in MADE_BY_US:
-            lines.append(name + signature(thing.__init__ if inspect.isclass(thing) else thing))
+            lines.append(name + signature(thing.__init__ if is_made_by_init else thing))
         for member in own_members(thing) if inspect.isclass(thing) else ():
             value = getattr(thing, member)
             lines.append(f'{name}.{member}{signature(value) if callable(value) else ""}')

@@ -5,7 +5,6 @@ import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, FormatError, RawField, Tree
 from bucketdata.files.paths import find_files
-from bucketdata.transforms.chunk_transform import suffixes_of
 from tests.formats.test_properties import conll_words
 from tests.helpers import reference, saved_bytes
 
@@ -39,7 +38,7 @@ def test_every_corpus_gives_its_counts_and_saves_back(name, corpora, mode, tmp_p
     dataset = Dataset(transform, corpora / name, **options)
     assert (len(dataset), sum(map(len, dataset.words))) == COUNTS[name]
     assert 'is read as' not in caplog.text and 'looks like' not in caplog.text
-    for path in [file.path for file in find_files(corpora / name, suffixes_of(transform))]:
+    for path in [file.path for file in find_files(corpora / name, transform._format.suffixes)]:
         with open(path, 'rb') as file:
             assert saved_bytes(Dataset(transform, path, **options), tmp_path) == file.read()
 
@@ -49,7 +48,7 @@ def test_values_agree_with_the_conllu_package(name, corpora):
     keys = [*conllu.parser.DEFAULT_FIELDS, *['parseme:mwe'] * (name == 'conllup')]
     fields = list(map(RawField, keys))
     dataset = Dataset(CoNLL(*fields[:10], extra=dict(zip(['PARSEME:MWE'], fields[10:], strict=False))), corpora / name)
-    with open(find_files(corpora / name, suffixes_of(dataset.transform))[0].path, encoding='utf-8') as file:
+    with open(find_files(corpora / name, dataset.transform._format.suffixes)[0].path, encoding='utf-8') as file:
         theirs = conllu.parse_incr(file, field_parsers=dict.fromkeys(keys, lambda line, i: line[i]))
         for ours, sentence in zip(dataset, theirs, strict=True):
             assert ours.values == [tuple(token[key] for token in sentence if token['id'].isdigit()) for key in keys]
@@ -82,7 +81,7 @@ def test_propositions_and_characters_come_back_after_every_label_is_reassigned(
         transform, options, remedy = CoNLL(FORM=words, extra={'FRAME': None}, rest=labels), {}, 'ragged=True'
     else:
         transform, options, remedy = Columns({0: words, 1: labels}), {'comments': '## '}, "comments='## '"
-    (file,) = find_files(corpora / name, suffixes_of(transform))
+    (file,) = find_files(corpora / name, transform._format.suffixes)
     with pytest.raises(FormatError, match=remedy):
         Dataset(transform if options else CoNLL(), file.path)
     dataset = Dataset(transform, file.path, **options, **mode).build(5000)

@@ -124,8 +124,8 @@ def test_a_fixed_column_may_be_written_but_empty(newline, tmp_path, mode, caplog
         assert Dataset(transform, tmp_path / 'out')[0].values[-2:] == [('', 'b.01'), [['A0'], ['V']]]
 
 
-def test_conll_2009_is_sent_to_columns(tmp_path):
+def test_conll_2009_is_sent_to_columns(tmp_path, caplog):
     path = write(tmp_path / 'x', '1\tGo\tgo\tgo\tVB\tVB\t_\t_\t0\t0\tROOT\tROOT\tY\tgo.01\t_\n')
-    with pytest.raises(FormatError, match='CoNLL-2009.*Columns'):
-        Dataset(CoNLL(), path, ragged=True)
+    Dataset(CoNLL(), path, ragged=True)
+    assert 'CoNLL-2009, whose columns are others. Read it with Columns' in caplog.text
     assert Dataset(Columns({13: RawField('frames')}, rest=RawField('roles')), path)[0].values == [('go.01',), [['_']]]

@@ -1,14 +1,9 @@
-import copy
-import json
-import operator
-import pickle
 import random
 
 import nltk
 import pytest
 
 from bucketdata import ChartField, Dataset, Field, FormatError, RawField, Tree
-from bucketdata.formats.tree import format as brackets
 from tests.helpers import epoch, saved_bytes, with_vocabs, write
 
 TEXT = """\
@@ -108,40 +103,10 @@ def test_a_very_wide_tree_needs_no_recursion():
     assert Tree.factorize(Tree.totree([('a', 'N'), ('.', '.')], 'TOP'), {'.', ''}, {'TOP': 'S'}) == [(0, 1, 'S')]
 
 
-@pytest.mark.parametrize(
-    'use',
-    [
-        *(
-            list,
-            tuple,
-            len,
-            bool,
-            repr,
-            sorted,
-            copy.copy,
-            copy.deepcopy,
-            lambda trees: pickle.loads(pickle.dumps(trees)),
-        ),
-        *(lambda t: t[0], lambda t: t[1:], lambda t: [1] + t, lambda t: t + t, lambda t: 2 * t, lambda t: [*t]),  # noqa: RUF005
-        *(lambda t: sum([t], []), lambda t: [] == t, lambda t: list(reversed(t)), lambda t: t.pop(), json.dumps),  # noqa: RUF017, SIM300
-        *(lambda t: operator.iadd([], t), lambda t: t.append(1) or t, lambda t: type(t)(list(t)), lambda t: f'{t}'),
-    ],
-)
-def test_cached_trees_are_made_when_read_and_are_a_list_like_any_other(tmp_path, monkeypatch, use):
-    path, made, real = write(tmp_path / 'x.mrg', TEXT), [], brackets.convert
-    (expected,) = with_vocabs(Dataset(transform(), path)).build(99).loader
-    data = with_vocabs(Dataset(transform(), path, cache=True)).build(99)
-    monkeypatch.setattr(brackets, 'convert', lambda *arguments: made.append(1) or real(*arguments))
-    (batch,) = data.loader
-    trees = batch.to('meta').fields['trees']
+def test_a_batchs_trees_are_a_plain_list_of_those_that_were_built(tmp_path, mode):
+    data = with_vocabs(Dataset(transform(), write(tmp_path / 'x.mrg', TEXT), **mode)).build(99)
+    expected = list(data.trees)
     data[0].trees = data[1].trees
-    assert isinstance(trees, list) and len(made) == 1
-    assert use(trees) == use(expected.fields['trees'])
-
-
-def test_a_cached_batchs_trees_are_a_list_to_torchs_tree_map(tmp_path):
-    from torch.utils._pytree import tree_map
-
-    path = write(tmp_path / 'a.mrg', '(TOP (N a))\n(ROOT (N b))\n')
-    (trees,) = next(iter(Dataset(Tree(TREE=RawField('trees')), path, cache=True).build(9).loader))
-    assert tree_map(lambda tree: tree.label(), trees) == ['TOP', 'ROOT'] and type(trees)() == []
+    (batch,) = data.loader
+    assert type(batch.fields['trees']) is list
+    assert batch.fields['trees'] == [expected[index] for index in batch.indices]

@@ -118,12 +118,39 @@ def test_markup_and_a_copyright_header_stay_around_the_trees(text, name, tmp_pat
     ],
 )
 @pytest.mark.parametrize('name', ['x', 'x.txt'])
-def test_kinds_that_are_not_read_point_to_format(kind, text, name, tmp_path, capsys):
+def test_kinds_that_are_not_read_point_to_format(kind, text, name, tmp_path, capsys, caplog, mode):
     path = write(tmp_path / name, text)
     for transform in (CoNLL(), Tree(), Columns({0: None})):
-        with pytest.raises(FormatError, match=f'{name}:1: .*{kind}.*write a Format'):
-            Dataset(transform, path, on_error='skip')
+        for on_error in ('raise', 'skip'):
+            caplog.clear()
+            try:
+                Dataset(transform, path, on_error=on_error, **mode)
+                said = caplog.text
+            except FormatError as error:
+                said = str(error)
+            assert re.search(rf'{name}:\d: .*{kind}.*write a Format', said), (transform, on_error)
     assert main(['check', str(path)]) == 1 and 'write a Format' in capsys.readouterr().out
+
+
+def test_a_file_that_parses_is_read_whatever_it_looks_like(tmp_path, caplog):
+    trees = Dataset(Tree(RawField('words')), write(tmp_path / 'x', '(S (VB 0=Wake) (RP 1=up))\n'))
+    assert trees.words == [('0=Wake', '1=up')] and 'discontinuous' in caplog.text
+    caplog.clear()
+    path = write(tmp_path / 'x.tsv', 'en_Oslo\tpos_PROPN\tB_LOC\nen_sleeps\tpos_VERB\tO_none\n\n' * 20)
+    assert Dataset(Columns({0: None, -1: RawField('tags')}), path).tags == [('B_LOC', 'O_none')] * 20
+    assert not caplog.text
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize('name', ['x', 'x.txt'])
+@pytest.mark.parametrize(
+    'text',
+    ['(ROOT' + ' (NP (NN 0=word))' * 200 + ')\tsentence 1\n', '(' + ' ' * 60_000 + 'a b)\n', '_/' * 30_000 + ' a b\n'],
+    ids=['numbered words', 'spaces', 'separators'],
+)
+def test_no_guess_at_a_format_hangs(text, name, tmp_path):
+    for transform in (CoNLL(), Tree(), Columns({0: None})):
+        assert len(Dataset(transform, write(tmp_path / name, text), on_error='skip')) <= 1
 
 
 @pytest.mark.parametrize('inner', ['\nIP (NP (NN b))\n  (VP (VV x)))\n', 'IP (NP (NN b)))', '\n2 ( (NP (NN b)))\n'])

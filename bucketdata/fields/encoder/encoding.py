@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bucketdata.arrays.packing import Packing
-from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, mapped
+from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor
 
 IGNORED = -100
 
@@ -91,7 +91,7 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         twin = copy.copy(self)
         twin.sentences, twin._firsts, twin._counts = map(on_tensor, (self.sentences, self._firsts, self._counts))
         twin._inputs = {name: on_tensor(tensor) for name, tensor in self._inputs.items()}
-        twin.packing = self.packing and mapped(self.packing, on_tensor, on_object)
+        twin.packing = self.packing and self.packing._mapped(on_tensor, on_object)
         return twin
 
     def _scattered(self, labels: torch.Tensor, firsts: torch.Tensor) -> torch.Tensor:

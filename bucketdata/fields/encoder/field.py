@@ -1,23 +1,31 @@
-"""The field that composes to an `Encoding`, and its column."""
+"""The field that composes to an `Encoding`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import Any, cast
 
 import numpy as np
+import torch
 
-from bucketdata.arrays.gather import Gather, Stack
-from bucketdata.arrays.ids import IdColumn, NamedArrays, Pieces
+from bucketdata.arrays.gather import Stack
+from bucketdata.arrays.ids import Column, IdColumn, NamedArrays
 from bucketdata.arrays.packing import packing_of
-from bucketdata.arrays.ragged import INT64, Array, offsets_of, spread
+from bucketdata.arrays.ragged import INT64, Array, narrow, offsets_of, spread
 from bucketdata.arrays.shaping import Shaping
-from bucketdata.arrays.tensors import Widen, widen
-from bucketdata.arrays.windows import Passages, Windows
+from bucketdata.arrays.taken import Taken
+from bucketdata.arrays.tensors import Widen
+from bucketdata.arrays.windows import ModelRows, Passages, Windows
+from bucketdata.fields.encoder.column import EncodedColumn, StandIns
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.fields.encoder.packed_encoding import PackedEncoding
 from bucketdata.fields.field import GivesKnownPieces
-from bucketdata.fields.subword import SubwordField
+from bucketdata.fields.kind import Beside, Counts, kind_for
+from bucketdata.fields.placing import Placed, Placing
+from bucketdata.fields.shards import open_column
+from bucketdata.fields.subword import SubwordField, SubwordKind
+from bucketdata.support.tagged_json import TaggedJSON
 
 
 class EncoderField(SubwordField):
@@ -40,8 +48,12 @@ class EncoderField(SubwordField):
         return -1
 
     def compose(self, batch: Iterable[Any]) -> Encoding:
-        passages = Passages.join([passages_of(self, ids, None) for ids in batch])
-        return encoding_of(self, passages, 0, Shaping(), widen)
+        kind = EncoderKind(self, frozenset())
+        values = [torch.as_tensor(ids) for ids in batch]
+        column = kind.column_of(values, [None] * len(values))
+        return kind.encoding(
+            self.windows.lay_out(column.passages(np.arange(len(values))), 0, Shaping()), False, Widen()
+        )
 
     def _words(self, sequence: Any) -> list[list[Any]]:
         assert isinstance(self.tokenize, GivesKnownPieces)
@@ -52,104 +64,105 @@ class EncoderField(SubwordField):
         return [part for word in words for part in ([word] if len(word) < room else ([piece] for piece in word))]
 
 
-class EncodedColumn(IdColumn):
-    """An encoder's ids. For context, `documents` has the row at which each starts, and one past the last."""
+@kind_for(EncoderField)
+class EncoderKind(SubwordKind):
+    field: EncoderField
+    windows: Windows
+    has_pieces = False
+    # Windows are cut when a batch is made.
+    unkeyed = ('distinct', 'windows')
 
-    def __init__(self, layer: NamedArrays, stored: IdColumn, windows: Windows, documents: Array | None) -> None:
-        super().__init__(layer)
-        self._stored, self._windows, self._documents = stored, windows, documents
-        self._n_pieces = stored.sizes.astype(np.int64) - windows.root
-        self._offsets = offsets_of(self._n_pieces if windows.context else [])
-        n_context: Array | int = 0
-        if documents is not None:
-            first, stop = (self._offsets[bound] for bound in self._document_of(np.arange(len(self._n_pieces))))
-            n_context = np.minimum([self._offsets[:-1] - first, stop - self._offsets[1:]], windows.context).sum(0)
-        self.sizes = windows.size(self._n_pieces, n_context)
-        for row in np.flatnonzero(self._n_pieces > windows.room).tolist():
-            self.sizes[row] = windows.size_of_long(self._unpadded(np.array([row]))[1])
+    def __init__(self, field: EncoderField, hooks: frozenset[str]) -> None:
+        super().__init__(field, hooks)
+        self.windows = field.windows
+        self.needs_list = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return EncodedColumn, (self._layer, self._stored, self._windows, self._documents)
+    def n_tokens(self, cell: Any) -> int:
+        return len(self.field._words(cell) if isinstance(cell, str) else cell)
 
-    @property
-    def own_sizes(self) -> Array:
-        """Each sentence's pieces and specials, without any context or overlap."""
-        return self._n_pieces + (self._windows.max_pieces - self._windows.room)
+    def open(self, layer: NamedArrays, codec: TaggedJSON, neighbourhoods: Callable[[], list[Any]]) -> Any:
+        stored = open_column(layer, codec)
+        if not isinstance(stored, IdColumn):
+            return stored
+        if not self.windows.context:
+            return EncodedColumn(stored, self.windows, None)
+        keys = neighbourhoods()
+        changes = (row for row, (before, own) in enumerate(pairwise(keys), 1) if before != own)
+        return EncodedColumn(stored, self.windows, np.array([0, *changes, len(keys)]))
 
-    def row(self, row: int) -> Array:
-        return self._stored.row(row)
+    def column_of(self, values: list[Any], origins: Sequence[Any]) -> EncodedColumn:
+        stored = super().column_of([torch.as_tensor(ids) for ids in values], origins)
+        if not self.windows.context:
+            return EncodedColumn(stored, self.windows, None)
+        if not all(origin and isinstance(origin[0], EncodedColumn) for origin in origins):
+            raise ValueError(
+                f'Field {self.field.name!r} takes context from a corpus, so it needs the sentences of a built Dataset, '
+                'and not copies of them or their ids.'
+            )
+        return StandIns(stored, self.windows, origins)
 
-    def gather(self, gather: Gather) -> list[Stack]:
-        return self._stored.gather(gather)
+    def measure(self, column: Any, rows: Array) -> Counts:
+        """A step's tokens are each sentence's pieces and specials, without any context or overlap."""
+        counts = super().measure(column, rows)
+        if not isinstance(column, EncodedColumn):
+            return counts
+        return counts._replace(tokens=column.n_pieces.take(rows) + (self.windows.max_pieces - self.windows.room))
 
-    def passages(self, rows: Array) -> Passages:
-        if self._documents is None:
-            ends = offsets_of(self.lengths.take(rows))
-            return Passages(*self._unpadded(rows), np.stack([ends[:-1], ends[:-1], ends[1:], ends[1:]], 1))
-        rows, offsets, reach = rows.astype(np.int64), self._offsets, self._windows.context
-        first, stop = self._document_of(rows)
-        first = np.maximum(first, offsets.searchsorted(offsets[rows] - reach, 'right') - 1)
-        stop = np.minimum(stop, offsets.searchsorted(offsets[rows + 1] + reach))
-        around, places = spread(first, stop - first), offsets_of(stop - first)
-        own = places[:-1] + rows - first
-        bounds = offsets_of(self.lengths.take(around))[np.stack([places[:-1], own, own + 1, places[1:]], 1)]
-        return Passages(*self._unpadded(around), bounds)
+    def check(self, column: Any, beside: Beside) -> None:
+        if isinstance(column, EncodedColumn):
+            problem = f'a word that fills a whole row of {self.windows.max_pieces} pieces. Any more of it is left out'
+            self.report(column.arrays['shapes'][beside.rows, 1] >= self.windows.room, problem, beside)
 
-    def _document_of(self, rows: Array) -> tuple[Array, Array]:
-        assert self._documents is not None
-        numbers = self._documents.searchsorted(rows, 'right')
-        return self._documents[numbers - 1], self._documents[numbers]
+    def padded_columns(self, column: Any) -> list[IdColumn]:
+        return []
 
-    def _unpadded(self, rows: Array) -> tuple[Array, Array]:
-        if not isinstance(self._stored, Pieces):
-            return Passages.join([_alone(self._stored.row(row), self._windows.root) for row in rows.tolist()])[:2]
-        pieces, sizes = self._stored.unpadded(rows)
-        if self._windows.root:
-            roots = offsets_of(self.lengths.take(rows))[:-1]
-            pieces = np.delete(pieces, offsets_of(sizes)[roots])
-            sizes[roots] = 0
-        return pieces, sizes
+    def is_cheap(self, column: Column) -> bool:
+        return isinstance(column, EncodedColumn)
 
+    def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
+        pairs = zip(ids.batches(), placing.extras, strict=True)
+        rows = [self.windows.lay_out(_passages(batch), extra, placing.shaping) for batch, extra in pairs]
+        return Placed(rows, ids.lengths() if placing.shaping.packed else None)
 
-def encoding_of(field: EncoderField, passages: Passages, extra_words: int, shaping: Shaping, widen: Widen) -> Encoding:
-    laid = field.windows.lay_out(passages, extra_words, shaping)
-    places = tuple(widen(array, INT64) for array in (laid.sentences, laid.firsts, laid.counts))
-    # A mask of the padding alone would let packed sentences attend to each other.
-    names = [name for name in laid.inputs if not (shaping.packed and name == 'attention_mask')]
-    inputs = {name: widen(laid.inputs[name], INT64) for name in names}
-    if not shaping.packed:
-        return Encoding(inputs, places, field.windows.root)
-    encoding = PackedEncoding(inputs, places, field.windows.root)
-    encoding.packing = packing_of(laid.lengths, laid.inputs['input_ids'].size, widen)
-    return encoding
+    def along_pieces(self, placed: Placed, ids: Taken) -> list[Stack]:
+        """Another field's values for each piece, each where its word is scored in the model's rows."""
+        stacks = []
+        for number, (rows, batch) in enumerate(zip(placed.items, ids.batches(), strict=True)):
+            (stack,) = batch.gather(None)
+            (values,) = stack.arrays()
+            counts = rows.counts.astype(np.int64)
+            if self.windows.root and placed.lengths is None:
+                counts[:, 0] = 0
+            elif self.windows.root:
+                counts[offsets_of(ids.by_batch(cast(Array, placed.lengths))[number])[:-1]] = 0
+            pad = narrow(np.array(batch.shares()[0][0].meta['pad']))
+            array = np.full((*rows.inputs['input_ids'].shape, *values.shape[1:]), pad, np.result_type(pad, values))
+            array.reshape(-1, *values.shape[1:])[spread(rows.firsts.ravel(), counts.ravel())] = values
+            stacks.append(Stack.of_one(array, stack.dtype, number))
+        return stacks
 
+    def assemble(self, placed: Placed, placing: Placing) -> list[Any]:
+        return [self.encoding(rows, placing.shaping.packed, placing.widen) for rows in placed.items]
 
-def passages_of(field: EncoderField, ids: Any, home: tuple[Any, int] | None) -> Passages:
-    """A sentence that has these ids, in the context of a row of a column."""
-    alone = _alone(np.asarray(ids), field.windows.root)
-    if not field.windows.context:
-        return alone
-    if home is None or not isinstance(home[0], EncodedColumn):
-        raise ValueError(
-            f'Field {field.name!r} takes context from a corpus, so it needs the sentences of a built Dataset, '
-            'and not copies of them or their ids.'
-        )
-    return home[0].passages(np.array([home[1]])).with_sentence(alone)
+    def encoding(self, rows: ModelRows, is_packed: bool, widen: Widen) -> Encoding:
+        places = tuple(widen(array, INT64) for array in (rows.sentences, rows.firsts, rows.counts))
+        # A mask of the padding alone would let packed sentences attend to each other.
+        names = [name for name in rows.inputs if not (is_packed and name == 'attention_mask')]
+        inputs = {name: widen(rows.inputs[name], INT64) for name in names}
+        if not is_packed:
+            return Encoding(inputs, places, self.windows.root)
+        encoding = PackedEncoding(inputs, places, self.windows.root)
+        encoding.packing = packing_of(rows.lengths, rows.inputs['input_ids'].size, widen)
+        return encoding
 
-
-def encoded_size(field: EncoderField, ids: Any) -> int:
-    """The most that a sentence with these ids takes from the budget."""
-    windows, (pieces, sizes, _) = field.windows, _alone(np.asarray(ids), field.windows.root)
-    if len(pieces) > windows.room:
-        return windows.size_of_long(sizes)
-    return int(windows.size(np.array(len(pieces)), 2 * windows.context))
-
-
-def encoders_in(fields: Sequence[Any]) -> list[EncoderField]:
-    return [field for field in fields if isinstance(field, EncoderField)]
+    def n_cells(self, composed: Any, is_packed: bool, is_counted: bool) -> int:
+        return composed['input_ids'].numel() if isinstance(composed, Encoding) else 0
 
 
-def _alone(ids: Array, has_root: bool) -> Passages:
-    is_piece = ids >= 0
-    is_piece[: int(has_root)] = False
-    return Passages(ids[is_piece], is_piece.sum(1), np.array([[0, 0, len(ids), len(ids)]]))
+def _passages(ids: Taken) -> Passages:
+    shares = ids.shares()
+    found = [column.passages(rows) for column, _, rows in shares]
+    if len(found) == 1:
+        return cast(Passages, found[0])
+    passages = Passages.join(found)
+    return passages._replace(bounds=passages.bounds[np.argsort(np.concatenate([where for _, where, _ in shares]))])

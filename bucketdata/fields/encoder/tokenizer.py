@@ -136,7 +136,7 @@ class TransformerTokenizer(GivesKnownPieces):
             context: Add up to this many pieces of the sentence's document on each side, as far as a row has room.
             root: Make the model's first special token word 0.
         """
-        frame, limit = self._frame(), piece_limit(self)
+        frame, limit = self._frame(), self._piece_limit()
         max_pieces = limit if max_pieces is None else whole_number('max_pieces', max_pieces)
         room, specials = max_pieces - len(frame.before) - len(frame.after), (*frame.before, *frame.after)
         stride = min(128, max_pieces // 4, max(room - 1, 0)) if stride is None else whole_number('stride', stride, 0)
@@ -186,6 +186,12 @@ class TransformerTokenizer(GivesKnownPieces):
             self._catch_up()
         return pieces
 
+    def _splits_in_bulk(self) -> bool:
+        return type(self) is TransformerTokenizer
+
+    def _piece_limit(self) -> int:
+        return int(min(self.tokenizer.model_max_length, _positions_of(self.name), _NO_LIMIT))
+
     def _frame(self) -> Frame:
         """Found by encoding one word, since a tokenizer need not add the specials that it has."""
         options = {'return_special_tokens_mask': True, 'return_token_type_ids': True}
@@ -221,13 +227,6 @@ class TransformerTokenizer(GivesKnownPieces):
             bounds = np.searchsorted(encoding.word_ids, np.arange(len(sequence) + 1)).tolist()
             pieces += [tokens[start:stop] or [self.unk] for start, stop in pairwise(bounds)]
         return pieces
-
-
-def piece_limit(tokenizer: Any) -> int:
-    """The longest row that a field's tokenizer says its model takes."""
-    if not isinstance(tokenizer, TransformerTokenizer):
-        return _NO_LIMIT
-    return int(min(tokenizer.tokenizer.model_max_length, _positions_of(tokenizer.name), _NO_LIMIT))
 
 
 @cache

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from bucketdata.formats.diagnosis import comments_option, likely_separator
 from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Doubt, shorten
+from bucketdata.sources.format import Doubt
+from bucketdata.support.checks import shorten
 
 NO_BREAKS = 'If no blank lines part the sentences, pass split_at=N, or sentence_by= with the column that numbers them.'
 _COLUMN_NAME = re.compile(r'(token|word|form|char|tag|label|sentence)s?([\W_]\D*)?|u?pos|ner', re.IGNORECASE)

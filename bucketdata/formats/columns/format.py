@@ -18,7 +18,8 @@ from bucketdata.formats.lines.delimited import DelimitedGrid
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs, SpacedGrid
 from bucketdata.formats.lines.line import Line, chart_rows, token_values, with_plain_cells
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import TOO_LONG, Doubt, Format, shorten
+from bucketdata.sources.format import TOO_LONG, Doubt, Format
+from bucketdata.support.checks import shorten
 
 DOCUMENT_START = re.compile(rb'"?-DOCSTART-"?($|[ \t,;|])')
 _DOCUMENT_EDGE = re.compile(rb'#(begin|end) document\b')
@@ -37,6 +38,8 @@ class ColumnsFormat(Format):
     suffixes = ('.conll', '.iob', '.iob2', '.bio', '.bioes', '.tsv')
     gap = 2
     vectorised = True
+    _splices_files = True
+    _keyed_options = ('sep', 'comments', 'width')
 
     sep: str | None = None
     comments: bool | str | None = field(default=None, compare=False)
@@ -69,8 +72,6 @@ class ColumnsFormat(Format):
 
     def for_file(self, head: bytes) -> Format:
         """The separator and the width are those of most lines, so that an error names the line that is wrong."""
-        if self.sep is None and self._infers_comments:
-            diagnosis.refuse_foreign(head)
         lines = [line.rstrip(b' \t\r') for line in head.split(b'\n')]
         rows = [number for number, line in enumerate(lines) if line and not DOCUMENT_START.match(line)]
         is_remark = self._is_comment if self.comment_pattern or type(self.comments) is str else _starts_with_hash
@@ -158,6 +159,13 @@ class ColumnsFormat(Format):
                 previous = own
             yield sentence + newline * (self.gap if self.sentence_by is None else 1)
 
+    def _guess_foreign(self, head: bytes) -> str | None:
+        return diagnosis.guess_foreign(head) if self.sep is None and self._infers_comments else None
+
+    def _gap_between_files(self, last: bytes, first: bytes) -> bytes:
+        joined, _ = self.join([last, first], b'\n')
+        return joined[len(last) :]
+
     @property
     def _infers_comments(self) -> bool:
         return self.comments is None and not self.comment_pattern
@@ -178,7 +186,7 @@ class ColumnsFormat(Format):
         lines = [self._line(texts[number]) for number in tokens]
         for name in sorted(edits.keys() - {REST}, key=self._fixed_position):
             position = self._fixed_position(name)
-            for line, value in zip(lines, token_values(edits[name], len(lines), name), strict=True):
+            for line, value in zip(lines, token_values(edits[name], len(lines)), strict=True):
                 if position > len(line) or (position < 0 and not self.varies):
                     raise ValueError(f'column {name} cannot be added to a file of {len(line)} column(s).')
                 if self.sentence_by is not None and position == self._id_position and value != line[position]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bucketdata.fields.field import RawField
+from bucketdata.fields.raw import RawField
 from bucketdata.files.reading import File, head_of, member_suffix
 from bucketdata.formats.columns.format import DOCUMENT_START, ColumnsFormat
 from bucketdata.formats.diagnosis import likely_separator
@@ -16,8 +16,6 @@ from bucketdata.sources.source import Source
 from bucketdata.support.checks import whole_number
 from bucketdata.transforms.chunk_transform import KeyedTransform, are_files, token_rows
 from bucketdata.transforms.transform import Slot
-
-Key = int | str
 
 _ONE_CELL = re.compile(rb'[^",\t]*|"([^"]|"")*"')
 
@@ -44,7 +42,9 @@ class Columns(KeyedTransform):
 
     _format = ColumnsFormat()
 
-    def __init__(self, columns: Mapping[Any, Slot], *, targets: Iterable[Key] | None = None, rest: Slot = None) -> None:
+    def __init__(
+        self, columns: Mapping[Any, Slot], *, targets: Iterable[int | str] | None = None, rest: Slot = None
+    ) -> None:
         if rest is not None and columns:
             named = [targets] if isinstance(targets, str) else targets or ()
             columns, targets = {**columns, REST: rest}, [*named, REST]
@@ -52,6 +52,9 @@ class Columns(KeyedTransform):
 
     def checks_for(self, field: RawField) -> list[Check]:
         return []
+
+    def _lines_up(self, field: RawField) -> bool:
+        return True
 
     def _check_keys(self) -> None:
         if not all(type(key) in (int, str) for key in self._keys):
@@ -81,7 +84,7 @@ class Columns(KeyedTransform):
         comments: bool | str | re.Pattern[Any] | None = None,
         header: bool | None = None,
         ragged: bool = False,
-        sentence_by: Key | None = None,
+        sentence_by: int | str | None = None,
         split_at: int | None = None,
         **unrelated: Any,
     ) -> Source:

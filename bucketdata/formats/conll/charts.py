@@ -1,6 +1,6 @@
-"""The charts of `get_sibs`, `get_edges` and `get_labels` for a whole column, reading each distinct cell once."""
+"""The charts of siblings, edges and labels: for one sentence, and for a whole column, reading each type once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,11 +8,70 @@ import numpy as np
 
 from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Array, offsets_of, spread
-from bucketdata.fields.sparse import ColumnForm, SparseCharts
-from bucketdata.formats.conll.dependencies import get_arcs, get_edges, get_labels, get_sibs, labels_by_head
+from bucketdata.fields.chart import SPARSE_FORMS, SparseChart, SparseCharts, SparseForm
+from bucketdata.formats.conll.dependencies import get_arcs, relations_in
 
 
-def _sibs(column: MergedColumn) -> Iterator[SparseCharts]:
+def get_sibs(sequence: Sequence[Any], placeholder: str = '_') -> list[list[int]]:
+    """Turn `HEAD` cells into a chart of siblings, `[n, n + 1]`.
+
+    `sibs[d - 1][h]` is the next dependent of `h` on the way from `d` to `h`, or 0.
+    """
+    return _sibs(sequence, placeholder).dense()
+
+
+def get_edges(sequence: Sequence[str]) -> list[list[int]]:
+    """Turn `DEPS` cells into a chart, `[n + 1, n + 1]`, in which `edges[d][h]` is 1 where `h` is a head of `d`."""
+    return _edges(sequence).dense()
+
+
+def get_labels(sequence: Sequence[str]) -> list[list[str | None]]:
+    """Turn `DEPS` cells into a chart, `[n + 1, n + 1]`, in which `labels[d][h]` is the relation, or `None`.
+
+    Empty nodes are not tokens, so edges to and from them are left out. Of two relations to one head, the last stays.
+    """
+    return _labels(sequence).dense()
+
+
+def _sibs(sequence: Sequence[Any], placeholder: str = '_') -> SparseChart:
+    sibs: dict[tuple[int, int], int] = {}
+    previous: dict[tuple[int, bool], int] = {}
+    for word, head in enumerate(get_arcs(sequence, placeholder), 1):
+        if head < 0 or head == word:
+            continue
+        if neighbour := previous.get((head, word > head)):
+            if head > len(sequence):
+                raise ValueError(f'the head {head} is not a number from 0 to {len(sequence)}')
+            outer, inner = (word, neighbour) if word > head else (neighbour, word)
+            sibs[outer - 1, head] = inner
+        previous[head, word > head] = word
+    return SparseChart((len(sequence), len(sequence) + 1), 0, sibs)
+
+
+def _edges(sequence: Sequence[str]) -> SparseChart:
+    shape, _, labels = _labels(sequence)
+    return SparseChart(shape, 0, dict.fromkeys(labels, 1))
+
+
+def _labels(sequence: Sequence[str]) -> SparseChart:
+    side, labels = len(sequence) + 1, {}
+    for word, cell in enumerate(sequence, 1):
+        for head, label in _labels_by_head(cell).items():
+            if head >= side:
+                raise ValueError(f'the head in {cell!r} is not a number from 0 to {len(sequence)}')
+            labels[word, head] = label
+    return SparseChart((side, side), None, labels)
+
+
+def _labels_by_head(cell: str) -> dict[int, str]:
+    """The edges of a DEPS cell, without those from empty nodes."""
+    labels = {get_arcs([head])[0]: label for head, label in relations_in(cell) if '.' not in head}
+    if -1 in labels:
+        raise ValueError(f'the head in {cell!r} is not a number')
+    return labels
+
+
+def _sibs_of_column(column: MergedColumn) -> Iterator[SparseCharts]:
     for chunk, heads in column.translate(np.array(get_arcs(column.types.tolist()), np.int64)):
         lengths = np.diff(chunk.offsets)
         sentences, words = np.repeat(np.arange(len(lengths)), lengths), spread(1, lengths)
@@ -29,7 +88,7 @@ def _sibs(column: MergedColumn) -> Iterator[SparseCharts]:
 
 
 def _graphs(column: MergedColumn, with_labels: bool) -> Iterator[SparseCharts]:
-    by_type, labels = list(map(labels_by_head, column.types.tolist())), dict[str, int]()
+    by_type, labels = list(map(_labels_by_head, column.types.tolist())), dict[str, int]()
     heads = np.array([head for edges in by_type for head in edges], np.int64)
     values = np.array([labels.setdefault(each, len(labels)) for edges in by_type for each in edges.values()], np.int64)
     n_edges = np.array(list(map(len, by_type)), np.int64)
@@ -50,8 +109,6 @@ def _require_within(heads: Array, lengths: Array) -> None:
         raise ValueError('a head lies beyond its sentence')
 
 
-COLUMN_FORMS: dict[Callable[..., Any], ColumnForm] = {
-    get_sibs: _sibs,
-    get_edges: partial(_graphs, with_labels=False),
-    get_labels: partial(_graphs, with_labels=True),
-}
+SPARSE_FORMS[get_sibs] = SparseForm(_sibs, _sibs_of_column, has_labels=False)
+SPARSE_FORMS[get_edges] = SparseForm(_edges, partial(_graphs, with_labels=False), has_labels=False)
+SPARSE_FORMS[get_labels] = SparseForm(_labels, partial(_graphs, with_labels=True), has_labels=True)

@@ -1,9 +1,8 @@
-"""Dependency trees and graphs, as sequences of heads and as charts. Words count from 1, and 0 is the root."""
+"""Dependency trees and graphs, as sequences of heads and of relations. Words count from 1, and 0 is the root."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bucketdata.fields.sparse import SPARSE_FORMS, SparseChart
 from bucketdata.fields.tokenwise import TOKEN_FUNCTIONS
 
 
@@ -19,68 +18,6 @@ def get_arcs(sequence: Sequence[Any], placeholder: str = '_') -> list[int]:
 
 
 TOKEN_FUNCTIONS.append((get_arcs, _head))
-
-
-def get_sibs(sequence: Sequence[Any], placeholder: str = '_') -> list[list[int]]:
-    """Turn `HEAD` cells into a chart of siblings, `[n, n + 1]`.
-
-    `sibs[d - 1][h]` is the next dependent of `h` on the way from `d` to `h`, or 0.
-    """
-    return _sibs(sequence, placeholder).dense()
-
-
-def get_edges(sequence: Sequence[str]) -> list[list[int]]:
-    """Turn `DEPS` cells into a chart, `[n + 1, n + 1]`, in which `edges[d][h]` is 1 where `h` is a head of `d`."""
-    return _edges(sequence).dense()
-
-
-def get_labels(sequence: Sequence[str]) -> list[list[str | None]]:
-    """Turn `DEPS` cells into a chart, `[n + 1, n + 1]`, in which `labels[d][h]` is the relation, or `None`.
-
-    Empty nodes are not tokens, so edges to and from them are left out. Of two relations to one head, the last stays.
-    """
-    return _labels(sequence).dense()
-
-
-def _sibs(sequence: Sequence[Any], placeholder: str = '_') -> SparseChart:
-    sibs: dict[tuple[int, int], int] = {}
-    previous: dict[tuple[int, bool], int] = {}
-    for word, head in enumerate(get_arcs(sequence, placeholder), 1):
-        if head < 0 or head == word:
-            continue
-        if neighbour := previous.get((head, word > head)):
-            if head > len(sequence):
-                raise ValueError(f'the head {head} is not a number from 0 to {len(sequence)}')
-            outer, inner = (word, neighbour) if word > head else (neighbour, word)
-            sibs[outer - 1, head] = inner
-        previous[head, word > head] = word
-    return SparseChart((len(sequence), len(sequence) + 1), 0, sibs)
-
-
-def _edges(sequence: Sequence[str]) -> SparseChart:
-    shape, _, labels = _labels(sequence)
-    return SparseChart(shape, 0, dict.fromkeys(labels, 1))
-
-
-def _labels(sequence: Sequence[str]) -> SparseChart:
-    side, labels = len(sequence) + 1, {}
-    for word, cell in enumerate(sequence, 1):
-        for head, label in labels_by_head(cell).items():
-            if head >= side:
-                raise ValueError(f'the head in {cell!r} is not a number from 0 to {len(sequence)}')
-            labels[word, head] = label
-    return SparseChart((side, side), None, labels)
-
-
-def labels_by_head(cell: str) -> dict[int, str]:
-    """The edges of a DEPS cell, without those from empty nodes."""
-    labels = {_head(head): label for head, label in relations_in(cell) if '.' not in head}
-    if -1 in labels:
-        raise ValueError(f'the head in {cell!r} is not a number')
-    return labels
-
-
-SPARSE_FORMS.update({get_sibs: (_sibs, False), get_edges: (_edges, False), get_labels: (_labels, True)})
 
 
 def relations_in(cell: str) -> Iterator[tuple[str, str]]:

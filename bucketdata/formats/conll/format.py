@@ -16,10 +16,14 @@ from bucketdata.formats.conll import dependencies
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
 from bucketdata.formats.lines.line import Line, chart_rows, column_texts, token_values, with_plain_cells
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Check, Doubt, Failure, Format, shorten
+from bucketdata.sources.format import Check, Doubt, Failure, Format
+from bucketdata.support.checks import shorten
+from bucketdata.transforms.sentence import Sentence, scratch_copy
 
 COLUMNS = ('ID', 'FORM', 'LEMMA', 'CPOS', 'POS', 'FEATS', 'HEAD', 'DEPREL', 'PHEAD', 'PDEPREL')
 UD_NAMES = {'UPOS': 'CPOS', 'XPOS': 'POS', 'DEPS': 'PHEAD', 'MISC': 'PDEPREL'}
+
+STANDARD_NAMES = {name: ud_name for ud_name, name in UD_NAMES.items()}
 
 _HEADER = re.compile(rb'\s*#[ \t]*global\.columns[ \t]*=([^\r\n]*)\r*\n?')
 # Its ninth and tenth columns are heads.
@@ -38,6 +42,7 @@ class CoNLLFormat(Format):
     gap = 2
     header = _HEADER
     vectorised = True
+    _keyed_options = ('proj', 'columns')
 
     proj: bool = field(default=False, compare=False)
     columns: Sequence[str] = COLUMNS
@@ -46,14 +51,11 @@ class CoNLLFormat(Format):
     absent: Sequence[str] = ()
 
     def for_file(self, head: bytes) -> Format:
-        diagnosis.refuse_foreign(head)
         columns = list(self.columns)
         if header := _HEADER.match(head):
             columns = [UD_NAMES.get(column, column) for column in header[1].decode(errors='replace').split()]
             if not columns or len(set(columns)) < len(columns):
                 raise ValueError(f'global.columns must name each column once, found {shorten(header[1])}.')
-        elif self.ragged and _CONLL_2009.search(head[:4096]):
-            raise ValueError('this looks like CoNLL-2009, whose columns are others. Read it with Columns.')
         elif self.ragged and Grid(head).n_cells.max() <= len(COLUMNS) < len(columns):
             return replace(self, columns=list(COLUMNS), absent=columns[len(COLUMNS) :])
         return replace(self, columns=columns)
@@ -150,7 +152,7 @@ class CoNLLFormat(Format):
                     line.splice(len(columns), len(line), cells, 'rest')
             elif name in columns:
                 for line, value in zip(lines, _checked_values(values, len(words), name), strict=True):
-                    line.set(columns.index(name), value, name)
+                    line.set(columns.index(name), value, STANDARD_NAMES.get(name, name))
             else:
                 raise ValueError(f'{name} is not among {" ".join(columns)}. Add the column to the file first.')
         for number, line in zip(words, lines, strict=True):
@@ -158,6 +160,16 @@ class CoNLLFormat(Format):
             if self._is_comment(texts[number].rstrip(TRAILING).encode()):
                 raise ValueError(f'{shorten(texts[number])} would read back as a comment.')
         return '\n'.join(texts)
+
+    def _guess_foreign(self, head: bytes) -> str | None:
+        if self.ragged and not _HEADER.match(head) and _CONLL_2009.search(head[:4096]):
+            return 'looks like CoNLL-2009, whose columns are others. Read it with Columns.'
+        return diagnosis.guess_foreign(head)
+
+    def _sentence_attribute(self, sentence: Any, name: str) -> Any:
+        if name == 'projective':
+            return dependencies.isprojective(dependencies.get_arcs(sentence.values[COLUMNS.index('HEAD')]))
+        return partial(_with_tree, sentence) if name == 'conll_format' else None
 
     @property
     def _varies(self) -> bool:
@@ -224,9 +236,17 @@ class CoNLLFormat(Format):
         return words
 
 
+def _with_tree(sentence: Sentence, arcs: Sequence[Any] | None = None, rels: Sequence[str] | None = None) -> str:
+    twin = scratch_copy(sentence)
+    for column, values in (('HEAD', arcs), ('DEPREL', rels)):
+        if values is not None:
+            twin.values[COLUMNS.index(column)] = values
+    return str(twin)
+
+
 def _checked_values(values: Any, length: int, name: str) -> list[Any]:
     if name not in ('HEAD', 'ID'):
-        return token_values(values, length, name)
+        return token_values(values, length)
     are_numbers = type(values) is list and len(values) == length and set(map(type, values)) == {int}
     if name == 'HEAD' and are_numbers and 0 <= min(values) <= max(values) <= length:
         return list(values)

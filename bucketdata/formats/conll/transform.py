@@ -7,9 +7,9 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from bucketdata.fields.field import RawField
-from bucketdata.formats.conll import dependencies
-from bucketdata.formats.conll.format import COLUMNS, UD_NAMES, CoNLLFormat
+from bucketdata.fields.raw import RawField
+from bucketdata.formats.conll import charts, dependencies
+from bucketdata.formats.conll.format import COLUMNS, STANDARD_NAMES, UD_NAMES, CoNLLFormat
 from bucketdata.formats.lines.grid import REST
 from bucketdata.formats.lines.line import cell_text
 from bucketdata.formats.plain import Tokenizer, TreebankTransform
@@ -48,9 +48,9 @@ class CoNLL(TreebankTransform):
     UPOS, XPOS, DEPS, MISC = map(_alias, UD_NAMES.values())
 
     get_arcs = staticmethod(dependencies.get_arcs)
-    get_sibs = staticmethod(dependencies.get_sibs)
-    get_edges = staticmethod(dependencies.get_edges)
-    get_labels = staticmethod(dependencies.get_labels)
+    get_sibs = staticmethod(charts.get_sibs)
+    get_edges = staticmethod(charts.get_edges)
+    get_labels = staticmethod(charts.get_labels)
     build_relations = staticmethod(dependencies.build_relations)
     isprojective = staticmethod(dependencies.isprojective)
     istree = staticmethod(dependencies.istree)
@@ -122,9 +122,9 @@ class CoNLL(TreebankTransform):
 
     def checks_for(self, field: RawField) -> list[Check]:
         column = self.fields[slots_of(self)[field.name]]
-        if field.fn in (dependencies.get_arcs, dependencies.get_sibs):
+        if field.fn in (dependencies.get_arcs, charts.get_sibs):
             return [('heads', column)]
-        return [('relations', column)] if field.fn in (dependencies.get_edges, dependencies.get_labels) else []
+        return [('relations', column)] if field.fn in (charts.get_edges, charts.get_labels) else []
 
     @staticmethod
     def toconll(tokens: Sequence[str | Sequence[str]]) -> str:
@@ -163,14 +163,17 @@ class CoNLL(TreebankTransform):
         source = self._open_or_tokenize(data, format, encoding, on_error, tokenizer, unrelated)
         return replace(source, options={**source.options, 'extra': self._extra}) if source.options else source
 
+    def _slot_of_column(self, column: Any) -> int:
+        return super()._slot_of_column(UD_NAMES.get(column, column))
+
     def _spell(self, instance: Any) -> str:
         text = self.toconll(instance)
         return (text.replace('\n', '\t_' * len(self._extra) + '\n') if self._extra else text) + '\n'
 
     def _spell_numbered(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
         if self._extra:
-            standard = {name: ud_name for ud_name, name in UD_NAMES.items()}
-            yield f'# global.columns = {" ".join(standard.get(c, c) for c in (*COLUMNS, *self._extra))}\n'.encode()
+            names = (STANDARD_NAMES.get(name, name) for name in (*COLUMNS, *self._extra))
+            yield f'# global.columns = {" ".join(names)}\n'.encode()
         yield from super()._spell_numbered(instances, name)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from bucketdata.formats.jsonl.regular import MAX_NESTING, regular_chunk
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Format, chunk_of_records, shorten, with_options
+from bucketdata.sources.format import Format, chunk_of_records, with_options
+from bucketdata.support.checks import shorten
 from bucketdata.transforms.chunk_transform import KeyedTransform
 
 _SEPARATORS = re.compile(r'[\s,:]*')
@@ -82,6 +83,11 @@ class JSONLinesFormat(Format):
         for (start, stop), key in sorted(((spans[key], key) for key in values if key in spans), reverse=True):
             text = text[:start] + values[key] + text[stop:]
         return text
+
+    def _check_file_end(self, text: bytes) -> None:
+        # Every other block of an array ends after a comma, so its parser cannot tell.
+        if re.search(rb'\}\s*,$', text.rstrip()[-100:]):
+            raise ValueError('the array ends after a comma. Is the file whole? If so, put ] in its place.')
 
 
 def _objects_in(data: bytes) -> Iterator[tuple[int, int]]:

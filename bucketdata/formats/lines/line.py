@@ -6,7 +6,8 @@ from typing import Any
 
 from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS, quoted, unquoted
 from bucketdata.formats.lines.grid import TRAILING
-from bucketdata.sources.format import MAX_LINE_BYTES, shorten
+from bucketdata.sources.format import MAX_LINE_BYTES, miscounted
+from bucketdata.support.checks import shorten
 
 _SPACED_CELL = re.compile(r'[^ \t]+')
 
@@ -136,26 +137,24 @@ def checked_line(line: str) -> str:
     return line
 
 
-def token_values(values: Any, length: int, column: str) -> list[Any]:
+def token_values(values: Any, length: int) -> list[Any]:
     """An assigned value as a list with an item for each token."""
     if isinstance(values, str) or not isinstance(values, Iterable):
-        raise ValueError(f'column {column} needs a sequence of {length} values, found {values!r}.')
+        raise ValueError(f'it needs a sequence of {length} values, found {values!r}.')
     items = list(values)
     if len(items) != length:
-        raise ValueError(
-            f'column {column} got {len(items)} values for {length} tokens. Leave out bos, eos and the padding.'
-        )
+        raise ValueError(f'it {miscounted(len(items), length)}')
     return items
 
 
 def column_texts(values: Any, length: int, column: str, forbidden: str = '\t\n\r') -> list[str]:
     """An assigned value as a column of cells."""
-    return [cell_text(value, column, forbidden) for value in token_values(values, length, column)]
+    return [cell_text(value, column, forbidden) for value in token_values(values, length)]
 
 
 def chart_rows(values: Any, length: int) -> list[list[Any]]:
     """An assigned value as the varying cells of each token."""
-    rows = token_values(values, length, 'rest')
+    rows = token_values(values, length)
     if not all(isinstance(row, list) for row in rows) or len(set(map(len, rows))) > 1:
         raise ValueError(f'rest needs a list for each token, all equally long, found {shorten(repr(values))}.')
     return rows

@@ -16,15 +16,8 @@ from bucketdata.formats.lines.line import column_texts
 from bucketdata.formats.tree.constituents import JOIN, MARK, Node, binary_spans, convert, is_tag, is_word
 from bucketdata.formats.tree.regular import MAX_TREE_DEPTH, WHITESPACE, Forest, charts_of, forest_of, renamed
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import (
-    MAX_FAULTS_PER_CHUNK,
-    MAX_SENTENCE_BYTES,
-    MAX_SENTENCE_TOKENS,
-    TOO_LONG,
-    Format,
-    shorten,
-)
-from bucketdata.support.checks import import_extra
+from bucketdata.sources.format import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Format
+from bucketdata.support.checks import import_extra, shorten
 
 # `0`, `*` or a name between stars, with any numeric index.
 USUAL_TRACES = r'(0|\*([^*]+\*)?)(-[0-9]+)*'
@@ -34,6 +27,7 @@ _ITEM = re.compile(r'\(\s*([^\s()]+)\s+([^\s()]+)\s*\)|\(\s*([^\s()]*)|(\))|([^\
 # A bracket at the start of a line starts a tree. Without this rule, one lost bracket would swallow a file.
 _TREE_START = re.compile(rb'\n(?=\()')
 _TAGGED, _OPEN, _CLOSE = 2, 3, 4
+_TREE_SLOT = 2
 _METADATA = ('ID', 'CODE')
 NOT_WORDS = (*_METADATA, '-NONE-')
 # Between trees: a line of a Penn copyright header, an element with its text on one line, or a tag alone.
@@ -85,6 +79,8 @@ class BracketsFormat(Format):
     suffixes = ('.ptb', '.mrg', '.psd', '.pid', '.tree', '.trees', '.penn', '.parse')
     boundary = _TREE_START
     gap = 1
+    _keyed_options = ('keep_empty', 'traces', 'strip_function_tags', 'unescape', 'records_root')
+    _made_columns = ('CHART',)
 
     keep_empty: bool = False
     traces: str | None = None
@@ -97,11 +93,6 @@ class BracketsFormat(Format):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BracketsFormat)  # No option changes how a tree is written.
-
-    def for_file(self, head: bytes) -> Format:
-        if self.records_root:  # Otherwise the trees were given in Python.
-            diagnosis.refuse_foreign(head)
-        return self
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         forest, with_charts = forest_of(text), wanted is None or 'CHART' in wanted
@@ -139,6 +130,12 @@ class BracketsFormat(Format):
             pieces += text[position : item.start(1)], tag, text[item.end(1) : item.start(2)], word
             position = item.end(2)
         return ''.join([*pieces, text[position:]])
+
+    def _guess_foreign(self, head: bytes) -> str | None:
+        return diagnosis.guess_foreign(head)
+
+    def _sentence_attribute(self, sentence: Any, name: str) -> Any:
+        return sentence.values[_TREE_SLOT].pretty_print if name == 'pretty_print' else None
 
     def _chunk_of_forest(self, text: bytes, forest: Forest, with_charts: bool) -> Chunk | None:
         labels, words = forest.labels.types.tolist(), forest.words.types.tolist()

@@ -29,7 +29,7 @@ class Tree(TreebankTransform):
     or each string of a list.
     """
 
-    _format, _hidden_in_eval = BracketsFormat(), ('CHART',)
+    _format = BracketsFormat()
     _own_text = re.compile(diagnosis.TREE_START.pattern + rb'|\A\s*\(\S+ [^\s()]+\)\s*$', re.MULTILINE)
     fields = ['WORD', 'POS', 'TREE', 'CHART']
     root = ''

@@ -1,19 +1,16 @@
-"""Where a sentence stands in its source: its line, its document, and what is noted beside it."""
+"""Which document of its source a sentence is in."""
 
-import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Format, TableFormat
 from bucketdata.sources.source import ChunkInfo
 
 _DOCUMENT_MARK = re.compile(rb'\n(?:#[ \t]*newdoc\b|#begin document\b|"?-DOCSTART-(?![^\s,;|"]))')
-_KEY_AND_VALUE = re.compile(r'^#+ *([^\s=][^\t\n=]*?) *= *(.*?)[ \t\r]*$', re.MULTILINE)
 
 
 class _Placed(Protocol):
@@ -43,29 +40,7 @@ class Documents:
         # One more place, for a mark after the last sentence.
         opens = np.zeros(len(chunk) + 1, bool)
         opens[0] = is_marked or info.origin.file != self._chunks[number - 1].info.origin.file
-        if not isinstance(info.origin.format, TableFormat):
+        if info.origin.format._is_text:
             marks = [match.start() for match in _DOCUMENT_MARK.finditer(b'\n' + chunk.text[:])]
             opens[chunk.stops.astype(np.int64).searchsorted(marks, 'right')] = True
         return latest + np.cumsum(opens[:-1]), latest + int(opens[:-1].sum()), bool(opens[-1])
-
-
-def first_lines(format: Format, chunk: Chunk) -> Array:
-    """Each sentence's first line, counted from 0 in its chunk. In a table, its row."""
-    if isinstance(format, TableFormat):
-        return chunk.numbers
-    return np.flatnonzero(np.frombuffer(chunk.text[:], np.uint8) == ord('\n')).searchsorted(chunk.starts)
-
-
-def meta_of(format: Format, text: str, bound: Collection[str]) -> dict[str, Any]:
-    """A sentence's `# key = value` comments and, if it is a record, its keys that are not `bound`."""
-    if isinstance(format, TableFormat):
-        return {key: value for key, value in json.loads(text).items() if key not in bound}
-    lines = text.split('\n')
-    for token in format.token_lines(text):
-        lines[token] = ''
-    meta: dict[str, Any] = dict(_KEY_AND_VALUE.findall('\n'.join(lines)))
-    if type(format).parse is not Format.parse:
-        meta |= {
-            key: value for key, value in (format.parse(text.replace('\r\n', '\n')) or {}).items() if key not in bound
-        }
-    return meta

@@ -1,0 +1,203 @@
+"""The corpus of a `Format`: chunks of columns, whose sentences are made when they are asked for."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any, cast
+
+import numpy as np
+
+from bucketdata.arrays.interned import cells_of, select_rows
+from bucketdata.arrays.ragged import Array, by_segment, offsets_of
+from bucketdata.arrays.tensors import as_lists
+from bucketdata.corpus.corpus import Corpus, NewCells
+from bucketdata.errors import FormatError
+from bucketdata.fields.kind import Kind, kind_of
+from bucketdata.fields.raw import RawField
+from bucketdata.files.reading import file_signature
+from bucketdata.sources.class_labels import agreed_names
+from bucketdata.sources.documents import Documents
+from bucketdata.sources.format import miscounted
+from bucketdata.sources.source import ChunkInfo, Source, adler_of
+from bucketdata.transforms.cells import ChunkSentence
+from bucketdata.transforms.chunk_transform import ChunkTransform
+from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay
+from bucketdata.transforms.reader import ChunkReader
+from bucketdata.transforms.sentence import Sentence, restore
+from bucketdata.transforms.transform import field_named, slots_of, slots_read
+
+
+class ChunkCorpus(Corpus):
+    """Chunk `c` holds the rows from `bounds[c]`. `table_file` is the source, and its signature, if it is one table."""
+
+    transform: ChunkTransform
+
+    def __init__(
+        self,
+        transform: ChunkTransform,
+        source: Source,
+        infos: Sequence[ChunkInfo],
+        readers: Sequence[ChunkReader],
+        is_cached: bool,
+    ) -> None:
+        super().__init__(transform, source.name, is_cached)
+        self.infos = infos
+        self.readers = readers
+        self.bounds: list[int] = offsets_of([info.n_sentences for info in infos]).tolist()
+        self.n_slots = len(transform._column_names(source.format))
+        self._is_text = source.format._is_text
+        is_one_table = not self._is_text and len(source.files) == 1
+        self.table_file = (source.files[0], file_signature(source.files[0].path)) if is_one_table else None
+        self._documents = Documents(readers)
+
+    def __len__(self) -> int:
+        return self.bounds[-1]
+
+    def place(self, row: int) -> tuple[ChunkReader, int]:
+        """A row's chunk, and its row there."""
+        number = bisect_right(self.bounds, row) - 1
+        return self.readers[number], row - self.bounds[number]
+
+    def read(self, row: int) -> Sentence:
+        return ChunkSentence._at(*self.place(row), self._documents)
+
+    def served(self, row: int) -> Sentence:
+        return self._with(row, self.overlay.edited(row))
+
+    def values(self, name: str, rows: Array) -> list[Any]:
+        slot = slots_of(self.transform).get(name)
+        if slot is None or slot >= self.n_slots:
+            return super().values(name, rows)
+        pairs = zip(rows.tolist(), self._in_source(slot, rows), strict=True)
+        return [self.overlay.shown(row, slot, repeat(cell).__next__) for row, cell in pairs]
+
+    def cells(self, kind: Kind, rows: Array) -> list[tuple[Any, ...]]:
+        slots = slots_read(self.transform, kind)
+        if max(slots) >= self.n_slots:
+            return super().cells(kind, rows)
+        return list(zip(*(self._with_edits(slot, rows) for slot in slots), strict=True))
+
+    def snapshot(self, kind: Kind) -> Callable[[int], tuple[Any, ...]]:
+        slots = slots_read(self.transform, kind)
+        if max(slots) >= self.n_slots:
+            return super().snapshot(kind)
+        return partial(self._cells_in, [(slot, dict(self.overlay.edits.get(slot, {}))) for slot in slots])
+
+    def addresses_read(self, kind: Kind) -> Collection[Address]:
+        return [*slots_read(self.transform, kind), kind.field.name]
+
+    def check_edits(self, fields: Sequence[RawField], rows: Array | None) -> set[int]:
+        """Fields that line up in the source must still do so, or in a batch words would get each other's labels."""
+        edited = super().check_edits(fields, rows)
+        slots = slots_of(self.transform)
+        own = (field_named(self.transform, field.name) for field in fields if field.name in slots)
+        names = {
+            slots[each.name]: each.name for each in own if kind_of(each).has_ids and self.transform._lines_up(each)
+        }
+        changed = np.array(sorted(edited), np.int64)
+        sources = {slot: self._in_source(slot, changed) for slot in sorted(names) if edited and slot < self.n_slots}
+        for number, row in enumerate(changed.tolist()):
+            # By length in the source, the first field that has it and its length now.
+            firsts: dict[int, tuple[str, int]] = {}
+            for slot, cells in sources.items():
+                edit = self.overlay.edits.get(slot, {}).get(row)
+                value = as_lists(edit.value) if edit else cells[number]
+                if type(cells[number]) in (tuple, list) and type(value) in (tuple, list):
+                    first, length = firsts.setdefault(len(cells[number]), (names[slot], len(value)))
+                    if len(value) != length:
+                        problem = miscounted(len(value), length)
+                        raise FormatError(f'{self.locate(row)}: beside {first!r}, field {names[slot]!r} {problem}')
+        return edited
+
+    def column_key(self, slot: int) -> Any:
+        return sorted({self.transform._column_names(info.origin.format)[slot] for info in self.infos})
+
+    def class_names(self, slot: int) -> list[str] | None:
+        if slot >= self.n_slots or self._is_text:
+            return None
+        firsts = (self.readers[info.number] for info in self.infos if info.first_in_file == 0)
+        return agreed_names((reader.class_names for reader in firsts), self.readers[0].names[slot])
+
+    def raw_lengths(self) -> Array:
+        return np.concatenate([np.zeros(0, np.int64), *(reader.chunk.lengths for reader in self.readers)])
+
+    def documents(self, rows: Array) -> list[Any]:
+        if 'document' in slots_of(self.transform):
+            return self.values('document', rows)
+        found = np.empty(len(rows), object)
+        for number, where, local in by_segment(self.bounds, rows):
+            found[where] = self._documents.of_chunk(number)[local]
+        assigned = (self.overlay.latest(row, 'document') for row in rows.tolist())
+        return [each.value if each else document for each, document in zip(assigned, found.tolist(), strict=True)]
+
+    def locate(self, row: int, token: int | None = None) -> str:
+        reader, local = self.place(row)
+        lines = () if token is None else reader.format.token_lines(reader.text(local))[token:]
+        return reader.locate(local, lines[0] if lines else 0)
+
+    def checksum(self) -> str:
+        """The Adler-32 of all the text. Unlike a hash, it can be put together from those of the chunks.
+
+        Tables all give the same value.
+        """
+        low = 1
+        high = 0
+        for number, info in enumerate(self.infos if self._is_text else []):
+            adler, size = info.adler or adler_of(self.readers[number].chunk)
+            high = (high + (adler >> 16) + size * (low - 1)) % 65521
+            low = (low + (adler & 0xFFFF) - 1) % 65521
+        return f'{high << 16 | low:08x}'
+
+    def writes(self, address: Address) -> bool:
+        return isinstance(address, int)
+
+    def has_labels(self, slot: int, rows: Array) -> bool:
+        for number, _, local in by_segment(self.bounds, rows) if slot < self.n_slots else ():
+            reader = self.readers[number]
+            column = None if reader.names[slot] in reader.format._made_columns else reader.column(slot)
+            if column is not None and not {'_', 'null'}.issuperset(select_rows(column, local).types.tolist()):
+                return True
+        return False
+
+    def patch(self, row: int, sentence: Sentence, assigned: Mapping[Address, Any]) -> tuple[NewCells, bytes | None]:
+        if not assigned:
+            return {}, None
+        reader, local = self.place(row)
+        cells, patch = reader.writable(local, cast(Mapping[int, Any], assigned))
+        return cells, patch.encode()
+
+    def cell_key(self, row: int, address: Address) -> Any:
+        return self.place(row)[0].names[cast(int, address)]
+
+    def patch_of(self, row: int, cells: NewCells) -> bytes:
+        reader, local = self.place(row)
+        return reader.format._sentence_patch(reader.chunk, local, cells).encode()
+
+    def _linked(self, link: Link) -> Sentence:
+        sentence = ChunkSentence._at(*self.place(link.row), self._documents, link)
+        for address, each in link.overlay.assigned(link.row).items():
+            if isinstance(address, str):
+                restore(sentence, address, each.value)
+        return sentence
+
+    def _watch(self, sentence: Sentence, overlay: Overlay, row: int) -> None:
+        """A cell is watched only once it is read."""
+
+    def _in_source(self, slot: int, rows: Array) -> list[Any]:
+        values = np.empty(len(rows), object)
+        for number, where, local in by_segment(self.bounds, rows):
+            reader = self.readers[number]
+            column = reader.column(slot)
+            cells = cells_of(column, local) if column else (reader.cell(row, slot) for row in local.tolist())
+            values[where] = np.fromiter(cells, object, len(where))
+        return values.tolist()
+
+    def _with_edits(self, slot: int, rows: Array) -> list[Any]:
+        edits = self.overlay.edits.get(slot, {})
+        pairs = zip(rows.tolist(), self._in_source(slot, rows), strict=True)
+        return [edits[row].value if row in edits else cell for row, cell in pairs]
+
+    def _cells_in(self, edits: Sequence[tuple[int, Mapping[int, Assigned]]], row: int) -> tuple[Any, ...]:
+        reader, local = self.place(row)
+        return tuple(by_row[row].value if row in by_row else reader.cell(local, slot) for slot, by_row in edits)

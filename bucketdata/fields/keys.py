@@ -1,0 +1,41 @@
+"""What cache keys hold of a field's functions and of its vocabulary."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from bucketdata.fields.tokenwise import per_token
+from bucketdata.fields.vocab import Vocab, default_id
+from bucketdata.support.fingerprint import cache_key_of, fingerprint, library_identity
+
+
+def is_vouched_for(function: Any) -> bool:
+    """Whether a function is ours or Python's, or has a `cache_key`. Any other must be probed."""
+    if function is None or any(cache_key_of(each) is not None for each in (function, getattr(function, '__self__', 0))):
+        return True
+    if type(function) is per_token:
+        return is_vouched_for(function.token_function)
+    if type(function) is partial:
+        return all(map(is_vouched_for, filter(callable, (function.func, *function.args, *function.keywords.values()))))
+    if isinstance(function, FunctionType):
+        return library_identity(function.__globals__.get('__name__', '')) == 'bucketdata'
+    return getattr(getattr(function, '__objclass__', function), '__module__', None) == 'builtins'
+
+
+def vocab_digest(field: Any) -> str | None:
+    return fingerprint(lookup_table(field.vocab), lenient=True) if hasattr(field, 'vocab') else None
+
+
+def lookup_table(vocab: Any) -> Any:
+    """Flat lists are quick to digest. A tokenizer's dict has another order in every process, so it is sorted."""
+    if type(vocab) is Vocab:
+        return [list(vocab.stoi), list(vocab.stoi.values()), vocab.unk_index]
+    if isinstance(vocab, dict):
+        tokens = sorted(vocab, key=str)
+        return [tokens, [vocab[token] for token in tokens], default_id(vocab)]
+    return vocab
+
+
+def is_plain_vocab(vocab: Any) -> bool:
+    """Whether a vocabulary's content says all about what it gives."""
+    return type(vocab) is Vocab or isinstance(vocab, dict) or cache_key_of(vocab) is not None

@@ -1,0 +1,161 @@
+"""`Kind`: all that the core knows of a field. A kind of field is a file with its field's class and its `Kind`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from bucketdata.arrays.ids import Column
+from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.taken import Taken
+from bucketdata.arrays.windows import Windows
+from bucketdata.fields.own_compose import OwnCompose
+from bucketdata.fields.placing import Placed, Placing
+from bucketdata.support.checks import overrides
+
+Maker = TypeVar('Maker', bound=Callable[..., Any])
+# Gives a field's own cell in one sentence, and then those of the columns that it `reads`.
+GetCells = Callable[[], tuple[Any, ...]]
+
+_KINDS: dict[type, Callable[[Any, frozenset[str]], Any]] = {}
+
+
+def kind_for(field_class: type) -> Callable[[Maker], Maker]:
+    """Declare the kind of a class of fields, and of its subclasses."""
+    return cast(Callable[[Any], Any], partial(_KINDS.setdefault, field_class))
+
+
+def is_field(value: object) -> bool:
+    return isinstance(value, tuple(_KINDS))
+
+
+def kind_of(field: Any) -> Kind:
+    """A field's kind as it is now. Only this asks which of its hooks are overridden."""
+    hooks = frozenset(hook for hook in ('preprocess', 'transform', 'compose') if overrides(field, hook))
+    kind = next(_KINDS[base] for base in type(field).__mro__ if base in _KINDS)(field, hooks)
+    return cast(Kind, OwnCompose(kind) if 'compose' in hooks else kind)
+
+
+class Counts(NamedTuple):
+    """For each sentence: its length, what it takes from the budget, and what it adds to `step_tokens`."""
+
+    lens: Array
+    sizes: Array
+    tokens: Array
+
+
+class Beside(NamedTuple):
+    """Some `rows` of a corpus, and what a build has of them beside the field at hand."""
+
+    rows: Array
+    lens: Array
+    # Each active encoder's kind and its column, by name.
+    encoders: Mapping[str, tuple[Any, Any]]
+    # Gives a kind's cells for some rows.
+    cells: Callable[[Any, Array], list[tuple[Any, ...]]]
+    # Gives the place of a row, for a message.
+    locate: Callable[[int], str]
+
+
+class Kind:
+    """These defaults are those of a field without ids, whose values are batched as a list.
+
+    `ids` defines the result. A column of those is placed, and then assembled into what a batch holds.
+    """
+
+    # The columns beside the one that the field is bound to. Their cells come as `others`.
+    reads: tuple[Any, ...] = ()
+    has_ids = False
+    uses_vocab = False
+    # Whether each item of a cell that is a list is a token, and whether the cell must be such a list.
+    reads_tokens = False
+    needs_list = False
+    # What the batch holds: classes to predict, several ids for each token, or a matrix of tokens by tokens.
+    is_label = False
+    has_pieces = False
+    is_chart = False
+    is_packable = False
+    # How a pretrained model's rows are cut, if the field makes those.
+    windows: Windows | None = None
+
+    def __init__(self, field: Any, hooks: frozenset[str]) -> None:
+        self.field = field
+        self.hooks = hooks
+
+    def around(self, kind: Kind) -> Kind:
+        """The kind for counting another field of this one's name."""
+        return kind
+
+    def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
+        """What `build` counts."""
+        return ()
+
+    def ids(self, cell: Any, *others: Any) -> Any:
+        """One sentence's ids, as `sentence.fields` has them."""
+        results = list(self.field.transform([cell]))
+        if len(results) != 1:
+            raise TypeError(f'transform() must give one value for each sentence, and gave {len(results)} for one')
+        return results[0]
+
+    def length(self, ids: Any) -> int | None:
+        """A sentence's length, or `None` if these ids are not those of its tokens."""
+        return len(ids) if has_length(ids) else None
+
+    def length_of_cells(self, cell: Any, *others: Any) -> int | None:
+        """The same before there are ids."""
+        return self.length(self.ids(cell, *others))
+
+    def to_cell(self, value: Any, get_cells: GetCells) -> Any:
+        """An assigned value as the field's own column holds it."""
+        return value
+
+    def column_of(self, values: list[Any], origins: Sequence[tuple[Any, int] | None]) -> Column:
+        """A small column of some sentences' ids. `origins` are the columns and the rows that they stand for."""
+        return ValueColumn(values.__getitem__)
+
+    def is_cheap(self, column: Column) -> bool:
+        """Whether its batches are small and made by our code alone, so that many can be made at once, unnoticed."""
+        return False
+
+    def place(self, ids: Taken, placing: Placing) -> Placed:
+        return Placed([batch.values() for batch in ids.batches()])
+
+    def assemble(self, placed: Placed, placing: Placing) -> list[Any]:
+        """What each batch holds."""
+        return list(placed.items)
+
+    def spelled_out(self, composed: Any) -> Any:
+        """What a batch holds as one tensor with an entry for each token, if it can be."""
+        return composed
+
+    def spelled_like(self, composed: Any, tensor: torch.Tensor) -> Any:
+        """The reverse of `spelled_out`."""
+        return tensor
+
+    def n_cells(self, composed: Any, is_packed: bool, is_counted: bool) -> int:
+        """What a batch's field takes from the budget. `is_counted` says whether `size_by` names it."""
+        tensor = self.spelled_out(composed)
+        if not isinstance(tensor, torch.Tensor) or not tensor.numel():
+            return 0
+        return tensor.shape[: 1 if is_packed else 2].numel()
+
+
+class ValueColumn(NamedTuple):
+    value: Callable[[int], Any]
+
+
+def has_length(value: Any) -> bool:
+    return isinstance(value, Sized) and getattr(value, 'ndim', 1) > 0
+
+
+def as_columns(reads: Any) -> tuple[Any, ...]:
+    return (reads,) if isinstance(reads, str | int) else tuple(reads)
+
+
+def refuse_hooks(field: Any, hooks: frozenset[str], remedy: str) -> None:
+    """For a field of several columns, which `preprocess` and `transform` are not given."""
+    if unused := sorted(hooks - {'compose'}):
+        raise TypeError(f'{type(field).__name__}.{unused[0]} would never be called. {remedy}.')

@@ -1,0 +1,234 @@
+"""`Overlay`: the one place for what is assigned to a corpus's sentences. `Link` is a sentence's way to it."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+
+from bucketdata.arrays.ids import Column
+from bucketdata.arrays.ragged import Array
+from bucketdata.transforms.watch import Watch
+
+# A slot, or the name of an attribute that no slot has.
+Address = int | str
+ABSENT: Any = object()
+
+# A cached corpus watches at least so many of the rows that it gave out last.
+_LEAST_WATCHED = 1024
+
+
+class Assigned(NamedTuple):
+    value: Any
+    # How many edits the overlay had once this was assigned.
+    time: int
+    # What each field of the slot was assigned, since several may share it.
+    by_field: Mapping[str, Any]
+    # In a user's own sentence, which holds its values itself, what a prediction took the place of.
+    replaced: Any = ABSENT
+
+
+class Overlay:
+    """Maps an address and a row to an edit, which later builds serve, or to a prediction, which is only written.
+
+    Predictions would fill the memory of a cached corpus, so each of its batches holds them in an overlay of its own.
+    """
+
+    def __init__(self, is_cached: bool = False) -> None:
+        self.is_cached = is_cached
+        self.edits: dict[Address, dict[int, Assigned]] = {}
+        self.predictions: dict[Address, dict[int, Assigned]] = {}
+        self.n_edits: Counter[Address] = Counter()
+        # A flag for each row whose prediction was left to a batch's overlay.
+        self.on_batches: dict[Address, bytearray] = {}
+        # By field, the row and the ids that were last put in a sentence's `fields`.
+        self.own_ids: dict[str, tuple[int, Any]] = {}
+        self.watches: dict[int, Watch] = {}
+        # For a batch's overlay, that of its corpus.
+        self.parent: Overlay | None = None
+        self._most_watches = 2 * _LEAST_WATCHED
+
+    def for_batch(self) -> Overlay:
+        """In memory this one, and otherwise one that shares all but its predictions."""
+        if not self.is_cached:
+            return self
+        child = copy.copy(self)
+        child.parent = self
+        child.predictions = {}
+        child.watches = {}
+        return child
+
+    def assign(
+        self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
+    ) -> None:
+        """`name` is the field to which the value was assigned, if any."""
+        if isinstance(address, int) and (row in self.watches or not is_prediction):
+            self.settle([row])
+            self.watch(row, {}).note(address, value)
+        self._record(row, address, value, is_prediction, name, replaced)
+
+    def latest(self, row: int, address: Address) -> Assigned | None:
+        edit = self.edits.get(address, {}).get(row)
+        prediction = self.predictions.get(address, {}).get(row)
+        # An edit cannot reach the overlays of batches to drop their predictions, so it outdates those.
+        return edit if prediction is None or (edit is not None and edit.time > prediction.time) else prediction
+
+    def edited(self, row: int) -> dict[Address, Assigned]:
+        return {address: by_row[row] for address, by_row in self.edits.items() if row in by_row}
+
+    def predicted(self, row: int) -> dict[Address, Assigned]:
+        found = {address: by_row[row] for address, by_row in self.predictions.items() if row in by_row}
+        return {address: each for address, each in found.items() if each is self.latest(row, address)}
+
+    def assigned(self, row: int) -> dict[Address, Assigned]:
+        """All that a sentence shows in place of its source, with what was changed in place."""
+        self.settle([row])
+        return self.edited(row) | self.predicted(row)
+
+    def addresses(self) -> set[Address]:
+        """All that were assigned to, here or on a batch."""
+        return {*self.edits, *self.predictions, *self.on_batches}
+
+    def promote(self, address: Address, rows: Array) -> int:
+        """Turn the predictions of some rows into edits, and return how many there were."""
+        by_row = self.predictions.get(address)
+        promoted = by_row.keys() & rows.tolist() if by_row else ()
+        for row in promoted:
+            prediction = self.predictions[address][row]
+            self.assign(row, address, prediction.value, is_prediction=False)
+            self.edits[address][row] = self.edits[address][row]._replace(by_field=prediction.by_field)
+        return len(promoted)
+
+    def is_on_batch(self, address: Address, rows: Array) -> bool:
+        return bool(np.isin(rows, np.flatnonzero(np.frombuffer(bytes(self.on_batches[address]), bool))).any())
+
+    def shown(self, row: int, slot: int, read: Callable[[], Any]) -> Any:
+        """A cell of our own sentences. One that may be changed in place is watched, and stays the same object."""
+        assigned = self.latest(row, slot)
+        if assigned is not None:
+            return assigned.value
+        if row in self.watches and slot in self.watches[row].values:
+            return self.watches[row].values[slot]
+        value = read()
+        if isinstance(value, list | dict):
+            self.watch(row, {}).note(slot, value)
+        return value
+
+    def watch(self, row: int, values: Any) -> Watch:
+        """The row's watch, which is on these `values` unless it had one."""
+        if row not in self.watches:
+            if self.is_cached and len(self.watches) >= self._most_watches:
+                self._forget_unheld()
+            self.watches[row] = Watch(values)
+        return self.watches[row]
+
+    def settle(self, rows: Iterable[int] | None = None) -> None:
+        """Record what was changed in place in these rows, or in all."""
+        for row in list(self.watches) if rows is None else rows:
+            watch = self.watches.get(row)
+            for slot, value, before in watch.changes() if watch else ():
+                is_prediction = slot in self.predicted(row) if value is before else cast(Watch, watch).is_lent
+                self._record(row, slot, value, is_prediction, replaced=before)
+
+    def _record(
+        self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
+    ) -> None:
+        is_on_batch = self.parent is not None
+        is_prediction = is_prediction or is_on_batch
+        by_row = (self.predictions if is_prediction else self.edits).setdefault(address, {})
+        if not is_prediction:
+            self.n_edits[address] += 1
+            self.predictions.get(address, {}).pop(row, None)
+        earlier = by_row.get(row)
+        by_field = {**(earlier.by_field if earlier else {}), name: value} if name else {}
+        by_row[row] = Assigned(value, self.n_edits.total(), by_field, earlier.replaced if earlier else replaced)
+        if is_on_batch or address in self.on_batches:
+            flags = self.on_batches.setdefault(address, bytearray())
+            flags += bytes(max(row + 1 - len(flags), 0))
+            flags[row] = is_on_batch
+
+    def _forget_unheld(self) -> None:
+        """So that going through a cached corpus takes bounded memory."""
+        for row in list(self.watches)[:-_LEAST_WATCHED]:
+            self.settle([row])
+            if not self.watches[row].is_held():
+                del self.watches[row]
+        self._most_watches = 2 * len(self.watches)
+
+
+class Loan:
+    """While it is open, what is assigned to the sentences that a batch has lent is a prediction."""
+
+    is_open = True
+    # Tells a batch whether the sentences that it lent are all still on this loan.
+    n_returned = 0
+
+
+class HasIds(Protocol):
+    def columns_of(self, member: int) -> Mapping[str, Column]: ...
+
+
+class Link(MutableMapping[str, Any]):
+    """A sentence's `fields`: its row of the ids of the `holder`, which is the dataset or build that gave it out last.
+
+    The sentence is at `position` there, and in that `member`. `own` are the ids that were put here.
+    """
+
+    holder: HasIds | None = None
+    member = 0
+    loan: Loan | None = None
+
+    def __init__(self, overlay: Overlay, row: int) -> None:
+        self.overlay = overlay
+        self.row = self.position = row
+        self.own: dict[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), 'holder': None, 'loan': None}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.own[name] if name in self.own else self.columns[name].value(self.row)
+
+    def __setitem__(self, name: str, ids: Any) -> None:
+        self.own[name] = ids
+        self.overlay.own_ids[name] = self.row, ids
+
+    def __delitem__(self, name: str) -> None:
+        del self.own[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.own or name in self.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self.columns, **self.own})
+
+    def __len__(self) -> int:
+        return len({**self.columns, **self.own})
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        return {} if self.holder is None else self.holder.columns_of(self.member)
+
+    def assign(self, address: Address, value: Any, name: str = '', replaced: Any = ABSENT) -> None:
+        self.overlay.assign(self.row, address, value, self.loan is not None and self.loan.is_open, name, replaced)
+
+    def hand_over(self, holder: HasIds, member: int, position: int) -> None:
+        self.holder = holder
+        self.member = member
+        self.position = position
+
+    def lend(self, loan: Loan | None) -> None:
+        """With `None`, end any loan."""
+        if self.loan is not None and self.loan is not loan:
+            self.loan.n_returned += 1
+        self.loan = loan
+        watch = self.overlay.watches.get(self.row)
+        if watch is not None and watch.is_lent != (loan is not None):
+            self.overlay.settle([self.row])
+            watch.is_lent = loan is not None
