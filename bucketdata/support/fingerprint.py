@@ -164,7 +164,9 @@ class Fingerprinter:
         if isinstance(value, logging.Logger) or value is sys.stdout or value is sys.stderr:
             return ['output']
         if isinstance(value, torch.Tensor):
-            data = value.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
+            # A copy, since a tensor of one element or none counts as contiguous with any stride.
+            flat = value.detach().cpu().to_dense().reshape(-1)
+            data = flat.new_empty(len(flat)).copy_(flat).view(torch.uint8).numpy()
             return ['tensor', str(value.dtype), tuple(value.shape), hashlib.sha256(data.data).hexdigest()]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return ['ndarray', str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]

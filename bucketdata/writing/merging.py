@@ -118,7 +118,7 @@ class _Entries:
         self.overwritten: set[int] = set()
         self.unmerged: set[int] = set()
 
-    def patch(self, number: int) -> bytes | None:
+    def patch(self, number: int, placeholders: NewCells) -> bytes | None:
         first, stop = self._bounds[number : number + 2].tolist()
         if first == stop:
             return None
@@ -126,14 +126,14 @@ class _Entries:
         offset, length, n_bytes = places[-1]
         last_patch = self._texts[offset : offset + length]
         # Format 1 has no cells.
-        if len(places) == 1 or not n_bytes:
+        if not n_bytes or (len(places) == 1 and not placeholders):
             return last_patch
         entries = [_CODEC.loads(self._texts[at + size : at + size + n]) for at, size, n in places if n]
         if any(values is None for _, _, values in entries):
             if not {key for own, _, _ in entries for key in own}.issubset(entries[-1][1]):
                 self.unmerged.add(number)
             return last_patch
-        merged: NewCells = {}
+        merged = dict(placeholders)
         written: NewCells = {}
         for (own, keys, values), is_written in zip(entries, self._is_written[first:stop], strict=False):
             cells = dict(zip(keys, values, strict=True))

@@ -46,11 +46,14 @@ class Patcher:
             self._columns_tried.update(cells)
         return cells, patch
 
-    def kept_patch(self, number: int) -> bytes | None:
+    def kept_patch(self, number: int, placeholders: NewCells) -> bytes | None:
         """The patch of one of the rows, from what its corpus's overlay keeps."""
         member, row = self._rows.place(number)
         corpus = self._rows.members[member].corpus
-        return self.patch(corpus, corpus.sentence(row))[1] if corpus.overlay.assigned(row) else None
+        if not corpus.overlay.assigned(row):
+            return None
+        cells, patch = self.patch(corpus, corpus.sentence(row))
+        return patch if placeholders.keys() <= cells.keys() else corpus.patch_of(row, placeholders | cells)
 
     def report(self) -> None:
         corpora = [member.corpus for member in self._rows.members]

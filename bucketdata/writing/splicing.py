@@ -13,8 +13,10 @@ from typing import IO, NamedTuple, cast
 
 import numpy as np
 
+from bucketdata.arrays.tensors import as_lists
 from bucketdata.building.rows import Rows
 from bucketdata.corpus.chunks import ChunkCorpus
+from bucketdata.corpus.corpus import NewCells
 from bucketdata.errors import FormatError
 from bucketdata.files.archives import ARCHIVES
 from bucketdata.files.outputs import Output, create_together
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 _TEXT_SUFFIXES = ('.csv', '.tab', '.txt', '.xls', '.xlsx', '.xml')
 # Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
 Patches = Callable[[int], bytes | None]
+# The same, where a sentence that has a patch also gets these cells unless they were assigned.
+PatchesWith = Callable[[int, NewCells], bytes | None]
 
 
 class _ChunkAt(NamedTuple):
@@ -48,7 +52,7 @@ class _ChunkAt(NamedTuple):
         return self.corpus.readers[self.number], {row: patch for row, patch in found if patch is not None}
 
 
-def write_rows(rows: Rows, output: Output, patches: Patches, slots: Collection[int]) -> None:
+def write_rows(rows: Rows, output: Output, patch_with: PatchesWith, slots: Collection[int]) -> None:
     """`slots` are those that the patches may assign to."""
     chunks = _chunks_of(rows)
     origin = _checked_origin(rows, output)
@@ -57,8 +61,7 @@ def write_rows(rows: Rows, output: Output, patches: Patches, slots: Collection[i
     assigned = {slot: names[slot] for slot in slots if slot in names}
     known = format.column_names()
     added = {slot: name for slot, name in assigned.items() if known is not None and name not in known}
-    if added:
-        patches = partial(_with_placeholders, rows, patches, list(added))
+    patches = partial(_with_placeholders, rows, patch_with, list(added))
     outputs = format._outputs_by_key(output, assigned.values())
     with create_together(list(outputs.values())) as files:
         for (key, target), file in zip(outputs.items(), files, strict=True):
@@ -99,14 +102,17 @@ def _is_spliced(rows: Rows, chunks: list[_ChunkAt]) -> bool:
     return chunks[0].info.origin.format._splices_files or chunks[-1].info.origin.file == chunks[0].info.origin.file
 
 
-def _with_placeholders(rows: Rows, patches: Patches, added: list[int], number: int) -> bytes | None:
-    """Where predictions add a column, a sentence without any needs it too, or the file could not be read."""
+def _with_placeholders(rows: Rows, patch_with: PatchesWith, added: list[int], number: int) -> bytes | None:
+    """Where assigned values add a column, every sentence needs it, or the file could not be read."""
+    if not added:
+        return patch_with(number, {})
     member, row = rows.place(number)
-    corpus, patch = rows.members[member].corpus, patches(number)
-    if patch is not None or not isinstance(corpus, ChunkCorpus):
-        return patch
+    corpus = rows.members[member].corpus
+    if not isinstance(corpus, ChunkCorpus):
+        return patch_with(number, {})
     reader, local = corpus.place(row)
-    return reader.writable(local, {slot: reader.cell(local, slot) for slot in added})[1].encode()
+    placeholders = {reader.names[slot]: as_lists(reader.cell(local, slot)) for slot in added}
+    return patch_with(number, placeholders) or corpus.patch_of(row, placeholders)
 
 
 def require_writable(rows: Rows, output: Output) -> None:

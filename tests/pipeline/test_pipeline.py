@@ -12,10 +12,13 @@ from bucketdata import (
     EpochSchedule,
     Field,
     Filter,
+    JSONLines,
+    LabelField,
     LengthFilter,
     Mixture,
     Pipeline,
     PrefetchDataLoader,
+    RawField,
     RepeatSchedule,
     SentenceOp,
     Sometimes,
@@ -303,3 +306,10 @@ def test_a_mixture_with_a_lambda_pickles():
     field = Field('lengths', use_vocab=False, fn=lambda words: list(map(len, words)))
     mixture = Mixture({'a': Dataset(CoNLL(FORM=field), SAMPLE)}).build(99)
     assert epoch(pickle.loads(pickle.dumps(mixture)).loader) == epoch(mixture.loader)
+
+
+def test_a_sentence_op_may_change_a_sentences_one_label():
+    label = LabelField('label', ['bad', 'good'])
+    data = Dataset(JSONLines({'words': RawField('words'), 'label': label}), [{'words': ['a'], 'label': 'bad'}])
+    ops = [SentenceOp(lambda sentence: setattr(sentence, 'label', 'good'))]
+    assert Pipeline(data, batch_size=9, ops=ops).get_results()[0].fields['label'].tolist() == [1]
