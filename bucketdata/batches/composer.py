@@ -65,13 +65,14 @@ class Composer:
         if not self._shaping.packed:
             return [None] * len(self._selections)
         lengths = {name: placed.lengths for name, placed in self._placed.items() if placed.lengths is not None}
+        odd = {name: own for name, own in lengths.items() if not np.array_equal(own, self._lens)}
         packings: list[Packing | None] = []
         for run in starmap(slice, pairwise(self._bounds)):
-            lens = self._lens[run]
-            own = {
-                n: None if (each[run] == lens).all() else self._packing(each[run], {}) for n, each in lengths.items()
-            }
-            packings.append(self._packing(lens, own))
+            fields: dict[str, Packing | None] = dict.fromkeys(lengths)
+            for name, own in odd.items():
+                if not np.array_equal(own[run], self._lens[run]):
+                    fields[name] = self._packing(own[run], {})
+            packings.append(self._packing(self._lens[run], fields))
         return packings
 
     def pieces_on_host(self, name: str) -> list[Array]:

@@ -81,12 +81,15 @@ class Overlay:
 
     def predicted(self, row: int) -> dict[Address, Assigned]:
         found = {address: by_row[row] for address, by_row in self.predictions.items() if row in by_row}
+        if self.parent is None or not self.edits:
+            return found
         return {address: each for address, each in found.items() if each is self.latest(row, address)}
 
     def assigned(self, row: int) -> dict[Address, Assigned]:
         """All that a sentence shows in place of its source, with what was changed in place."""
-        self.settle([row])
-        return self.edited(row) | self.predicted(row)
+        if row in self.watches:
+            self.settle([row])
+        return self.edited(row) | self.predicted(row) if self.edits else self.predicted(row)
 
     def addresses(self) -> set[Address]:
         """All that were assigned to, here or on a batch."""
