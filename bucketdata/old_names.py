@@ -24,9 +24,9 @@ _MOVED = {
     'writing': ['writing.writer'],
 }
 
-for _old, _homes in _MOVED.items():
-    for _home in _homes:
-        _names = vars(import_module(f'bucketdata.{_home}'))
+for _old, _new_modules in _MOVED.items():
+    for _new in _new_modules:
+        _names = vars(import_module(f'bucketdata.{_new}'))
         # A module that has become a folder gets the names itself.
         _module = sys.modules.setdefault(f'bucketdata.{_old}', ModuleType(f'bucketdata.{_old}'))
         vars(_module).update({name: value for name, value in _names.items() if callable(value)})

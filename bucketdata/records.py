@@ -35,8 +35,8 @@ class _Column:
         self.dtype = np.dtype(str(dtype).removeprefix('torch.') if isinstance(dtype, torch.dtype) else dtype)
         if self.dtype.kind not in 'biufc':
             raise ValueError(f'Column {name!r} must have a numeric dtype, got {dtype!r}.')
-        sides = row_shape if isinstance(row_shape, Sequence) else [row_shape]
-        self.shape = tuple(whole_number(f'The row shape of {name!r}', side) for side in sides)
+        sizes = row_shape if isinstance(row_shape, Sequence) else [row_shape]
+        self.shape = tuple(whole_number(f'The row shape of {name!r}', size) for size in sizes)
         self.width = self.dtype.itemsize * math.prod(self.shape)
         sizes = [path.stat().st_size for path in self.paths]
         for path, size in zip(self.paths, sizes, strict=True):

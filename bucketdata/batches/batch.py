@@ -53,7 +53,7 @@ class Batch(HoldsTensors):
 
     def __init__(self, sentences: Iterable[Sentence]) -> None:
         selection = sentences if isinstance(sentences, Selection) else Selection.of(list(sentences))
-        totals = selection.step.totals
+        totals = selection.planned.totals
         vars(self).update(_selection=selection, _totals=totals, step_tokens=totals.tokens, fields={})
 
     def __repr__(self) -> str:

@@ -34,7 +34,7 @@ class Composer:
     ) -> None:
         self._selections = selections
         self._build = selections[0].build
-        self._home = self._build if selections[0].home is None else selections[0].home
+        self._served_by = self._build if selections[0].served_by is None else selections[0].served_by
         self._shaping = self._build.shaping
         self._widen = widen
         self._replaced = replaced or {}
@@ -81,9 +81,9 @@ class Composer:
         return by_batch(stacks, map(Stack.arrays, stacks))
 
     def _placing(self, field: RawField, kind: Kind) -> Placing:
-        whole = partial(self._home.whole, field)
+        whole = partial(self._served_by.whole, field)
         extras = self._extras(field, kind)
-        return Placing(self._shaping, self._widen, extras, self._n_roots, self._home.lens, whole, self._encoder)
+        return Placing(self._shaping, self._widen, extras, self._n_roots, self._served_by.lens, whole, self._encoder)
 
     def _place(self, field: RawField, kind: Kind, placing: Placing) -> Placed:
         name = field.name
@@ -105,9 +105,9 @@ class Composer:
         if self._shaping.multiple == 1 or self._shaping.packed:
             return (0,) * len(self._selections)
         lengths = self._lens
-        if self._shaping.size_by and self._selections[0].home is not None and kind.has_ids:
+        if self._shaping.size_by and self._selections[0].served_by is not None and kind.has_ids:
             indices = np.concatenate([each.indices for each in self._selections])
-            lengths = self._home.rounded_lengths(field).take(indices)
+            lengths = self._served_by.rounded_lengths(field).take(indices)
         return tuple(-longest % self._shaping.multiple for longest in max_rows(lengths, self._bounds).tolist())
 
     def _packing(self, lengths: Array, fields: dict[str, Packing | None]) -> Packing:

@@ -41,7 +41,8 @@ class CudaTransfer(Transfer):
 
     def __init__(self, device: torch.device, pin: bool, non_blocking: bool = True) -> None:
         super().__init__(device, pin, non_blocking)
-        self._side, self._consumer = _side_stream(device), torch.cuda.current_stream(device)
+        self._side = _side_stream(device)
+        self._consumer = torch.cuda.current_stream(device)
         # What the side stream has made for the item at hand.
         self._copied: list[torch.Tensor] = []
 
@@ -59,7 +60,8 @@ class CudaTransfer(Transfer):
         return item, (event, self._copied)
 
     def receive(self, item: Any, ticket: Any) -> Any:
-        (event, copied), stream = ticket, torch.cuda.current_stream(self.device)
+        (event, copied) = ticket
+        stream = torch.cuda.current_stream(self.device)
         stream.wait_event(event)
         if stream != self._consumer:
             stream.wait_stream(self._consumer)

@@ -18,7 +18,8 @@ class Parcel(Widen):
     """Hands out empty tensors on the device, which `dispatch` fills on `stream`. Nothing may read them before that."""
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream) -> None:
-        self._device, self._stream = device, stream
+        self._device = device
+        self._stream = stream
         self._arrays: list[Array] = []
         # For each array, its runs and the tensors that they are for.
         self._targets: list[list[tuple[slice, torch.Tensor]]] = []
@@ -35,7 +36,10 @@ class Parcel(Widen):
 
     def dispatch(self, pin: bool, non_blocking: bool) -> list[torch.Tensor]:
         """Returns the tensors that were handed out since the last call."""
-        arrays, targets, self._arrays, self._targets = self._arrays, self._targets, [], []
+        arrays = self._arrays
+        targets = self._targets
+        self._arrays = []
+        self._targets = []
         if not arrays:
             return []
         *starts, size = accumulate((array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays), initial=0)

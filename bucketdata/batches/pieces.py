@@ -10,7 +10,9 @@ class OnHost:
     """The host's copy of a `tensor` on a device. Reading a size from the tensor itself would wait for the device."""
 
     def __init__(self, tensor: torch.Tensor, values: torch.Tensor | Array) -> None:
-        self.tensor, self._values, self._changes = tensor, values, _changes_to(tensor)
+        self.tensor = tensor
+        self._values = values
+        self._changes = _changes_to(tensor)
 
     def values_of(self, tensor: torch.Tensor) -> Array | None:
         """`None` if the tensor was replaced or edited since."""
@@ -32,9 +34,11 @@ def flatten_pieces(
     counts = (pieces.ne(pad) * (places + 1)).amax(2)
     if words is not None:
         counts = counts.maximum(words[0].long())  # A word may be spelled like the pad token.
-    totals, values = counts.sum(1), None if host is None else host.values_of(pieces)
+    totals = counts.sum(1)
+    values = None if host is None else host.values_of(pieces)
     longest = int(totals.max()) if values is None else _longest(values, pad, None if words is None else words[1])
-    width, starts = -(-longest // multiple) * multiple, counts.cumsum(1) - counts
+    width = -(-longest // multiple) * multiple
+    starts = counts.cumsum(1) - counts
     # Padding goes to one more column, which is cut off. Boolean indexing would wait too.
     columns = torch.where(places < counts[..., None], starts[..., None] + places, width)
     ids = pieces.new_full((len(pieces), width + 1), pad).scatter_(1, columns.flatten(1), pieces.flatten(1))

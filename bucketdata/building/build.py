@@ -29,7 +29,7 @@ from bucketdata.fields.id_kind import id_kind_of
 from bucketdata.fields.kind import Counts, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.sampling.kmeans import bucket_by_size
-from bucketdata.sampling.planner import Planner, Step
+from bucketdata.sampling.planner import PlannedBatch, Planner
 from bucketdata.support.pickling import DillFallback
 from bucketdata.transforms.overlay import Link, Loan, Overlay
 from bucketdata.transforms.sentence import Sentence, link_of
@@ -77,16 +77,16 @@ class Build(DillFallback):
         return len(self.lens)
 
     def __getitem__(self, index: int) -> Sentence:
-        return Selection(self, np.array([range(len(self))[index]]), Step()).lend()[0]
+        return Selection(self, np.array([range(len(self))[index]]), PlannedBatch()).lend()[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Selection:
         # NumPy is slow to read a list.
         positions = np.asarray(array('q', indices) if isinstance(indices, list) else indices, np.int64)
-        if isinstance(indices, Step):
+        if isinstance(indices, PlannedBatch):
             return Selection(self, positions, indices)
         if len(positions) and not -len(self) <= positions.min() <= positions.max() < len(self):
             raise IndexError(f'An index is outside the {len(self)} sentences.')
-        return Selection(self, np.where(positions < 0, positions + len(self), positions), Step())
+        return Selection(self, np.where(positions < 0, positions + len(self), positions), PlannedBatch())
 
     @cached_property
     def rows(self) -> Rows:
@@ -201,14 +201,14 @@ class Selection(Sequence[Sentence]):
     `indices` are the sentences' positions in their dataset, which differ only where they were given as objects.
     """
 
-    def __init__(self, build: Build, positions: Array, step: Step, indices: Array | None = None) -> None:
+    def __init__(self, build: Build, positions: Array, planned: PlannedBatch, indices: Array | None = None) -> None:
         self.build = build
         self.positions = positions
-        self.step = step
+        self.planned = planned
         self._lent: tuple[Loan, int] | None = None
         self.indices = positions if indices is None else indices
         # The build whose sentences these are, if a worker may leave them behind.
-        self.home: Build | None = build
+        self.served_by: Build | None = build
 
     @staticmethod
     def of(sentences: list[Sentence], indices: Array | None = None, shaping: Shaping | None = None) -> Selection:
@@ -219,9 +219,9 @@ class Selection(Sequence[Sentence]):
         build = Build(
             loose_rows(sentences), np.ones(len(lens), bool), Counts(lens, lens, lens), shaping or Shaping(), 1
         )
-        selection = Selection(build, np.arange(len(sentences)), Step(), indices)
+        selection = Selection(build, np.arange(len(sentences)), PlannedBatch(), indices)
         selection.sentences = sentences
-        selection.home = None
+        selection.served_by = None
         return selection
 
     def __len__(self) -> int:
@@ -236,14 +236,16 @@ class Selection(Sequence[Sentence]):
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.stays_behind():
             return Selection.of, (self.sentences, self.indices, self.build.shaping)
-        assert self.home is not None
-        step = Step()
-        vars(step).update(vars(self.step))
+        assert self.served_by is not None
+        planned = PlannedBatch()
+        vars(planned).update(vars(self.planned))
         # Pickled here, since torch would send each tensor through a file descriptor of its own.
         assigned = (
-            None if self.home is self.build else pickle.dumps([cast(Link, each.fields).own for each in self.sentences])
+            None
+            if self.served_by is self.build
+            else pickle.dumps([cast(Link, each.fields).own for each in self.sentences])
         )
-        return _come_home, (self.home.token, self.indices, step, assigned)
+        return _rejoined, (self.served_by.token, self.indices, planned, assigned)
 
     @cached_property
     def sentences(self) -> list[Sentence]:
@@ -253,12 +255,12 @@ class Selection(Sequence[Sentence]):
 
     def lend(self) -> list[Sentence]:
         """The sentences, for a user. What is assigned to them is a prediction for as long as the loan lasts."""
-        build = self.build if self.home is None else self.home
+        build = self.build if self.served_by is None else self.served_by
         if self._lent != (build.loan, build.loan.n_returned):
             for position, link in zip(self.positions.tolist(), map(link_of, self.sentences), strict=True):
                 if link is not None:
                     link.lend(build.loan)
-                if link is not None and self.home is self.build and link.holder is not build:
+                if link is not None and self.served_by is self.build and link.holder is not build:
                     link.hand_over(build, build.rows.place_at(position)[0], position)
             self._lent = build.loan, build.loan.n_returned
         return self.sentences
@@ -280,7 +282,7 @@ class Selection(Sequence[Sentence]):
 
     def fields(self, names: Iterable[str] | None = None) -> list[RawField]:
         """Those of these names, or those that the loader settled when its pass began, or else the active ones."""
-        names = self.step.names if names is None else names
+        names = self.planned.names if names is None else names
         if names is None:
             return self.build.transform.flattened_fields if len(self) else []
         by_name = {field.name: field for field in all_fields(self.build.transform)}
@@ -291,13 +293,13 @@ class Selection(Sequence[Sentence]):
         return self.build.rows.select(self.positions).taken(field.name)
 
     def take(self, chosen: Array) -> Selection:
-        selection = Selection(self.build, self.positions[chosen], Step(), self.indices[chosen])
+        selection = Selection(self.build, self.positions[chosen], PlannedBatch(), self.indices[chosen])
         selection.sentences = [self.sentences[position] for position in chosen]
-        selection.home = self.home
+        selection.served_by = self.served_by
         return selection
 
     def replaced_by(self, sentences: list[Sentence]) -> Selection:
-        """The same step, with the sentences that a subclass's `__getitem__` gave for it."""
+        """The same batch, with the sentences that a subclass's `__getitem__` gave for it."""
         selection = Selection.of(sentences, self.indices, self.build.shaping)
         rows = self.build.rows
         places = map(rows.place_at, self.positions.tolist())
@@ -305,19 +307,19 @@ class Selection(Sequence[Sentence]):
         found = [
             (link.overlay.parent or link.overlay, link.row) for link in map(link_of, sentences) if link is not None
         ]
-        selection.step = self.step
-        selection.home = self.build if found == expected else None
+        selection.planned = self.planned
+        selection.served_by = self.build if found == expected else None
         return selection
 
     def stays_behind(self) -> bool:
         """Whether pickling leaves the sentences out, so that predictions land on the main process's own."""
-        return self.home is not None and torch.utils.data.get_worker_info() is not None
+        return self.served_by is not None and torch.utils.data.get_worker_info() is not None
 
 
-def _come_home(token: str, indices: Array, step: Step, assigned: bytes | None) -> Selection:
+def _rejoined(token: str, indices: Array, planned: PlannedBatch, assigned: bytes | None) -> Selection:
     if token not in _BY_TOKEN:
         raise StateError('A batch from a worker arrived after its dataset was dropped. Keep the loader alive.')
-    selection = Selection(_BY_TOKEN[token], indices, step)
+    selection = Selection(_BY_TOKEN[token], indices, planned)
     if assigned is None:
         return selection
     for sentence, ids in zip(selection.sentences, pickle.loads(assigned), strict=True):

@@ -95,7 +95,8 @@ class ColumnJob:
 
     def check(self, checks: Sequence[Check]) -> Counter[str]:
         """Raise `FormatError` for the first sentence that fails. Returns the counts of what is left out."""
-        judge, total = partial(_verdict, checks), Counter[str]()
+        judge = partial(_verdict, checks)
+        total = Counter[str]()
         verdicts = self._on_workers(judge, 'Checking') if self._tasks else (each for each in [judge(self._opened())])
         with closing(verdicts):
             for failure, losses in verdicts:
@@ -121,7 +122,8 @@ class ColumnJob:
             (f'chunks-{task[0][0].number}-to-{task[-1][0].number}', (task, list(islice(tables, len(task)))))
             for task in self._tasks
         )
-        make, label = partial(_ids, type_ids.of_chunk), f'Numericalising {self._chunks[0].name}'
+        make = partial(_ids, type_ids.of_chunk)
+        label = f'Numericalising {self._chunks[0].name}'
         with closing(stage.run(self._workers, make, named, label, len(self._tasks))) as shards:
             for arrays, _ in shards:
                 stage.spool.append(arrays)
@@ -178,7 +180,8 @@ def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
 
 
 def _ids(of_chunk: Callable[[TextColumn, Array], dict[str, Array]], work: tuple[_Task, list[Array]]) -> Shard:
-    (task, tables), spool = work, Spool()
+    (task, tables) = work
+    spool = Spool()
     for column, table in zip(filter(None, starmap(ChunkRows.column_in, _open(task))), tables, strict=True):
         spool.append(of_chunk(column, table))
     return spool.finish(), {}

@@ -66,11 +66,14 @@ def _split_documents(documents: Array, counts: Array, is_wanted: Array, seed: in
             '# newdoc, -DOCSTART-, #begin document or a new file. Mark them, or set sentence.document.'
         )
     order = seeded(whole_number('seed', seed, 0), _SPLIT).permutation(len(sizes))
-    ends, part_of, start = offsets_of(sizes[order]), np.zeros(len(sizes), np.int64), 0
+    ends = offsets_of(sizes[order])
+    part_of = np.zeros(len(sizes), np.int64)
+    start = 0
     for part in np.flatnonzero(is_wanted):
         nearest = int(np.abs(ends - counts[: part + 1].sum()).argmin())
         stop = min(max(nearest, start + 1), len(sizes) - int(is_wanted[part + 1 :].sum()))
-        part_of[order[start:stop]], start = part, stop
+        part_of[order[start:stop]] = part
+        start = stop
     return [np.flatnonzero(part_of[documents] == part) for part in range(len(counts))]
 
 
@@ -78,7 +81,8 @@ class Lazy(Sequence[Any]):
     """A sequence whose items are made when they are asked for."""
 
     def __init__(self, length: int, read: Callable[[int], Any]) -> None:
-        self._positions, self._read = range(length), read
+        self._positions = range(length)
+        self._read = read
 
     def __repr__(self) -> str:
         return f'<sequence of {len(self)}>'

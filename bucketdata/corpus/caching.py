@@ -65,7 +65,8 @@ class Cache:
         else:
             folders = [user_cache_folder()]
         names = [str(file.path.absolute()) if isinstance(file, File) else file.name for file in files]
-        self.store, self.codec = DiskStore(folders, names, options.rebuild), TaggedJSON(options.allow_pickle)
+        self.store = DiskStore(folders, names, options.rebuild)
+        self.codec = TaggedJSON(options.allow_pickle)
         self._workers = workers
         self._is_cached = options.is_cached
         self._text_identity: dict[str, str] = {}
@@ -75,7 +76,8 @@ class Cache:
     def open_chunks(self, transform: ChunkTransform, source: Source) -> Corpus:
         with self._reading() as require_unchanged:
             description, printer = describe_source(source)
-            key, wanted = self._text_key(source.format.name, description), named_columns(transform, source.format)
+            key = self._text_key(source.format.name, description)
+            wanted = named_columns(transform, source.format)
             if printer is not None:
                 key = probed(key, partial(_first_sentences, source, wanted), printer.containers_reached, self.store)
             # A layer of all the columns serves any transform.
@@ -171,7 +173,8 @@ def _first_sentences(source: Source, wanted: Collection[str] | None) -> Any:
 
 
 def _store_chunks(source: Source, wanted: Collection[str] | None, workers: Workers, stage: DiskStage) -> dict[str, Any]:
-    label, info = f'Caching {Path(source.names[0]).name}', None
+    label = f'Caching {Path(source.names[0]).name}'
+    info = None
     shards = stage.add_all(workers, partial(_parse_all, wanted), _tasks(source), label, source.estimated_shards())
     with closing(shards):
         for meta in (meta for shard in shards for meta in metas_in(shard)):

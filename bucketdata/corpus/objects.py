@@ -67,7 +67,9 @@ class StoredObjects(Corpus):
         self, transform: Transform, name: str, layer: Layer, codec: TaggedJSON, reachable: list[type], is_cached: bool
     ) -> None:
         super().__init__(transform, name, is_cached)
-        self._codec, self._chunks, self._adler = codec, MappedChunks(layer, _chunk_of), layer.meta['checksum']
+        self._codec = codec
+        self._chunks = MappedChunks(layer, _chunk_of)
+        self._adler = layer.meta['checksum']
         self.classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
         self._bounds: list[int] = offsets_of([shard['meta']['n_sentences'] for shard in layer.shards]).tolist()
         if layer.meta['pickled']:
@@ -90,7 +92,8 @@ class StoredObjects(Corpus):
 
 def first_loaded(transform: Transform, data: Any, keywords: Mapping[str, Any]) -> list[Any]:
     """What `load` yields first. It runs on copies, since it may count or collect things as it goes."""
-    twin, attributes = copy.copy(transform), attributes_of(transform)
+    twin = copy.copy(transform)
+    attributes = attributes_of(transform)
     if isinstance(twin, ChunkTransform):
         twin._is_probed = True
     shared = {id(value): value for value in (*attributes.values(), *keywords.values()) if cache_key_of(value)}
@@ -138,7 +141,8 @@ class _Serializer:
     def __init__(self, codec: TaggedJSON) -> None:
         self._codec = codec
         self.classes: dict[type, int] = {}
-        self.checksum, self.pickled = 1, False
+        self.checksum = 1
+        self.pickled = False
 
     def tasks(self, sentences: Iterable[Sentence]) -> Iterator[tuple[str, list[tuple[bytes, int]]]]:
         entries: list[tuple[bytes, int]] = []
@@ -148,15 +152,18 @@ class _Serializer:
             size += len(entries[-1][0])
             if size >= CHUNK_BYTES:
                 yield _name(row, entries), entries
-                entries, size = [], 0
+                entries = []
+                size = 0
         if entries:
             yield _name(row, entries), entries
 
     def _serialize(self, sentence: Sentence) -> bytes:
         if isinstance(sentence, ChunkSentence):
-            kind, state = self.classes.setdefault(DetachedSentence, len(self.classes)), sentence._detached()
+            kind = self.classes.setdefault(DetachedSentence, len(self.classes))
+            state = sentence._detached()
         else:
-            kind, state = self.classes.setdefault(type(sentence), len(self.classes)), vars(sentence)
+            kind = self.classes.setdefault(type(sentence), len(self.classes))
+            state = vars(sentence)
         entry = self._codec.dumps([kind, {k: v for k, v in state.items() if k not in ('transform', 'fields')}])
         self.checksum = _add_to_checksum(self.checksum, sentence)
         self.pickled |= self._codec.holds_pickle(entry)

@@ -53,12 +53,15 @@ class Embedding:
         files = find_files(path, (), storage_options) or []
         if len(files) != 1:
             raise ValueError(f'An Embedding reads one file, and {path!r} names {len(files)}.')
-        path, limit = files[0].name, None if limit is None else whole_number('limit', limit)
-        self.path, self.unk = path if isinstance(files[0], Remote) else Path(path), unk
+        path = files[0].name
+        limit = None if limit is None else whole_number('limit', limit)
+        self.path = path if isinstance(files[0], Remote) else Path(path)
+        self.unk = unk
         with local_copies(files) as (file,):
             reader = VectorReader(file, encoding, bool(skip_first), sep, limit, skips_faults(on_error))
             reader.read()
-        self.tokens, self.dim = reader.tokens, reader.dim
+        self.tokens = reader.tokens
+        self.dim = reader.dim
         self.vectors = torch.frombuffer(reader.values, dtype=torch.float32).view(len(self.tokens), self.dim)
         if unk is not None and unk not in self:
             among = '' if limit is None else f' among its first {limit}'

@@ -103,7 +103,9 @@ class Field(RawField, PartlyKeyed):
         self.unk = unk
         self.bos = bos
         self.eos = eos
-        self.lower, self.use_vocab, self.tokenize = lower, use_vocab, tokenize
+        self.lower = lower
+        self.use_vocab = use_vocab
+        self.tokenize = tokenize
         if cache_key is not None or not hasattr(type(self), 'cache_key'):
             self.cache_key = cache_key
         self.specials = list(dict.fromkeys(token for token in (pad, unk, bos, eos) if token is not None))
@@ -165,7 +167,8 @@ class Field(RawField, PartlyKeyed):
             vocab.update(compress(tokens, (counts.astype(np.int64) >= min_freq).tolist()))
             vocab.n_init = vocab.n_init if number else len(vocab)
         matrix = None if embed is None else self._embed(vocab, embed)
-        self.vocab, self.embed = vocab, matrix if matrix is None or norm is None else norm(matrix)
+        self.vocab = vocab
+        self.embed = matrix if matrix is None or norm is None else norm(matrix)
         return self
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
@@ -297,7 +300,8 @@ def between_ends(field: Field, ids: Array) -> Array:
     """Add `bos` and `eos` along the first axis."""
     if field.bos is None and field.eos is None:
         return ids
-    shape, dtype = (1, *ids.shape[1:]), dtype_with_specials(field, INT64 if ids.dtype == bool else ids.dtype)
+    shape = (1, *ids.shape[1:])
+    dtype = dtype_with_specials(field, INT64 if ids.dtype == bool else ids.dtype)
     before = [np.full(shape, field.bos_index, dtype)] if field.bos is not None else []
     after = [np.full(shape, field.eos_index, dtype)] if field.eos is not None else []
     return np.concatenate([*before, ids, *after], dtype=dtype)

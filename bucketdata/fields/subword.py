@@ -52,14 +52,16 @@ class SubwordField(Field):
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
             words = self._words(sequence)
-            ids, start = ids_of(self, [piece for word in words for piece in word]).tolist(), 0
+            ids = ids_of(self, [piece for word in words for piece in word]).tolist()
+            start = 0
             rows = [] if self.bos is None else [[self.bos_index]]
             for word in words:
                 rows.append(ids[start : start + len(word)][: self.fix_len or None] or [self.unk_index])
                 start += len(word)
             if self.eos is not None:
                 rows.append([self.eos_index])
-            width, pad = max(map(len, rows), default=0), self.pad_index
+            width = max(map(len, rows), default=0)
+            pad = self.pad_index
             if width * len(rows) > _MOST_PIECES:
                 raise ValueError(f'its words are padded to {width:,} pieces, which takes gigabytes. Pass fix_len=')
             padded = numbers_of([row + [pad] * (width - len(row)) for row in rows])
@@ -190,7 +192,9 @@ def _distinct_of(pieces: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _pieces(ends: Ends, chunk: TextColumn, rows: Array) -> dict[str, Array]:
     types, offsets = ends.around(rows[:, 0].take(chunk.ids), chunk.offsets)
-    n_pieces, n_tokens, n_ends = narrow(rows[:, 1]).take(chunk.ids), np.diff(offsets), 2 - ends.count(None)
+    n_pieces = narrow(rows[:, 1]).take(chunk.ids)
+    n_tokens = np.diff(offsets)
+    n_ends = 2 - ends.count(None)
     widths = max_rows(n_pieces, chunk.offsets).clip(min=min(n_ends, 1))
     sizes = sum_rows(n_pieces, chunk.offsets) + n_ends
     return {'values': types, 'shapes': narrow(np.stack((n_tokens, widths), axis=1)), 'sizes': narrow(sizes)}

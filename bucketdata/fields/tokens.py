@@ -57,9 +57,11 @@ class Ends(NamedTuple):
         result = np.empty(offsets[-1], np.result_type(values, narrow(np.array(given))))
         is_token = np.ones(len(result), bool)
         if self.bos is not None:
-            result[offsets[:-1]], is_token[offsets[:-1]] = self.bos, False
+            result[offsets[:-1]] = self.bos
+            is_token[offsets[:-1]] = False
         if self.eos is not None:
-            result[offsets[1:] - 1], is_token[offsets[1:] - 1] = self.eos, False
+            result[offsets[1:] - 1] = self.eos
+            is_token[offsets[1:] - 1] = False
         result[is_token] = values
         return result, offsets
 

@@ -73,7 +73,8 @@ class VectorReader:
 
     def _take_header(self, line: bytes) -> bool:
         if header := _HEADER.fullmatch(line):
-            self._promised, self.dim = None if self.skip_first else int(header[1]), int(header[2])
+            self._promised = None if self.skip_first else int(header[1])
+            self.dim = int(header[2])
         self._has_header = header is not None
         return self._has_header
 
@@ -89,7 +90,9 @@ class VectorReader:
     def _add_line(self, line: str) -> None:
         if '\r' in line.partition(' ')[2]:
             raise ValueError(LONE_CARRIAGE_RETURN)
-        line, sep, dim = self._tidied(line), self.sep or ' ', self.dim
+        line = self._tidied(line)
+        sep = self.sep or ' '
+        dim = self.dim
         # From the right, since some tokens hold spaces.
         token, *numbers = line.rsplit(sep, dim)
         try:
@@ -136,7 +139,8 @@ class VectorReader:
                 yield buffer[position:space], buffer[space + 1 : stop]
                 position = stop
             elif len(buffer) - position < _LINE_LIMIT and (more := self._more(opened)):
-                buffer, position = buffer[position:] + more, 0
+                buffer = buffer[position:] + more
+                position = 0
             else:
                 if buffer[position:].strip():
                     yield buffer[position:], b''
@@ -155,7 +159,8 @@ class VectorReader:
             raise FormatError(f'{self._faults[0]} {_SKIP}') from error
 
     def _report(self) -> None:
-        name, n_found = self.file.name, len(self.tokens) + len(self._faults)
+        name = self.file.name
+        n_found = len(self.tokens) + len(self._faults)
         if not self.tokens:
             raise FormatError(self._faults[0] if self._faults else f'{name}:1: expected vectors, and found none.')
         if self._promised not in (None, n_found) and len(self.tokens) != self.limit:

@@ -89,7 +89,8 @@ def vocab_from_state(state: Mapping[str, Any]) -> Any:
     if 'stoi' in state:
         return dict(state['stoi']) if state['unk_index'] is None else id_mapping(state['stoi'], state['unk_index'])
     vocab = Vocab({}, specials=state['itos'], unk_index=state['unk_index'])
-    vocab.specials, vocab.n_init = vocab.itos[: state['n_specials']], state['n_init']
+    vocab.specials = vocab.itos[: state['n_specials']]
+    vocab.n_init = state['n_init']
     return vocab
 
 

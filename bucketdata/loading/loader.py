@@ -23,13 +23,14 @@ from bucketdata.errors import StateError
 from bucketdata.fields.kind import kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.loading.prefetch import prefetched, release, require_same_process
-from bucketdata.sampling.planner import Planner, Step
+from bucketdata.sampling.planner import PlannedBatch, Planner
 from bucketdata.sampling.sampler import Pass, Sampler
 from bucketdata.support.checks import overrides, whole_number
 from bucketdata.transforms.transform import Transform
 
 # Gathering and handing over have a cost for each call, which batches share in groups of up to this size.
-_TOKENS_AT_ONCE, _BATCHES_AT_ONCE = 40_000, 128
+_TOKENS_AT_ONCE = 40_000
+_BATCHES_AT_ONCE = 128
 _WORKER_OPTIONS = 'num_workers collate_fn timeout worker_init_fn multiprocessing_context generator prefetch_factor'
 
 
@@ -48,8 +49,8 @@ class BuildSampler(Sampler):
 
     def __iter__(self) -> Iterator[list[int]]:
         fields = self.prepared(self._build.transform.flattened_fields)
-        with closing(cast(Generator[Step, None, None], super().__iter__())) as steps:
-            yield from (_named(step, fields) for step in steps)
+        with closing(cast(Generator[PlannedBatch, None, None], super().__iter__())) as batches:
+            yield from (_named(planned, fields) for planned in batches)
 
     def prepared(self, fields: list[RawField]) -> list[RawField]:
         """Those of the fields that a pass composes, numericalised."""
@@ -70,19 +71,20 @@ class BuildSampler(Sampler):
     def for_epoch(self, epoch: int, only: Collection[str] | None) -> BuildSampler:
         """A copy for one epoch of a pipeline."""
         sampler = copy.copy(self)
-        sampler._only, sampler._only_epoch = only, epoch
+        sampler._only = only
+        sampler._only_epoch = epoch
         sampler.set_epoch(epoch)
         return sampler
 
 
 class _Feed:
-    """The batch sampler of the torch loader that runs the workers: the steps of the pass at hand."""
+    """The batch sampler of the torch loader that runs the workers: the batches of the pass at hand."""
 
     def __init__(self) -> None:
-        self.steps: Iterator[Step] = iter(())
+        self.batches: Iterator[PlannedBatch] = iter(())
 
-    def __iter__(self) -> Iterator[Step]:
-        return self.steps
+    def __iter__(self) -> Iterator[PlannedBatch]:
+        return self.batches
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -105,7 +107,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         kwargs['collate_fn'] = kwargs.get('collate_fn') or collate_fn
         kwargs['pin_memory'] = kwargs.get('pin_memory', True)
         super().__init__(**kwargs)
-        self.transform, self.device, self.prefetch = transform, device, whole_number('prefetch', prefetch, 0)
+        self.transform = transform
+        self.device = device
+        self.prefetch = whole_number('prefetch', prefetch, 0)
         self._workers: torch.utils.data.DataLoader[Any] | None = None
         self._owner: int | None = None
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
@@ -159,7 +163,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _begin(self) -> tuple[list[RawField], Transfer]:
         """The fields of a pass that begins now, numericalised before any worker is forked, and its transfer."""
-        fields, sampler = self.transform.flattened_fields, self.batch_sampler
+        fields = self.transform.flattened_fields
+        sampler = self.batch_sampler
         if isinstance(sampler, BuildSampler):
             fields = sampler.prepared(fields)
         if isinstance(self.dataset, Build):
@@ -184,11 +189,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 with on_cpu():
                     source = super().__iter__()
             else:
-                source = (_named(step, fields) for step in (run.steps() if run else sampler))
+                source = (_named(planned, fields) for planned in (run.batches() if run else sampler))
                 if self.num_workers:
                     source = self._through_workers(source)
                 elif run and (size := self._group_size(fields, sampler)) > 1:
-                    source = _in_groups(run.steps_with_arrays(), size)
+                    source = _in_groups(run.batches_with_arrays(), size)
                     prepare = partial(self._fetch_together, fields, transfer)
                 else:
                     prepare = partial(_in_a_list, partial(self._fetch, fields, transfer))
@@ -213,7 +218,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             return 1
         return min(_TOKENS_AT_ONCE // sampler.max_tokens, _BATCHES_AT_ONCE)
 
-    def _through_workers(self, steps: Iterator[Step]) -> Iterator[Any]:
+    def _through_workers(self, batches: Iterator[PlannedBatch]) -> Iterator[Any]:
         # Persistent workers serve one pass at a time, so a pass inside another gets workers of its own.
         busy = any(inspect.getgeneratorstate(each) == inspect.GEN_SUSPENDED for each in self._passes)
         # A forked process inherits this loader, but not its workers.
@@ -226,20 +231,20 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 self.dataset, batch_sampler=_Feed(), persistent_workers=persistent, **options
             )
         self._workers = workers if persistent else self._workers
-        workers.batch_sampler.steps = steps  # type: ignore[union-attr]
+        workers.batch_sampler.batches = batches  # type: ignore[union-attr]
         with on_cpu():
             return iter(workers)
 
-    def _fetch(self, fields: list[RawField], transfer: Transfer, step: Step) -> Any:
+    def _fetch(self, fields: list[RawField], transfer: Transfer, planned: PlannedBatch) -> Any:
         dataset: Any = self.dataset
-        rows = dataset.__getitems__(step) if hasattr(dataset, '__getitems__') else [dataset[i] for i in step]
+        rows = dataset.__getitems__(planned) if hasattr(dataset, '__getitems__') else [dataset[i] for i in planned]
         if self.collate_fn is collate_fn:
             return Batch(rows)._compose(fields, transfer.widen)
         return ensure_composed(fields, transfer, self.collate_fn(rows))
 
-    def _fetch_together(self, fields: list[RawField], transfer: Transfer, steps: list[Any]) -> list[Batch]:
+    def _fetch_together(self, fields: list[RawField], transfer: Transfer, group: list[Any]) -> list[Batch]:
         build = cast(Build, self.dataset)
-        batches = [Batch(Selection(build, indices, step)) for step, indices in steps]
+        batches = [Batch(Selection(build, indices, planned)) for planned, indices in group]
         return Batch._compose_together(batches, fields, transfer.widen)
 
 
@@ -247,12 +252,12 @@ def _in_a_list(prepare: Callable[[Any], Any], item: Any) -> list[Any]:
     return [prepare(item)]
 
 
-def _in_groups(steps: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    """The first is one step, so that a pass starts at once."""
-    group = list(islice(steps, 1))
+def _in_groups(batches: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    """The first is one batch, so that a pass starts at once."""
+    group = list(islice(batches, 1))
     while group:
         yield group
-        group = list(islice(steps, size))
+        group = list(islice(batches, size))
 
 
 def _emptying(groups: Iterable[list[Any]]) -> Iterator[Any]:
@@ -277,8 +282,8 @@ def forward_epoch(epoch: int, *owners: Any) -> None:
             return
 
 
-def _named(indices: Iterable[int], fields: list[RawField]) -> Step:
-    """The indices as a `Step` that names its fields, since a worker's transform may be in another mode."""
-    step = indices if isinstance(indices, Step) else Step(indices)
-    step.names = tuple(field.name for field in fields)
-    return step
+def _named(indices: Iterable[int], fields: list[RawField]) -> PlannedBatch:
+    """The indices as a `PlannedBatch` that names its fields, since a worker's transform may be in another mode."""
+    planned = indices if isinstance(indices, PlannedBatch) else PlannedBatch(indices)
+    planned.names = tuple(field.name for field in fields)
+    return planned

@@ -78,7 +78,8 @@ def prefetched(
     with suppress(_Exhausted):
         while not depth:
             yield transfer.receive(*produce())
-        producer, owner = _Producer(produce, depth), os.getpid()
+        producer = _Producer(produce, depth)
+        owner = os.getpid()
         # A finalizer also runs at exit, while a daemon thread can still be joined.
         stop = weakref.finalize(producer, producer.stop)
         try:

@@ -71,7 +71,8 @@ def profile_dataloader(
 
     Given the training `step`, which is called with each batch, the result says whether data is the bottleneck.
     """
-    num_batches, target = whole_number('num_batches', num_batches), default_device(device)
+    num_batches = whole_number('num_batches', num_batches)
+    target = default_device(device)
     samples: list[list[float]] = []
     with _keeping_next_pass(loader):
         clock = time.perf_counter()
@@ -93,7 +94,8 @@ def profile_dataloader(
         raise ValueError('The loader gave no batches to profile.')
     steady = samples[1:] or samples
     data, transfer, stepping, tokens, padded = map(sum, zip(*steady, strict=True))
-    total, count = data + transfer + stepping, len(steady)
+    total = data + transfer + stepping
+    count = len(steady)
     return LoaderProfile(
         num_batches=count,
         startup_time=samples[0][0],

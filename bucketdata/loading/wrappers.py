@@ -32,7 +32,8 @@ class PrefetchGenerator(Iterator[Batch]):
         *,
         device: torch.device | str | int | None = None,
     ) -> None:
-        self.transform, self.loader = transform, loader
+        self.transform = transform
+        self.loader = loader
         self._batches = self._run(transform, loader, whole_number('prefetch', prefetch, 0), device)
 
     def __next__(self) -> Batch:
@@ -63,8 +64,11 @@ class PrefetchDataLoader:
         non_blocking: bool = True,
         device: torch.device | str | int | None = None,
     ) -> None:
-        self.loader, self.prefetch_factor = loader, whole_number('prefetch_factor', prefetch_factor)
-        self.pin_memory, self.non_blocking, self.device = pin_memory, non_blocking, device
+        self.loader = loader
+        self.prefetch_factor = whole_number('prefetch_factor', prefetch_factor)
+        self.pin_memory = pin_memory
+        self.non_blocking = non_blocking
+        self.device = device
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -86,7 +90,8 @@ def _one_pass(
     loader: Iterable[Any], prepare: Callable[[Any], Any], depth: int, transfer: Transfer
 ) -> Generator[Any, None, None]:
     # Workers start in iter(), which must happen on the consumer's thread and before ours exists.
-    source, owner = iter(loader), os.getpid()
+    source = iter(loader)
+    owner = os.getpid()
     # Our own loader has its thread already, and would count what a second one took as handed over.
     depth = 0 if isinstance(loader, DataLoader) else depth
     first: list[Any] = []

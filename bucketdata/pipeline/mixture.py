@@ -42,7 +42,9 @@ class MixedPlanner(Planner):
         pattern: Sequence[int] | None,
     ) -> None:
         super().__init__(buckets, build.sizes, build)
-        self._members, self._quotas, self._pattern = members, list(quotas), pattern and list(pattern)
+        self._members = members
+        self._quotas = list(quotas)
+        self._pattern = pattern and list(pattern)
         self._latest: tuple[Any, Plan] | None = None
         self._laps: dict[PlanSettings, int] = {}
 
@@ -75,7 +77,8 @@ class MixedPlanner(Planner):
 
     def _draw(self, number: int, settings: PlanSettings, stretch: int) -> Array:
         """The next stretch of one fixed cycle, so that nothing repeats before all has come, from any first epoch."""
-        members, quota = self._members[number], self._quotas[number]
+        members = self._members[number]
+        quota = self._quotas[number]
         cycle = seeded(settings.seed, _CYCLE, number).permutation(members) if settings.shuffle else members
         drawn: Array = cycle[(stretch * quota + np.arange(quota)) % max(len(cycle), 1)]
         return drawn
@@ -133,9 +136,11 @@ class _MixedBuild(Build):
     def __init__(self, builds: list[Build], proportions: _Proportions) -> None:
         is_kept = np.concatenate([build.is_kept for build in builds])
         counts = Counts(*map(np.concatenate, zip(*((b.lens, b.sizes, b.tokens) for b in builds), strict=True)))
-        all_rows, first = Rows.concat([build.all_rows for build in builds]), builds[0]
+        all_rows = Rows.concat([build.all_rows for build in builds])
+        first = builds[0]
         super().__init__(all_rows, is_kept, counts, first.shaping, first.chunk_size)
-        self._builds, self._proportions = builds, proportions
+        self._builds = builds
+        self._proportions = proportions
         self._bounds = offsets_of(list(map(len, builds)))
         self._compared: set[str] = set()
 
@@ -155,7 +160,8 @@ class _MixedBuild(Build):
     def planner(self, n_buckets: int, chosen: Array | None) -> MixedPlanner:
         chosen = np.arange(len(self)) if chosen is None else chosen
         members = [chosen[start:stop] for start, stop in pairwise(chosen.searchsorted(self._bounds))]
-        quotas, pattern = self._proportions.quotas(members, self.sizes), self._proportions.pattern
+        quotas = self._proportions.quotas(members, self.sizes)
+        pattern = self._proportions.pattern
         return MixedPlanner(self.buckets(n_buckets, chosen), self, members, quotas, pattern)
 
     def checksum(self) -> str:
@@ -190,7 +196,8 @@ class Mixture(Buildable, DillFallback):
         given = list(datasets.values()) if isinstance(datasets, Mapping) else []
         if not given or not all(isinstance(dataset, Dataset) for dataset in given):
             raise TypeError("A Mixture takes datasets by name, as in Mixture({'ewt': a, 'gum': b}).")
-        self.datasets, names = dict(datasets), list(datasets)
+        self.datasets = dict(datasets)
+        names = list(datasets)
         if weights is not None and temperature is not None:
             raise ValueError('Give weights or temperature, not both.')
         if temperature is not None and not temperature > 0:

@@ -37,7 +37,9 @@ class Scope:
 
 class Op:
     def __init__(self, fn: Callable[..., Any] | None = None, *, mode: Names = None, ds_id: Names = None) -> None:
-        self.fn, self.mode, self.ds_id = fn, Scope('mode', mode), Scope('ds_id', ds_id)
+        self.fn = fn
+        self.mode = Scope('mode', mode)
+        self.ds_id = Scope('ds_id', ds_id)
         if unknown := self.mode.names.difference(MODES):
             raise ValueError(f'Unknown mode {min(unknown)!r}. The modes are {list(MODES)}.')
         self._takes_generator = fn is not None and _takes_two(fn)
@@ -118,13 +120,16 @@ class WordDropout(BatchOp):
             raise ValueError('WordDropout cannot drop the pieces of an encoder. Replace words in a SentenceOp.')
         if (p is None) == (alpha is None) or not 0 <= (p or 0) <= 1 or (alpha is not None and not alpha > 0):
             raise ValueError(f'Give either p, from 0 to 1, or alpha, above 0; got {p=}, {alpha=}.')
-        self.field, self.p, self.alpha = field, p or 0.0, alpha
+        self.field = field
+        self.p = p or 0.0
+        self.alpha = alpha
 
     def __repr__(self) -> str:
         return f'WordDropout({self.field.name}, {f"p={self.p}" if self.alpha is None else f"alpha={self.alpha}"})'
 
     def __call__(self, batch: Any, generator: torch.Generator) -> None:
-        field, tensors = self.field, batch.fields if isinstance(batch, Batch) else batch
+        field = self.field
+        tensors = batch.fields if isinstance(batch, Batch) else batch
         if not isinstance(tensors, MutableMapping):
             raise TypeError(f'{self!r} needs batches that are a Batch or a dict, got {type(batch).__name__}.')
         if isinstance(batch, Batch) and field.name not in tensors:
@@ -154,7 +159,7 @@ class WordDropout(BatchOp):
         tensors[field.name] = kind.spelled_like(tensors[field.name], ids)
 
     def _chance(self, batch: Any, ids: torch.Tensor | None, alpha: float) -> torch.Tensor:
-        build = batch._selection.home if isinstance(batch, Batch) else None
+        build = batch._selection.served_by if isinstance(batch, Batch) else None
         if ids is None or build is None:
             raise ValueError(f'{self!r} needs the word counts of a Dataset or a Mixture. For this data, give p.')
         return torch.from_numpy(alpha / (alpha + build.id_counts(self.field)[ids.numpy()]))
@@ -169,7 +174,10 @@ class Sometimes(Op):
         if not 0 <= p <= 1:
             raise ValueError(f'p must be from 0 to 1, got {p!r}.')
         super().__init__()
-        self.op, self.p, self.mode, self.ds_id = op, p, op.mode, op.ds_id
+        self.op = op
+        self.p = p
+        self.mode = op.mode
+        self.ds_id = op.ds_id
 
     def __repr__(self) -> str:
         return f'Sometimes({self.op!r}, p={self.p})'

@@ -18,14 +18,19 @@ class PassThrough:
         steps: int | None,
         only: Collection[str] | None,
     ) -> None:
-        self._batches, self._runner, self._key, self._steps, self._only = batches, runner, key, steps, only
+        self._batches = batches
+        self._runner = runner
+        self._key = key
+        self._steps = steps
+        self._only = only
         self._sources: list[Iterator[Any]] = []
 
     def __len__(self) -> int:
         return len(self._batches) if self._steps is None else self._steps  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        (seed, epoch, rank), step = self._key, 0
+        (seed, epoch, rank) = self._key
+        step = 0
         while True:
             first = step
             self._sources.append(source := iter(self._batches))

@@ -47,7 +47,8 @@ class PipelineBenchmark:
     stages: dict[str, float]
 
     def __str__(self) -> str:
-        width, total = max(map(len, self.stages)), sum(self.stages.values())
+        width = max(map(len, self.stages))
+        total = sum(self.stages.values())
         rows = [f'{name:<{width}}  {1e3 * took:8.3f} ms  {took / total:6.1%}' for name, took in self.stages.items()]
         return '\n'.join([f'{self.steps} steps, {self.steps_per_sec:,.1f} a second', *rows])
 
@@ -133,7 +134,8 @@ class Pipeline:
         alone = {'distributed': False, 'rank': 0, 'world_size': 1, 'prefetch': 0, **_NO_WORKERS}
         # The fields that these name may be targets, which a raw sentence lacks.
         options = replace(self._build_options(mode, NO_CAP), size_by=None, tokens_by=None, accumulate=1, **alone)
-        dataset, ops = Dataset(transform, [instance]), self._recipe.ops(mode, ds_id, epoch)
+        dataset = Dataset(transform, [instance])
+        ops = self._recipe.ops(mode, ds_id, epoch)
         build = dataset._make_build(options)
         sampler = options.make_sampler(build, _kept(build, ops)).for_epoch(epoch, None)
         return next(iter(options.make_loader(transform, build, sampler, _collate(ops, options))), None)
@@ -188,7 +190,8 @@ class Pipeline:
         timings: Counter[str] | None = None,
     ) -> DataLoader | PassThrough:
         ds_id, data = self._select(mode, epoch, ds_id)
-        ops, only = self._recipe.ops(mode, ds_id, epoch), [only] if isinstance(only, str) else only
+        ops = self._recipe.ops(mode, ds_id, epoch)
+        only = [only] if isinstance(only, str) else only
         steps = None if steps is None else whole_number('steps_per_epoch', steps)
         if not isinstance(data, Buildable):
             options = self._build_options(mode, NO_CAP)
@@ -240,7 +243,8 @@ def _inputs_of(data: Buildable) -> list[Any]:
 def _kept(build: Build, ops: list[Numbered]) -> Array:
     kept = np.arange(len(build))
     for op in (op for _, op in ops if isinstance(op, Filter)):
-        before, kept = len(kept), kept_by(op, build, kept)
+        before = len(kept)
+        kept = kept_by(op, build, kept)
         if len(kept) < before:
             logger.warning('%r left out %d of %d sentences.', op, before - len(kept), before)
     return kept

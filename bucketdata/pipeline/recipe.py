@@ -87,7 +87,9 @@ def _schedules_in(value: Any) -> Iterator[Schedule]:
 
 class Recipe:
     def __init__(self, splits: Mapping[str, Any], batch_size: Any, ops: Iterable[Any]) -> None:
-        self._splits, self._batch_size, self._ops = splits, batch_size, list(ops)
+        self._splits = splits
+        self._batch_size = batch_size
+        self._ops = list(ops)
         self.epochs = telling_epochs(splits, batch_size, *self._ops)
         places = [(mode, epoch) for mode in SPLITS for epoch in self.epochs]
         uses = [(mode, ds_id, epoch, data) for mode, epoch in places for ds_id, data in self.data(mode, epoch).items()]

@@ -93,7 +93,7 @@ class OpRunner:
             copies = list(map(scratch_copy, originals))
             for number, op in sentence_ops:
                 with self._timed(f'op {number}: {op!r}'):
-                    generator = _generator(*selection.step.key, number)
+                    generator = _generator(*selection.planned.key, number)
                     for sentence in copies:
                         op(sentence, generator)
             with self._timed('numericalise edits'):
@@ -102,7 +102,7 @@ class OpRunner:
                 replaced = {each.field.name: each.column(without=too_large) for each in changes if each.ids}
         with self._timed('gather'):
             batch = Batch(selection)._compose(fields, Widen(), replaced)
-        return self._checked_batch_ops(batch, selection.step.key)
+        return self._checked_batch_ops(batch, selection.planned.key)
 
     def _too_large(
         self, selection: Selection, originals: list[Sentence], copies: list[Sentence], changes: list[_Change]

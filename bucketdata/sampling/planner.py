@@ -33,7 +33,7 @@ class Totals(NamedTuple):
     ends: bool = True
 
 
-class Step(list[int]):
+class PlannedBatch(list[int]):
     """The indices of one batch, with what else the plan knows of it. This travels to loader workers."""
 
     totals = Totals()
@@ -126,7 +126,7 @@ class Planner:
         tokens = np.add.reduceat(plan.reduce(np.add, self._tokens).sum(axis=1), firsts).tolist()
         return list(zip(tokens, sentences, strict=True))
 
-    def costliest(self, settings: PlanSettings, epoch: int, quadratic: bool) -> Step:
+    def costliest(self, settings: PlanSettings, epoch: int, quadratic: bool) -> PlannedBatch:
         plan = self.plan(settings, epoch)
         if not len(plan):
             raise StateError('There is no costliest batch, since there are no sentences.')
@@ -138,10 +138,10 @@ class Planner:
         else:
             costs = (plan.stops - plan.starts) * (widths**2 if quadratic else budget.row_cost(widths))
         number, rank = divmod(int(np.lexsort((widths.ravel(), costs.ravel()))[-1]), settings.world_size)
-        step = Step(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
-        step.key = settings.seed, epoch, number, rank
-        step.totals = Totals(*self.totals(plan, settings.accumulate)[number // settings.accumulate])
-        return step
+        planned = PlannedBatch(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
+        planned.key = settings.seed, epoch, number, rank
+        planned.totals = Totals(*self.totals(plan, settings.accumulate)[number // settings.accumulate])
+        return planned
 
     def warn_of_oversize(self, budget: Budget) -> None:
         longest = self._sizes.max(initial=0, keepdims=True)

@@ -16,7 +16,7 @@ from bucketdata.errors import StateError
 from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor
 from bucketdata.sampling.plan import PlanSettings
-from bucketdata.sampling.planner import Planner, Step, Totals
+from bucketdata.sampling.planner import PlannedBatch, Planner, Totals
 from bucketdata.support.checks import whole_number
 from bucketdata.support.ranks import group_size, resolve_rank
 
@@ -116,9 +116,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since torch calls iter() twice for one epoch and reads only the second.
         with Pass(self) as run:
-            for step in run.steps():
+            for planned in run.batches():
                 run.advance()
-                yield step
+                yield planned
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing that of a state just loaded keeps its position."""
@@ -194,20 +194,20 @@ class Pass:
             progress = progress if error else progress._replace(reached=self._end, steps=0)
             self._sampler._progress = progress._replace(is_running=False)
 
-    def steps(self) -> Iterator[Step]:
-        for step, indices in self.steps_with_arrays():
-            step += indices.tolist()
-            yield step
+    def batches(self) -> Iterator[PlannedBatch]:
+        for planned, indices in self.batches_with_arrays():
+            planned += indices.tolist()
+            yield planned
 
-    def steps_with_arrays(self) -> Iterator[tuple[Step, Array]]:
-        """Each step without its indices, and those as an array."""
+    def batches_with_arrays(self) -> Iterator[tuple[PlannedBatch, Array]]:
+        """Each batch without its indices, and those as an array."""
         plan, seed, epoch = self._plan, self._sampler._settings.seed, self._cursor.epoch
         bounds = (each[self._numbers, self._ranks].tolist() for each in (plan.starts, plan.stops))
         for number, rank, totals, start, stop in zip(self._numbers, self._ranks, self._totals, *bounds, strict=True):
-            step = Step()
-            step.totals, step.world_size = totals, self._sampler.world_size
-            step.key = seed, epoch, self._first + number, rank
-            yield step, plan.indices[start:stop].astype(np.int64)
+            planned = PlannedBatch()
+            planned.totals, planned.world_size = totals, self._sampler.world_size
+            planned.key = seed, epoch, self._first + number, rank
+            yield planned, plan.indices[start:stop].astype(np.int64)
 
     def advance(self) -> Totals:
         """Count a batch as handed over.

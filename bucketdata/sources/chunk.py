@@ -23,12 +23,15 @@ class CompressedText:
     """`size` bytes as Zstandard frames of 64 KiB each, laid end to end in `data`."""
 
     def __init__(self, data: Array, offsets: Array, size: int) -> None:
-        self.data, self.offsets, self.size = data, offsets, size
+        self.data = data
+        self.offsets = offsets
+        self.size = size
         self._name = object()
 
     @classmethod
     def compress(cls, text: bytes) -> CompressedText:
-        codec, view = pa.Codec('zstd', compression_level=1), memoryview(text)
+        codec = pa.Codec('zstd', compression_level=1)
+        view = memoryview(text)
         frames = [codec.compress(view[start : start + _FRAME], asbytes=True) for start in range(0, len(text), _FRAME)]
         return cls(np.frombuffer(b''.join(frames), np.uint8), offsets_of(list(map(len, frames))), len(text))
 
@@ -37,7 +40,8 @@ class CompressedText:
 
     def __getitem__(self, span: slice) -> bytes:
         start, stop, _ = span.indices(self.size)
-        first, last = start // _FRAME, -(-stop // _FRAME)
+        first = start // _FRAME
+        last = -(-stop // _FRAME)
         frames = map(self._recent if last - first <= 2 else self._frame, range(first, last))
         return b''.join(frames)[start - first * _FRAME : stop - first * _FRAME]
 

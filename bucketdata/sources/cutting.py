@@ -9,12 +9,15 @@ from bucketdata.sources.format import MAX_SENTENCE_BYTES, TOO_LONG, Format
 
 def ranges(stream: TextStream, format: Format, size: int) -> Iterator[tuple[int, int]]:
     """The blocks' places in a file that can be read in place. Only a little of each is read."""
-    file, start, boundary = stream.file, stream.mark_size, format.boundary
+    file = stream.file
+    start = stream.mark_size
+    boundary = format.boundary
     assert boundary is not None
     end = file.seek(0, 2)
     while True:
         file.seek(start + size)
-        window, match = b'', None
+        window = b''
+        match = None
         while match is None and (more := file.read(len(window) + 4096)):
             window += more
             match = boundary.search(window)
@@ -30,7 +33,9 @@ def ranges(stream: TextStream, format: Format, size: int) -> Iterator[tuple[int,
 
 
 def cut_stream(head: bytes, stream: TextStream, format: Format, size: int) -> Iterator[bytes]:
-    buffer, line, boundary = bytearray(head), 1, format.boundary
+    buffer = bytearray(head)
+    line = 1
+    boundary = format.boundary
     assert boundary is not None
     while True:
         if match := boundary.search(buffer, size):
@@ -50,7 +55,8 @@ def cut_stream(head: bytes, stream: TextStream, format: Format, size: int) -> It
 
 def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -> Iterator[bytes]:
     """For a format without a boundary. A block ends where a sound sentence starts that another follows."""
-    buffer, line = bytearray(head), 1
+    buffer = bytearray(head)
+    line = 1
     margin = least_margin = size // 16 + 1
     while True:
         while len(buffer) <= size + margin and (more := stream.read()):
@@ -65,7 +71,8 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -
             return
         chunk = format.parse_chunk(bytes(buffer[: size + margin]), ())
         if later := [start for start in chunk.starts[:-1].tolist() if start >= size]:
-            data, margin = bytes(buffer[: later[0]]), least_margin
+            data = bytes(buffer[: later[0]])
+            margin = least_margin
             del buffer[: len(data)]
             line += data.count(b'\n')
             yield data

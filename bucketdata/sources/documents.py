@@ -35,7 +35,8 @@ class Documents:
         return self._known[number][0]
 
     def _search(self, number: int) -> tuple[Array, int, bool]:
-        info, chunk = self._chunks[number].info, self._chunks[number].chunk
+        info = self._chunks[number].info
+        chunk = self._chunks[number].chunk
         _, latest, is_marked = self._known[number - 1] if number else (None, -1, True)
         # One more place, for a mark after the last sentence.
         opens = np.zeros(len(chunk) + 1, bool)

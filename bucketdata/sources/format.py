@@ -268,7 +268,9 @@ def chunk_of_records(
     """The chunk of what `format.parse` makes of these ranges of `text`."""
     records: list[Mapping[str, Any]] = []
     faults: list[tuple[int, str]] = []
-    places, line, counted = [], 0, 0
+    places = []
+    line = 0
+    counted = 0
     ends_in_returns = b'\n' not in text and b'\r' in text.strip()
     for start, stop in spans:
         first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
@@ -281,7 +283,8 @@ def chunk_of_records(
                 places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))
                 records.append(kept)
         except (ValueError, LookupError) as error:
-            line, counted = line + text.count(b'\n', counted, first), first
+            line = line + text.count(b'\n', counted, first)
+            counted = first
             faults.append((line, str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'))
     names = list(dict.fromkeys(chain.from_iterable(records)))
     if len(names) * len(records) > max(len(text), _MOST_EMPTY_CELLS):

@@ -180,7 +180,8 @@ class Source:
         info.name = self.files[info.origin.file].name if self.files else IN_MEMORY
         info.sentence_lines = self.sentence_lines.get(info.origin.file) if self.files else range(1, sys.maxsize)
         if previous is not None:
-            info.number, info.first_index = previous.number + 1, previous.first_index + previous.n_found
+            info.number = previous.number + 1
+            info.first_index = previous.first_index + previous.n_found
             if previous.origin.file == info.origin.file:
                 info.first_line = previous.first_line + previous.n_lines
                 info.first_in_file = previous.first_in_file + previous.n_found
@@ -215,13 +216,15 @@ class Source:
 
 def in_shards(blocks: Iterable[Block]) -> Iterator[list[Block]]:
     """The blocks in runs, so that small ones share a shard."""
-    run, weight = [], 0
+    run = []
+    weight = 0
     for block in blocks:
         run.append(block)
         weight += max(len(block), _LEAST_WEIGHT)
         if weight >= CHUNK_BYTES:
             yield run
-            run, weight = [], 0
+            run = []
+            weight = 0
     if run:
         yield run
 

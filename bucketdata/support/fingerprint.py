@@ -193,9 +193,11 @@ class Fingerprinter:
             except ValueError:
                 closure.append('unbound')
         # `functools.wraps` copies `__module__`, but not the globals.
-        home = function.__globals__.get('__name__') or ''
-        if library := library_identity(home):
-            name = function.__code__.co_name if library == 'bucketdata' else f'{home}.{function.__code__.co_name}'
+        module_name = function.__globals__.get('__name__') or ''
+        if library := library_identity(module_name):
+            name = (
+                function.__code__.co_name if library == 'bucketdata' else f'{module_name}.{function.__code__.co_name}'
+            )
             defaults = [function.__defaults__, function.__kwdefaults__] if '<locals>' in function.__qualname__ else []
             return ['library function', library, name, function.__qualname__, closure, defaults]
         reached = {**dict(zip(function.__code__.co_freevars, closure, strict=True)), **_globals_and_imports(function)}

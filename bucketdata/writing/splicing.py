@@ -82,9 +82,11 @@ def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str
     """The file's pieces: the header of the first file, which gains the `added` columns, and then the rest."""
     if not chunks:
         return (sentence + b'\n' for sentence in _sentences(rows, patches))
-    corpus, file = chunks[0].corpus, chunks[0].info.origin.file
+    corpus = chunks[0].corpus
+    file = chunks[0].info.origin.file
     first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
-    head, format = first.chunk.text[:HEAD_BYTES], first.format
+    head = first.chunk.text[:HEAD_BYTES]
+    format = first.format
     header = head[: _header_size(first)]
     if _is_spliced(rows, chunks):
         pieces = _spliced(chunks, patches)
@@ -123,7 +125,8 @@ def require_writable(rows: Rows, output: Output) -> None:
 
 def _checked_origin(rows: Rows, output: Output) -> Origin:
     """The format and the encoding to write in. Raises if the rows cannot go to that output as one file."""
-    chunks, suffix = _chunks_of(rows), content_suffix(output.name)
+    chunks = _chunks_of(rows)
+    suffix = content_suffix(output.name)
     infos = [place.info for place in chunks if place.info.n_found] or [each.info for each in chunks[:1]]
     origin = infos[0].origin if infos else Origin(Format(), 0)
     if odd := next((info for info in infos if info.origin.format != origin.format), None):
@@ -169,8 +172,10 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
     tail = last_sentence = b''
     for place in chunks:
         reader, patched = place.patched(patches)
-        text, position = reader.chunk.text[:], 0
-        starts, stops = reader.chunk.starts.tolist(), reader.chunk.stops.tolist()
+        text = reader.chunk.text[:]
+        position = 0
+        starts = reader.chunk.starts.tolist()
+        stops = reader.chunk.stops.tolist()
         texts: list[bytes] = []
         for row, patch in patched.items():
             texts += text[position : starts[row]], patch
@@ -190,7 +195,8 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
 def _sentences(rows: Rows, patches: Patches) -> Iterator[bytes]:
     for number in rows.numbers.tolist():
         member, row = rows.place(number)
-        owner, patch = rows.members[member].corpus, patches(number)
+        owner = rows.members[member].corpus
+        patch = patches(number)
         if isinstance(owner, ChunkCorpus):
             reader, local = owner.place(row)
             # A first sentence may have the header among its comments.

@@ -27,7 +27,8 @@ class _Passes:
     """Numbers the passes that ranks without a group make over one output, so that a fast rank's next stays apart."""
 
     def __init__(self, world_size: int) -> None:
-        self._begun, self._played_here = [0] * world_size, set[int]()
+        self._begun = [0] * world_size
+        self._played_here = set[int]()
         # The ranks that completed a pass in which this one failed, and may never have learned of it.
         self._unaware: set[int] = set()
 
@@ -43,7 +44,8 @@ class _Passes:
 
     def fail(self, done: set[int]) -> None:
         # A process that plays several ranks in turn starts them all anew.
-        self._begun, self._unaware = [max(self._begun)] * len(self._begun), done - self._played_here
+        self._begun = [max(self._begun)] * len(self._begun)
+        self._unaware = done - self._played_here
 
 
 # By output and world size.
@@ -111,9 +113,9 @@ class Writer:
         if self._part is None:
             raise StateError('Use the writer in a with block: `with dataset.writer(path) as writer`.')
         selection = batch._selection
-        if selection.step.world_size not in (None, self._world_size):
+        if selection.planned.world_size not in (None, self._world_size):
             raise StateError(
-                f'The batch was planned for {selection.step.world_size} rank(s), and this writer is for '
+                f'The batch was planned for {selection.planned.world_size} rank(s), and this writer is for '
                 f'{self._world_size}. Before writer(), build this dataset for those ranks or open its pipeline. '
                 "For a view's batches, you can also use the view's writer."
             )
@@ -126,7 +128,7 @@ class Writer:
                 raise ValueError('The batch holds a sentence that is not in this view. Write it through its own.')
             self._part.write(start + link.row, sentence)
             if link.overlay.is_cached or self._world_size > 1:
-                self._part.has_repeats |= selection.home is not None and selection.home.has_repeats
+                self._part.has_repeats |= selection.served_by is not None and selection.served_by.has_repeats
 
     def _give_up(self) -> None:
         if self._in_group:

@@ -48,11 +48,14 @@ class EncodedColumn(IdColumn):
         if self._documents is None:
             ends = offsets_of(self.lengths.take(rows))
             return Passages(*self._unpadded(rows), np.stack([ends[:-1], ends[:-1], ends[1:], ends[1:]], 1))
-        rows, offsets, reach = rows.astype(np.int64), self._offsets, self._windows.context
+        rows = rows.astype(np.int64)
+        offsets = self._offsets
+        reach = self._windows.context
         first, stop = self._document_of(rows)
         first = np.maximum(first, offsets.searchsorted(offsets[rows] - reach, 'right') - 1)
         stop = np.minimum(stop, offsets.searchsorted(offsets[rows + 1] + reach))
-        around, places = spread(first, stop - first), offsets_of(stop - first)
+        around = spread(first, stop - first)
+        places = offsets_of(stop - first)
         own = places[:-1] + rows - first
         bounds = offsets_of(self.lengths.take(around))[np.stack([places[:-1], own, own + 1, places[1:]], 1)]
         return Passages(*self._unpadded(around), bounds)

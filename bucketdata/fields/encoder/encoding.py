@@ -26,7 +26,8 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
     packing: Packing | None = None
 
     def __init__(self, inputs: dict[str, torch.Tensor], places: tuple[torch.Tensor, ...], has_root: bool) -> None:
-        self._inputs, self._has_root = inputs, has_root
+        self._inputs = inputs
+        self._has_root = has_root
         # As in `ModelRows`.
         self.sentences, self._firsts, self._counts = places
 
@@ -62,7 +63,8 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
             raise ValueError(
                 f'to_words takes [rows, pieces, ...], here {list(self["input_ids"].shape)}; got {list(x.shape)}.'
             )
-        flat, counts = x.flatten(0, 1), self._counts.view(*self._counts.shape, *[1] * (x.dim() - 2))
+        flat = x.flatten(0, 1)
+        counts = self._counts.view(*self._counts.shape, *[1] * (x.dim() - 2))
         if pooling == 'mean':
             sums = flat.new_zeros(counts.numel() + 1, *x.shape[2:]).index_add(0, self._word_of_piece(), flat)
             return sums[:-1].view(*self._counts.shape, *x.shape[2:]) / counts.clamp(min=1)
@@ -95,7 +97,8 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         return twin
 
     def _scattered(self, labels: torch.Tensor, firsts: torch.Tensor) -> torch.Tensor:
-        labels, shape = labels if labels.is_signed() else labels.long(), self['input_ids'].shape
+        labels = labels if labels.is_signed() else labels.long()
+        shape = self['input_ids'].shape
         # The padding goes to one more place, which is cut off.
         pieces = labels.new_full((shape.numel() + 1, *labels.shape[1:]), IGNORED)
         pieces.scatter_(0, firsts.reshape(-1, *[1] * (labels.dim() - 1)).expand_as(labels), labels)
@@ -103,7 +106,8 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
 
     def _word_of_piece(self) -> torch.Tensor:
         """For the rows' pieces end to end, the word among all the batch's, or one past the last."""
-        firsts, counts = self._firsts.flatten(), self._counts.flatten()
+        firsts = self._firsts.flatten()
+        counts = self._counts.flatten()
         places = torch.arange(self['input_ids'].numel() + 1, device=firsts.device)
         words = torch.full_like(places, len(firsts)).scatter(0, firsts, torch.arange(len(firsts), device=firsts.device))
         starts = torch.where(words < len(firsts), places, 0).cummax(0).values

@@ -60,7 +60,8 @@ class EncoderField(SubwordField):
         if not isinstance(sequence, str):
             return self.tokenize.split_words(list(sequence))
         # In a script without spaces, a "word" of running text may be a paragraph. Its pieces then count as words.
-        words, room = self.tokenize.split_text(sequence), self.windows.room
+        words = self.tokenize.split_text(sequence)
+        room = self.windows.room
         return [part for word in words for part in ([word] if len(word) < room else ([piece] for piece in word))]
 
 

@@ -38,7 +38,8 @@ class PackedEncoding(Encoding):
 
     def for_model(self, model: Any) -> dict[str, Any]:
         model = getattr(model, 'module', model)  # Inside DistributedDataParallel.
-        config, packing = _checked_config(model), self.packing
+        config = _checked_config(model)
+        packing = self.packing
         first = config.pad_token_id + 1 if config.model_type in _ENCODERS_AFTER_PAD else 0
         is_causal = getattr(config, 'is_causal', config.model_type in _DECODERS or getattr(config, 'is_decoder', False))
         arguments = {**self._inputs, 'position_ids': packing.positions[None] + first}
@@ -71,7 +72,8 @@ def _checked_config(model: Any) -> Any:
 
 def _attention_arguments(packing: Packing, attention: str, is_causal: bool, dtype: torch.dtype) -> dict[str, Any]:
     """What tells that kind of attention of the sentences. The padding is one more, so that no query is without keys."""
-    segments, size = packing.segments, len(packing.segments)
+    segments = packing.segments
+    size = len(packing.segments)
 
     def may_attend(row: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         is_own = segments[query] == segments[key]

@@ -44,11 +44,13 @@ class TransformerTokenizer(GivesKnownPieces):
         transformers = import_extra('transformers', 'transformers')
         if isinstance(name, str | os.PathLike):
             load = transformers.AutoTokenizer.from_pretrained
-            self.name, self.tokenizer = str(name), load(name, **kwargs)
+            self.name = str(name)
+            self.tokenizer = load(name, **kwargs)
             if not hasattr(self.tokenizer, 'backend_tokenizer') or _is_byte_level(self.tokenizer):
                 self.tokenizer = load(name, **{'add_prefix_space': True, **kwargs})
         elif isinstance(name, transformers.PreTrainedTokenizerBase) and not kwargs:
-            self.name, self.tokenizer = name.name_or_path, name
+            self.name = name.name_or_path
+            self.tokenizer = name
             if _is_byte_level(name) and name.tokenize('a') != name.tokenize(' a'):
                 self._word_prefix = ' '
         else:
@@ -136,9 +138,11 @@ class TransformerTokenizer(GivesKnownPieces):
             context: Add up to this many pieces of the sentence's document on each side, as far as a row has room.
             root: Make the model's first special token word 0.
         """
-        frame, limit = self._frame(), self._piece_limit()
+        frame = self._frame()
+        limit = self._piece_limit()
         max_pieces = limit if max_pieces is None else whole_number('max_pieces', max_pieces)
-        room, specials = max_pieces - len(frame.before) - len(frame.after), (*frame.before, *frame.after)
+        room = max_pieces - len(frame.before) - len(frame.after)
+        specials = (*frame.before, *frame.after)
         stride = min(128, max_pieces // 4, max(room - 1, 0)) if stride is None else whole_number('stride', stride, 0)
         if room <= stride:
             raise ValueError(
@@ -195,9 +199,13 @@ class TransformerTokenizer(GivesKnownPieces):
     def _frame(self) -> Frame:
         """Found by encoding one word, since a tokenizer need not add the specials that it has."""
         options = {'return_special_tokens_mask': True, 'return_token_type_ids': True}
-        sample, names = self.tokenizer('a', **options), self.tokenizer('a').keys()
-        ids, types, is_special = sample['input_ids'], sample['token_type_ids'], sample['special_tokens_mask']
-        start, stop = is_special.index(0), len(ids) - is_special[::-1].index(0)
+        sample = self.tokenizer('a', **options)
+        names = self.tokenizer('a').keys()
+        ids = sample['input_ids']
+        types = sample['token_type_ids']
+        is_special = sample['special_tokens_mask']
+        start = is_special.index(0)
+        stop = len(ids) - is_special[::-1].index(0)
         return Frame(
             before=tuple(ids[:start]),
             after=tuple(ids[stop:]),
