@@ -21,6 +21,7 @@ from bucketdata.fields.vocab import Vocab
 from bucketdata.formats.arrow import Arrow
 from bucketdata.formats.columns.transform import Columns
 from bucketdata.formats.conll.transform import CoNLL
+from bucketdata.formats.custom import FormatTransform
 from bucketdata.formats.jsonl.format import JSONLines
 from bucketdata.formats.text import Text
 from bucketdata.formats.tree.transform import Tree
@@ -36,7 +37,6 @@ from bucketdata.sampling.kmeans import kmeans
 from bucketdata.sampling.sampler import Sampler
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.format import Format, TableFormat
-from bucketdata.transforms.chunk_transform import FormatTransform
 from bucketdata.transforms.sentence import Sentence
 from bucketdata.transforms.transform import Transform
 

@@ -18,7 +18,7 @@ from bucketdata.files.reading import File
 from bucketdata.files.remote import Remote
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.documents import Documents
-from bucketdata.sources.format import Check, Format, gap_after, spell_faithfully
+from bucketdata.sources.format import Check, Format
 from bucketdata.sources.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
 from bucketdata.support.checks import shorten, skips_faults
 from bucketdata.support.parallel import on_threads
@@ -152,28 +152,6 @@ class KeyedTransform(ChunkTransform):
         if isinstance(instance, Mapping):
             return {key: as_lists(value) for key, value in instance.items()}
         return dict(zip(self._keys, map(list, zip(*token_rows(instance), strict=True)), strict=False))
-
-
-class FormatTransform(KeyedTransform):
-    """Binds fields to the columns of your own `Format`: `FormatTransform(WordTag(), {'word': WORD, 'tag': TAG})`.
-
-    `targets` lists the columns that a model predicts, by default the last. Lists that are read token by token must be
-    equally long unless `aligned=False`. Reader options, given to `Dataset`: `encoding` and `on_error='skip'`.
-    """
-
-    def __init__(
-        self, format: Format, columns: Mapping[str, Slot], *, targets: Iterable[str] | None = None, aligned: bool = True
-    ) -> None:
-        if not isinstance(format, Format):
-            raise TypeError(f'The first argument must be an instance of your Format; got {format!r}.')
-        super().__init__(columns, targets=targets, aligned=aligned)
-        self._format = format
-
-    def _spell(self, instance: Any) -> str:
-        if not self._format._is_text:
-            raise TypeError(f'{self._format.name} reads files only. Pass a path.')
-        text = spell_faithfully(self._format, self._cells(instance))
-        return text + gap_after(self._format, text.encode()).decode()
 
 
 def named_columns(transform: ChunkTransform, format: Format) -> list[str] | None:
