@@ -256,6 +256,9 @@ class Player:
             for batch in view.data.loader:
                 self.predict(view, batch)
                 if self.rng.random() < 0.3:
+                    self.do_edit(view)
+                    self.held.pop()  # A later batch may borrow it again.
+                if self.rng.random() < 0.3:
                     break
 
     def do_save(self, view):

@@ -331,11 +331,13 @@ def test_an_edit_is_served_by_later_builds_only_and_is_saved(case, data, tmp_pat
 
 
 def test_an_edit_of_a_column_that_is_only_read_outdates_the_ids(case, data, tmp_path):
-    data.build(64)
+    layers = data.build(64)._layers()
     data[4].words = ['a'] * len(data[4].words)
     data[4].values[3] = ['Y'] * len(data[4].words)
     data.save(tmp_path / 'out.conllu')
     check_epoch(case, data.build(64).loader, alone(data, tmp_path / 'out.conllu'))
+    # In a large corpus, ids that were looked up in the cache would be those of the source.
+    assert {layer.path for layer in data._layers()} == {layer.path for layer in layers}
 
 
 @pytest.mark.parametrize('shape', ['rounded', 'packed'])
