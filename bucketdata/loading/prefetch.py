@@ -9,6 +9,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
 from bucketdata.batches.device import Transfer
 from bucketdata.errors import StateError
 
@@ -103,6 +105,10 @@ def release(source: Iterator[Any], owner: int | None = None) -> None:
     if owner not in (None, os.getpid()):
         if hasattr(source, '_shutdown'):
             source._shutdown = True  # Or dropping it here would stop the workers of the process that owns them.
+        if getattr(source, '_worker_pids_set', False):
+            # torch lists workers by their iterator's address, which the next iterator may get.
+            torch._C._remove_worker_pids(id(source))
+            vars(source)['_worker_pids_set'] = False
     elif hasattr(source, '_shutdown_workers') and not getattr(source, '_persistent_workers', False):
         source._shutdown_workers()
     elif isinstance(source, Generator) and not getattr(source, 'gi_running', False):

@@ -342,3 +342,19 @@ def test_a_child_forked_in_mid_pass_gets_an_error_and_can_begin_its_own(options)
     next(batches := iter(loader))
     assert Child(in_child).result() == epoch(batches)
     loader.close()
+
+
+def test_a_forked_child_may_start_workers_at_the_address_of_an_inherited_pass():
+    def in_child():
+        with pytest.raises(StateError, match='forked'):
+            next(batches)
+        return torch._C._set_worker_pids(address, ())
+
+    def torchs_passes():
+        return {id(each) for each in gc.get_objects() if type(each).__name__ == '_MultiProcessingDataLoaderIter'}
+
+    gc.collect()
+    others = torchs_passes()
+    next(batches := iter(reference().build(300, 4, n_workers=1, prefetch=0).loader))
+    (address,) = torchs_passes() - others
+    assert Child(in_child).result() is None
