@@ -146,6 +146,16 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         values = views.RawValues(self._current_rows(), name)
         return values if self.cache else list(values)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_column = type(self) is Dataset and '_rows' in vars(self) and name not in {*vars(self), *_DERIVED}
+        if is_column and name in slots_of(self.transform):
+            warnings.warn(
+                f'dataset.{name} = ... only hides that field here, and changes no sentence. '
+                f'To edit them, assign to sentence.{name} for each sentence of the dataset.',
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _DERIVED}
 
@@ -387,7 +397,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 def _give_out(rows: Rows, shown: LatestBuild, position: int) -> Sentence:
     """Any batch's loan of the sentence ends, so what is assigned to it is an edit."""
     sentence = rows.sentence(position, shown)
-    cast(Link, sentence.fields).lend(None)
+    link = cast(Link, sentence.fields)
+    link.overlay.take_back(link.row)
     return sentence
 
 

@@ -130,8 +130,7 @@ class Build(DillFallback):
         finally:
             self._n_passes -= 1
             if not self._n_passes:
-                self.loan.is_open = False
-                self.loan = Loan()
+                self.loan.end()
 
     def whole(self, field: RawField) -> Taken:
         """A field's ids in all the rows."""
@@ -205,7 +204,7 @@ class Selection(Sequence[Sentence]):
         self.build = build
         self.positions = positions
         self.planned = planned
-        self._lent: tuple[Loan, int] | None = None
+        self._n_changes: int | None = None
         self.indices = positions if indices is None else indices
         # The build whose sentences these are, if a worker may leave them behind.
         self.served_by: Build | None = build
@@ -256,13 +255,13 @@ class Selection(Sequence[Sentence]):
     def lend(self) -> list[Sentence]:
         """The sentences, for a user. What is assigned to them is a prediction for as long as the loan lasts."""
         build = self.build if self.served_by is None else self.served_by
-        if self._lent != (build.loan, build.loan.n_returned):
+        if self._n_changes != build.loan.n_changes:
             for position, link in zip(self.positions.tolist(), map(link_of, self.sentences), strict=True):
                 if link is not None:
-                    link.lend(build.loan)
+                    link.overlay.lend(link.row, build.loan)
                 if link is not None and self.served_by is self.build and link.holder is not build:
                     link.hand_over(build, build.rows.place_at(position)[0], position)
-            self._lent = build.loan, build.loan.n_returned
+            self._n_changes = build.loan.n_changes
         return self.sentences
 
     def first(self) -> Sentence | None:

@@ -1,7 +1,7 @@
 """What a build can tell of its batches before a model meets them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import combinations
 
 import numpy as np
@@ -13,7 +13,7 @@ from bucketdata.building.rows import Rows
 from bucketdata.building.sizes import constant_gap, n_roots
 from bucketdata.fields.id_kind import IdKind, id_kind_of
 from bucketdata.fields.kind import Beside
-from bucketdata.transforms.transform import length_fields
+from bucketdata.transforms.transform import length_fields, slots_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +24,16 @@ def check_fields(rows: Rows, lens: Array, kinds: Mapping[str, IdKind]) -> None:
     for member, where, own in rows.by_member():
         encoders = {name: (kind, member.columns[name]) for name, kind in kinds.items() if kind.windows}
         beside = Beside(own, lens[where].astype(np.int64), encoders, member.corpus.cells, member.corpus.locate)
+        slots = slots_of(member.corpus.transform)
+        names = (field.name for field in length_fields(member.corpus.transform))
+        first, *rest = [name for name in names if name in kinds and member.columns[name].has_tokens] or ['']
+        twin = next((name for name in rest if slots[name] == slots[first] and kinds[name].reads_tokens), None)
         for name, kind in kinds.items():
-            kind.check(member.columns[name], beside)
+            if twin and name == first and not kind.reads_tokens:
+                twins_lens = kinds[twin].measure(member.columns[twin], own).lens.astype(np.int64)
+                kind.check(member.columns[name], beside._replace(lens=twins_lens))
+            else:
+                kind.check(member.columns[name], beside)
 
 
 def warn_of_uncounted(rows: Rows, sizes: Array, kinds: Mapping[str, IdKind]) -> None:
@@ -83,6 +91,20 @@ def warn_of_huge_batches(rows: Rows, lens: Array, batch_size: int, is_packed: bo
                     name,
                     widths.max(),
                     size / 1e9,
+                )
+
+
+def unserved_predictions(rows: Rows) -> Iterator[str]:
+    """A message for each active field that has predictions in these rows, and perhaps no labels of its own."""
+    for member, _, own in rows.by_member():
+        corpus = member.corpus
+        slots = slots_of(corpus.transform)
+        for name in member.columns:
+            predicted = corpus.overlay.predictions.get(slots[name])
+            if predicted and not predicted.keys().isdisjoint(own.tolist()) and not corpus.has_labels(slots[name], own):
+                yield (
+                    f'{corpus.name}: a pipeline serves field {name!r} as it was before its predictions. '
+                    'To train on those, call build() on the dataset first, which turns them into edits.'
                 )
 
 

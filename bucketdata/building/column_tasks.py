@@ -79,9 +79,11 @@ class ColumnJob:
         for number, format, name, _, _ in self._chunks:
             names = format.column_names()
             if names is not None and name not in names and self._readers[number].column(self._slot) is None:
+                is_training = self._readers[number].transform.training
+                remedy = 'To predict that column, call transform.eval() first' if is_training else 'Add it to the file'
                 raise FormatError(
                     f'{self._readers[number].locate(0)}: field {field_name!r} reads a column that is not there: {name} '
-                    f'is not among {" ".join(names)}. To predict that column, call transform.eval() first.'
+                    f'is not among {" ".join(names)}. {remedy}.'
                 )
 
     def merged(self) -> MergedColumn | None:

@@ -187,7 +187,10 @@ class Corpus:
 
     def patch(self, row: int, sentence: Sentence, assigned: Mapping[Address, Any]) -> tuple[NewCells, bytes | None]:
         """What was assigned as new cells, and the sentence's output. That is `None` if it is as in the source."""
-        return dict(assigned), str(sentence).encode()
+        cells = dict(assigned)
+        # A cached batch's sentence does not show the edits that were made after it.
+        is_stale = self.overlay.is_cached and self.overlay.edited(row)
+        return cells, self.patch_of(row, cells) if is_stale else str(sentence).encode()
 
     def cell_key(self, row: int, address: Address) -> Any:
         """What `patch` calls an address among the new cells."""

@@ -23,6 +23,7 @@ from bucketdata.support.parallel import Workers
 from bucketdata.transforms.chunk_transform import ChunkTransform, read_chunks
 from bucketdata.transforms.sentence import Sentence, link_of
 from bucketdata.transforms.transform import Transform
+from bucketdata.transforms.watch import snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +93,6 @@ def _copies(sentences: Iterable[Sentence], transform: Transform) -> Iterator[Sen
                 "To keep the source's values, copy them before you predict."
             )
         twin = copy.copy(sentence)
-        values = [list(value) if type(value) is list else value for value in sentence.values]
+        values = list(map(snapshot, sentence.values))
         vars(twin).update(transform=transform, values=values)
         yield twin

@@ -14,7 +14,7 @@ from bucketdata.arrays.ids import COLUMN_KINDS, IdColumn, NamedArrays
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen, as_lists
-from bucketdata.errors import FormatError
+from bucketdata.errors import FormatError, StateError
 from bucketdata.fields.counting import summed, token_counts
 from bucketdata.fields.field import numbers_of
 from bucketdata.fields.id_kind import IdKind
@@ -23,6 +23,7 @@ from bucketdata.fields.kind import Beside, GetCells, as_columns, kind_for, kind_
 from bucketdata.fields.placing import Placed, Placing, place_tokens, widened
 from bucketdata.fields.raw import RawField
 from bucketdata.fields.shards import arrays_shard
+from bucketdata.fields.tokens import holds_integers
 from bucketdata.fields.vocab import Vocab
 from bucketdata.support.checks import overrides, shorten
 from bucketdata.support.fingerprint import Fingerprinter, PartlyKeyed
@@ -37,7 +38,7 @@ class Part(NamedTuple):
     Attributes:
         axes: A name for each axis, or `()` for one number. The first may be `'words'`, which is padded or packed as
             other fields are, or an encoder's name, for an entry at each of its pieces. `('words', 'words')` is a chart.
-            Any other axis is padded to the batch's longest.
+            Other axes take other names, and are padded to the batch's longest.
         pad: What fills the padding.
     """
 
@@ -71,7 +72,7 @@ class CustomField(RawField, PartlyKeyed):
         raise NotImplementedError(f'{type(self).__name__} must define encode(cell, *others).')
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
-        """Return what `build` counts in one sentence. A field that defines this has a `vocab`."""
+        """Return the strings that `build` counts in one sentence. A field that defines this has a `vocab`."""
         return ()
 
     def build(self, data: Any, min_freq: int = 1) -> CustomField:
@@ -85,7 +86,7 @@ class CustomField(RawField, PartlyKeyed):
         return sorted((name, value) for name, value in vars(self).items() if name != 'vocab')
 
     def assemble(self, tensors: Mapping[str, torch.Tensor], lengths: Mapping[str, torch.Tensor]) -> Any:
-        """Return what the batch holds, given each part's tensor and its sentences' lengths, on the CPU.
+        """Return what the batch holds, given each part's tensor and its `[B]` lengths on the first axis, on the CPU.
 
         By default that is the tensor of the only part, or else a dict of them.
         """
@@ -123,11 +124,11 @@ class CustomKind(IdKind):
         super().__init__(field, hooks)
         refuse_hooks(field, hooks, 'Do that work in encode')
         self._parts = field.parts
-        if not self._parts or not all(_is_sound(name, part) for name, part in self._parts.items()):
-            raise TypeError(
-                f"{type(field).__name__}.parts must be like {{'ids': Part(('words',), pad=0)}}, with 'words' only as "
-                f'the first axis or as both of a chart; got {self._parts}.'
-            )
+        for name, part in self._parts.items() or [('', None)]:
+            if fault := _fault_in(name, part):
+                raise TypeError(
+                    f"{type(field).__name__}.parts must be like {{'ids': Part(('words',), pad=0)}}: {fault}."
+                )
         self.reads = as_columns(field.reads)
         self.uses_vocab = overrides(field, 'tokens')
         self._main = next((name for name, part in self._parts.items() if part.axes[:1] == (_WORDS,)), None)
@@ -145,7 +146,15 @@ class CustomKind(IdKind):
         return {name: printer.digest(value) for name, value in described.items()}
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
-        return self.field.tokens(cell, *others)
+        given = self.field.tokens(cell, *others)
+        tokens = [] if isinstance(given, str) else list(given)
+        if isinstance(given, str) or not all(isinstance(token, str) for token in tokens):
+            raise ValueError(f'tokens must return a list of strings, and gave {shorten(repr(tokens or given))}')
+        return tokens
+
+    def require_ready(self, class_names: Callable[[], list[str] | None], corpus_name: str) -> None:
+        if self.uses_vocab and not hasattr(self.field, 'vocab'):
+            raise StateError(f'Field {self.field.name!r} has no vocabulary. Call its build(dataset) first.')
 
     def ids(self, cell: Any, *others: Any) -> Any:
         encoded = self.field.encode(cell, *others)
@@ -162,7 +171,14 @@ class CustomKind(IdKind):
         return None if self._main is None else super().length_of_cells(cell, *others)
 
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
-        return self.field.to_cell(value, *get_cells())
+        cells = get_cells()
+        cell = self.field.to_cell(value, *cells)
+        if self.uses_vocab and holds_integers(cell) and not holds_integers(cells[0]):
+            raise FormatError(
+                f'Field {self.field.name!r} holds strings, and was assigned numbers. If they are ids, decode them with '
+                'field.vocab[ids], before you assign them or in to_cell. If they are the labels, make them strings.'
+            )
+        return cell
 
     def to_shard(self, values: list[Any], codec: TaggedJSON | None) -> Shard:
         arrays: dict[str, Array] = {}
@@ -182,12 +198,18 @@ class CustomKind(IdKind):
     def check(self, column: Any, beside: Beside) -> None:
         """A part along the words may have or lack `bos` and `eos`, but alike in every sentence."""
         for name, part in self._parts.items():
+            if misplaced := beside.encoders.keys() & part.axes[1:]:
+                raise TypeError(
+                    f'Part {name!r} of field {self.field.name!r} may lie along {min(misplaced)!r} only in its first '
+                    'axis. Give the others another name.'
+                )
             axis = part.axes[0] if part.axes else None
             if not len(beside.rows) or (axis != _WORDS and axis not in beside.encoders):
                 continue
             found = column.parts[name].lengths[beside.rows].astype(np.int64)
             expected = beside.lens if axis == _WORDS else beside.encoders[cast(str, axis)][1].n_pieces[beside.rows]
-            gap = int(np.median(found - expected).clip(-2, 2)) if axis == _WORDS else 0
+            gap = int(np.median(found - expected)) if axis == _WORDS else 0
+            gap = gap if abs(gap) <= 2 else 0
             for position in np.flatnonzero(found - expected != gap)[:1].tolist():
                 raise FormatError(
                     f'{beside.locate(int(beside.rows[position]))}: part {name!r} of field {self.field.name!r} has '
@@ -233,10 +255,16 @@ class CustomKind(IdKind):
         return ids if isinstance(ids, Mapping) else dict.fromkeys(self._parts, ids)
 
 
-def _is_sound(name: Any, part: Any) -> bool:
-    if not (isinstance(name, str) and name and isinstance(part, Part) and isinstance(part.axes, tuple)):
-        return False
-    return type(part.pad) in (int, float) and (_WORDS not in part.axes[1:] or part.axes == (_WORDS, _WORDS))
+def _fault_in(name: Any, part: Any) -> str | None:
+    if not (isinstance(name, str) and name and isinstance(part, Part)):
+        return f'it needs a name and a Part for each array, and has {name!r}: {part!r}'
+    if not isinstance(part.axes, tuple):
+        return f'the axes of {name!r} must be a tuple, and are {part.axes!r}'
+    if type(part.pad) not in (int, float):
+        return f'the pad of {name!r} must be a number, and is {part.pad!r}'
+    if _WORDS in part.axes[1:] and part.axes != (_WORDS, _WORDS):
+        return f"{name!r} may have 'words' only as its first axis, or as both of a chart. Give the others another name"
+    return None
 
 
 def _one_or_all(by_part: Mapping[str, Any]) -> Any:
@@ -245,19 +273,27 @@ def _one_or_all(by_part: Mapping[str, Any]) -> Any:
 
 def _tensor(name: str, part: Part, value: Any) -> torch.Tensor:
     rank = len(part.axes)
-    if not isinstance(value, torch.Tensor | np.ndarray):
+    if not isinstance(value, torch.Tensor | np.ndarray) or value.shape == (0,):
         # The size of each axis is that of its longest list.
         level = [as_lists(value)]
         shape: list[int] = []
         while len(shape) < rank and all(isinstance(each, list) for each in level):
             shape.append(max(map(len, level), default=0))
             level = list(chain.from_iterable(level))
-        array = numbers_of([_padded(as_lists(value), shape, part.pad)])[0, ...]
+        array = _numbers(name, [_padded(as_lists(value), shape, part.pad)])[0, ...]
         value = array if array.size else array.reshape(shape)
-    tensor = torch.from_numpy(np.array(numbers_of(value)))
-    if tensor.dim() != rank:
-        raise ValueError(f'part {name!r} has the axes {part.axes}, and encode gave {shorten(repr(value.tolist()))}')
+    tensor = torch.from_numpy(np.array(_numbers(name, value)))
+    if tensor.dim() != rank or (part.axes == (_WORDS, _WORDS) and tensor.shape[0] != tensor.shape[1]):
+        raise ValueError(f'part {name!r} has the axes {part.axes}, and encode gave the shape {list(tensor.shape)}')
     return tensor
+
+
+def _numbers(name: str, value: Any) -> Array:
+    try:
+        return numbers_of(value)
+    except (TypeError, ValueError):
+        found = shorten(repr(value[0] if isinstance(value, list) else value))
+        raise ValueError(f'part {name!r} needs numbers that fit int64 or float32, and encode gave {found}') from None
 
 
 def _padded(items: Any, shape: list[int], pad: float) -> Any:

@@ -23,7 +23,7 @@ class Derived(RawField):
         fn: Takes the cell of the column that this is bound to, and then those of `reads`. It returns the field's value.
         reads: The other columns, named as the transform names them. They need no field of their own.
         write: Takes an assigned value and then the cells of `reads`, and returns the new cell. Without it, nothing
-            can be assigned.
+            can be assigned. It must itself refuse a value of the wrong length, as `zip(..., strict=True)` does.
 
     Reading `sentence.<name>` gives the cell, and not what `fn` makes of it.
     """

@@ -51,6 +51,7 @@ class Beside(NamedTuple):
     """Some `rows` of a corpus, and what a build has of them beside the field at hand."""
 
     rows: Array
+    # The sentences' lengths. For the field that gives those, they are as another field of its column has them, if any.
     lens: Array
     # Each active encoder's kind and its column, by name.
     encoders: Mapping[str, tuple[Any, Any]]

@@ -15,6 +15,7 @@ import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.building.build import Build
+from bucketdata.building.build_checks import unserved_predictions
 from bucketdata.dataset import Dataset
 from bucketdata.fields.snapshot import FieldSnapshot
 from bucketdata.loading.buildable import Buildable
@@ -26,7 +27,7 @@ from bucketdata.pipeline.pass_through import PassThrough
 from bucketdata.pipeline.recipe import SPLITS, Recipe
 from bucketdata.pipeline.running import Numbered, OpRunner
 from bucketdata.sampling.budget import NO_CAP
-from bucketdata.support.checks import whole_number
+from bucketdata.support.checks import Remarks, whole_number
 from bucketdata.transforms.transform import all_fields
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ class Pipeline:
         # By the id of their data, each with what it was made from.
         self._builds: dict[int, tuple[Build, list[Any]]] = {}
         self._samplers: dict[Any, BuildSampler] = {}
+        self._remarks = Remarks(logger)
 
     def __repr__(self) -> str:
         return f'Pipeline(modes={self.modes()})'
@@ -203,6 +205,8 @@ class Pipeline:
             raise ValueError(f'output_keys names {min(unknown)!r}, and the active fields are {names}.')
         options = self._build_options(mode, self._recipe.batch_size(mode, ds_id, epoch))
         build = self._build(data, options)
+        for message in unserved_predictions(build.rows) if mode == 'train' else ():
+            self._remarks.say(message)
         sampler = self._sampler(data, build, options, ops, steps).for_epoch(epoch, only)
         if timings is not None:
             options = replace(options, prefetch=0, **_NO_WORKERS)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,6 +26,8 @@ class Assigned(NamedTuple):
     value: Any
     # How many edits the overlay had once this was assigned.
     time: int
+    # The same by the wall clock, which orders the predictions of several ranks.
+    clock: int
     # What each field of the slot was assigned, since several may share it.
     by_field: Mapping[str, Any]
     # In a user's own sentence, which holds its values itself, what a prediction took the place of.
@@ -47,9 +50,14 @@ class Overlay:
         # By field, the row and the ids that were last put in a sentence's `fields`.
         self.own_ids: dict[str, tuple[int, Any]] = {}
         self.watches: dict[int, Watch] = {}
+        # By row, the loans under which batches have given out its sentence.
+        self.loans: dict[int, set[Loan]] = {}
         # For a batch's overlay, that of its corpus.
         self.parent: Overlay | None = None
         self._most_watches = 2 * _LEAST_WATCHED
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), 'loans': {}}
 
     def for_batch(self) -> Overlay:
         """In memory this one, and otherwise one that shares all but its predictions."""
@@ -132,9 +140,33 @@ class Overlay:
         """Record what was changed in place in these rows, or in all."""
         for row in list(self.watches) if rows is None else rows:
             watch = self.watches.get(row)
-            for slot, value, before in watch.changes() if watch else ():
-                is_prediction = slot in self.predicted(row) if value is before else cast(Watch, watch).is_lent
+            for slot, value, before, is_same_object in watch.changes() if watch else ():
+                is_prediction = row in self.loans or (is_same_object and slot in self.predicted(row))
+                edit = self.edits.get(slot, {}).get(row)
+                if is_prediction and edit is not None and edit.value is value:
+                    self.edits[slot][row] = edit._replace(value=before)
                 self._record(row, slot, value, is_prediction, replaced=before)
+
+    def lend(self, row: int, loan: Loan) -> None:
+        """A batch's own overlay holds nothing but predictions, and needs no loan."""
+        if self.parent is None:
+            self.settle([row])
+            loans = self.loans.setdefault(row, set())
+            for other in loans - {loan}:
+                other.n_changes += 1
+            loans.add(loan)
+            loan.rows.add((self, row))
+
+    def take_back(self, row: int, loan: Loan | None = None) -> None:
+        """End one of a row's loans, or all."""
+        if row in self.loans:
+            self.settle([row])
+            loans = self.loans[row]
+            for ended in loans & {loan} if loan else set(loans):
+                ended.n_changes += 1
+                loans.remove(ended)
+            if not loans:
+                del self.loans[row]
 
     def _record(
         self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
@@ -147,7 +179,8 @@ class Overlay:
             self.predictions.get(address, {}).pop(row, None)
         earlier = by_row.get(row)
         by_field = {**(earlier.by_field if earlier else {}), name: value} if name else {}
-        by_row[row] = Assigned(value, self.n_edits.total(), by_field, earlier.replaced if earlier else replaced)
+        replaced = earlier.replaced if earlier else replaced
+        by_row[row] = Assigned(value, self.n_edits.total(), time.time_ns(), by_field, replaced)
         if is_on_batch or address in self.on_batches:
             flags = self.on_batches.setdefault(address, bytearray())
             flags += bytes(max(row + 1 - len(flags), 0))
@@ -163,11 +196,20 @@ class Overlay:
 
 
 class Loan:
-    """While it is open, what is assigned to the sentences that a batch has lent is a prediction."""
+    """Until it ends, what is assigned to the `rows` that batches have lent is a prediction."""
 
-    is_open = True
-    # Tells a batch whether the sentences that it lent are all still on this loan.
-    n_returned = 0
+    def __init__(self) -> None:
+        self.rows: set[tuple[Overlay, int]] = set()
+        # Grows when one of them is taken back or also lent by another, so that a batch knows to lend it again.
+        self.n_changes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loan, ()
+
+    def end(self) -> None:
+        while self.rows:
+            overlay, row = self.rows.pop()
+            overlay.take_back(row, self)
 
 
 class HasIds(Protocol):
@@ -182,7 +224,6 @@ class Link(MutableMapping[str, Any]):
 
     holder: HasIds | None = None
     member = 0
-    loan: Loan | None = None
 
     def __init__(self, overlay: Overlay, row: int) -> None:
         self.overlay = overlay
@@ -193,7 +234,7 @@ class Link(MutableMapping[str, Any]):
         return repr(dict(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), 'holder': None, 'loan': None}
+        return {**vars(self), 'holder': None}
 
     def __getitem__(self, name: str) -> Any:
         return self.own[name] if name in self.own else self.columns[name].value(self.row)
@@ -219,19 +260,9 @@ class Link(MutableMapping[str, Any]):
         return {} if self.holder is None else self.holder.columns_of(self.member)
 
     def assign(self, address: Address, value: Any, name: str = '', replaced: Any = ABSENT) -> None:
-        self.overlay.assign(self.row, address, value, self.loan is not None and self.loan.is_open, name, replaced)
+        self.overlay.assign(self.row, address, value, self.row in self.overlay.loans, name, replaced)
 
     def hand_over(self, holder: HasIds, member: int, position: int) -> None:
         self.holder = holder
         self.member = member
         self.position = position
-
-    def lend(self, loan: Loan | None) -> None:
-        """With `None`, end any loan."""
-        if self.loan is not None and self.loan is not loan:
-            self.loan.n_returned += 1
-        self.loan = loan
-        watch = self.overlay.watches.get(self.row)
-        if watch is not None and watch.is_lent != (loan is not None):
-            self.overlay.settle([self.row])
-            watch.is_lent = loan is not None

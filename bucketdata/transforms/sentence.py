@@ -126,21 +126,17 @@ def predict(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> 
     transforms = {id(sentence.transform): sentence.transform for sentence in sentences}
     slots = {key: slots_of(transform).get(name) for key, transform in transforms.items()}
     kinds = {key: kind_of(field_named(transforms[key], name)) for key, slot in slots.items() if slot is not None}
-    for sentence, value in zip(sentences, values, strict=True):
-        link = link_of(sentence)
-        if link is None:
-            setattr(sentence, name, value)
-            continue
-        slot = slots[id(sentence.transform)]
-        before = link.loan
-        link.lend(loan)
-        try:
+    try:
+        for sentence, value in zip(sentences, values, strict=True):
+            if (link := link_of(sentence)) is not None:
+                link.overlay.lend(link.row, loan)
+            slot = slots[id(sentence.transform)]
             if slot is None or slot >= len(sentence.values) or type(sentence).__module__.split('.')[0] != 'bucketdata':
                 setattr(sentence, name, value)
             else:
                 _assign_field(sentence, slot, kinds[id(sentence.transform)], value)
-        finally:
-            link.lend(before)
+    finally:
+        loan.end()
 
 
 def restore(sentence: Sentence, address: Address, value: Any) -> None:

@@ -1,5 +1,6 @@
 """Finds out what was changed in place in the lists, charts and trees that a corpus has given out."""
 
+import copy
 import operator
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,25 +12,23 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 class Watch:
     """One row's `values` by slot: a user's own list of them, or a dict of the cells that can be changed."""
 
-    is_lent = False
-
     def __init__(self, values: Any) -> None:
         self.values = values
-        self._before = {slot: (values[slot], outline(values[slot])) for slot in self._slots()}
+        self._before = {slot: (values[slot], snapshot(values[slot])) for slot in self._slots()}
 
     def note(self, slot: int, value: Any) -> None:
         """Watch this value from now on."""
         put(self.values, slot, value)
-        self._before[slot] = value, outline(value)
+        self._before[slot] = value, snapshot(value)
 
-    def changes(self) -> Iterator[tuple[int, Any, Any]]:
-        """Each slot that has changed since the last call, its value, and the object that it held before."""
+    def changes(self) -> Iterator[tuple[int, Any, Any, bool]]:
+        """Each slot that has changed since the last call, its value, that before, and whether it is the same object."""
         for slot in self._slots():
             value = self.values[slot]
-            before, old_outline = self._before.get(slot, (None, None))
-            if outline(value) != old_outline:
+            held, before = self._before.get(slot, (None, None))
+            if value is not before and outline(value) != outline(before):
                 self.note(slot, value)
-                yield slot, value, before
+                yield slot, value, before, value is held
 
     def is_held(self) -> bool:
         """Whether anybody else has the values, or one of them, and so could still change it."""
@@ -49,6 +48,25 @@ def put(values: Any, slot: int, value: Any) -> None:
     if isinstance(values, list):
         values += [None] * (slot + 1 - len(values))
     values[slot] = value
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of the lists, dicts and trees in a value. All else is shared."""
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        twin.update({key: snapshot(item) for key, item in value.items()})
+        return twin
+    if type(value) is tuple and not _SCALARS.issuperset(map(type, value)):
+        return tuple(map(snapshot, value))
+    if not isinstance(value, list):
+        return value
+    items = list(value) if _SCALARS.issuperset(map(type, value)) else list(map(snapshot, value))
+    if type(value) is list:
+        return items
+    tree = list.__new__(type(value))
+    list.extend(tree, items)
+    getattr(tree, '__dict__', {}).update(getattr(value, '__dict__', {}))
+    return tree
 
 
 def outline(value: Any) -> Any:

@@ -9,7 +9,7 @@ import os
 import tempfile
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import partial
 from typing import IO, Any, cast
 
@@ -23,7 +23,7 @@ from bucketdata.errors import CacheError, StateError
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.support.tagged_json import TaggedJSON
-from bucketdata.transforms.overlay import Address, Link
+from bucketdata.transforms.overlay import Address, Assigned, Link
 from bucketdata.transforms.sentence import Sentence
 from bucketdata.writing.patches import Patcher
 from bucketdata.writing.saving import is_on_batches, kept_in, report_kept_labels
@@ -74,7 +74,9 @@ class PartWriter:
                 unwritten[number].add(address)
         for number, addresses in unwritten.items():
             member, row = self._rows.place(number)
-            self._append(number, self._rows.members[member].corpus.sentence(row), addresses)
+            corpus = self._rows.members[member].corpus
+            assigned = corpus.overlay.assigned(row)
+            self._append(number, corpus.sentence(row), {address: assigned[address] for address in addresses})
         predicted |= {each.address for each in kept if each.are_predictions}
         facts = {
             'format': PARTS_FORMAT,
@@ -89,12 +91,12 @@ class PartWriter:
         text = json.dumps(facts).encode()
         self._file.write(np.asarray(self._places, '<i8').tobytes() + text + len(text).to_bytes(8, 'little'))
 
-    def _append(self, number: int, sentence: Sentence, addresses: Iterable[Address]) -> None:
-        """The entry answers for the cells at these addresses. Its patch also shows any others that were assigned."""
+    def _append(self, number: int, sentence: Sentence, assigned: Mapping[Address, Assigned]) -> None:
+        """The entry answers for these cells. Its patch also shows any others that were assigned."""
         member, row = self._rows.place(number)
         corpus = self._rows.members[member].corpus
         cells, patch = self.patcher.patch(corpus, sentence)
-        own = [corpus.cell_key(row, address) for address in addresses if corpus.writes(address)]
+        own = [[corpus.cell_key(row, at), each.clock] for at, each in assigned.items() if corpus.writes(at)]
         try:
             text = b'' if patch is None else _CODEC.dumps([own, list(cells), list(cells.values())])
         except CacheError:  # The values are not plain data.
@@ -104,7 +106,7 @@ class PartWriter:
 
 
 class _Entries:
-    """Those of all the parts, by row. Of two for one cell the later counts, and a written batch's over any other."""
+    """Those of all the parts, by row. A cell gets the value assigned last, but a written batch's over any other."""
 
     def __init__(self, rows: Rows, places: Array, is_written: Array, texts: mmap.mmap) -> None:
         order = np.lexsort((is_written, places[:, 0]))
@@ -130,15 +132,18 @@ class _Entries:
             return last_patch
         entries = [_CODEC.loads(self._texts[at + size : at + size + n]) for at, size, n in places if n]
         if any(values is None for _, _, values in entries):
-            if not {key for own, _, _ in entries for key in own}.issubset(entries[-1][1]):
+            if not {key for own, _, _ in entries for key, _ in own}.issubset(entries[-1][1]):
                 self.unmerged.add(number)
             return last_patch
         merged = dict(placeholders)
         written: NewCells = {}
+        precedence: dict[Any, tuple[bool, int]] = {}
         for (own, keys, values), is_written in zip(entries, self._is_written[first:stop], strict=False):
             cells = dict(zip(keys, values, strict=True))
-            for key in own:
-                merged[key] = cells[key]
+            for key, clock in own:
+                if (is_written, clock) >= precedence.get(key, (False, 0)):
+                    precedence[key] = is_written, clock
+                    merged[key] = cells[key]
                 if is_written and _differ(written.setdefault(key, cells[key]), cells[key]):
                     self.overwritten.add(number)
         if not any(key not in cells or _differ(cells[key], value) for key, value in merged.items()):

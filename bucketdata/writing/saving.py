@@ -61,10 +61,10 @@ def save(rows: Rows, served: Rows, output: Output) -> None:
     patcher = Patcher(rows)
     write_rows(rows, output, patcher.kept_patch, slots)
     patcher.report()
-    if predicted := [each for each in kept if each.are_predictions]:
-        report_kept_labels(rows, served, output, slots, {each.address for each in predicted})
-        is_predicted = np.isin(served.numbers, np.concatenate([each.numbers for each in predicted]))
-        if missing := np.count_nonzero(~is_predicted):
+    if predicted := {each.address for each in kept if each.are_predictions}:
+        report_kept_labels(rows, served, output, slots, predicted)
+        changed = np.concatenate([each.numbers for each in kept if each.address in predicted])
+        if missing := np.count_nonzero(~np.isin(served.numbers, changed)):
             logger.warning("%s: %d sentence(s) got no prediction, and keep the source's labels.", output.name, missing)
 
 
@@ -88,7 +88,7 @@ def report_kept_labels(
     ]:
         logger.warning(
             "%s: nothing was predicted for the target(s) %s, so they keep the source's labels. Before you score the "
-            'file, predict them too or assign None to each token.',
+            'file, predict them too, or assign them a placeholder such as "_".',
             output.name,
             ', '.join(map(repr, names)),
         )

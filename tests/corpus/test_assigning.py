@@ -182,8 +182,8 @@ def test_a_chart_or_a_tree_that_is_changed_in_place_is_an_edit(tmp_path, mode, t
     (data.charts[0] if through == 'dataset' else sentence.charts)[0][1] = 'VP'
     sentence.trees[0].set_label('SQ')
     (batch,) = pipe.get_results()
-    # A cached batch keeps whatever is done to its sentences to itself.
-    expected = ('NP', 'S') if mode and through == 'batch' else ('VP', 'SQ')
+    # What is done to a batch's sentences is a prediction.
+    expected = ('NP', 'S') if through == 'batch' else ('VP', 'SQ')
     assert (chart.vocab[batch[2][0, 0, 1]], batch[1][0][0].label()) == expected
 
 

@@ -168,3 +168,53 @@ def test_ids_that_do_not_fit_their_part_are_refused_with_their_line(tmp_path, mo
 def test_a_custom_field_that_cannot_work_is_refused(members, message):
     with pytest.raises(TypeError, match=message):
         Dataset(CoNLL(FORM=type('Own', (CustomField,), members)('own')), [['a']]).build(9)
+
+
+def test_the_first_field_is_held_to_the_words_of_another_field_in_its_column():
+    own = custom({'ids': Part(('words',))}, lambda words: {'ids': [1 for word in words if word != ',']})
+    words = Field('words')
+    data = Dataset(CoNLL(FORM=(own, words)), [['a'], ['b'], ['a', ',']])
+    words.build(data)
+    with pytest.raises(FormatError, match='has 1 entries along .words., where 2'):
+        data.build(9)
+
+
+@pytest.mark.parametrize(
+    ('axes', 'value', 'message'),
+    [
+        (('words', 'words'), [[1], [1]], r'the shape \[2, 1\]'),
+        (('words',), ['1', '2'], "part 'ids' needs numbers"),
+        (('words',), torch.ones(2, dtype=torch.bfloat16), "part 'ids' needs numbers"),
+    ],
+)
+def test_what_encode_must_not_give_is_named(axes, value, message):
+    with pytest.raises(FormatError, match=message):
+        Dataset(CoNLL(FORM=custom({'ids': Part(axes)}, lambda words: {'ids': value})), [['a', 'b']]).build(9)
+
+
+def test_an_empty_array_is_an_empty_list_of_any_rank():
+    own = custom({'ids': Part(('spans', 'ends'), -1)}, lambda words: {'ids': torch.tensor([[0, 1]] * len(words[1:]))})
+    (batch,) = Dataset(CoNLL(FORM=own), [['a'], ['a', 'b']]).build(9).loader
+    assert batch[0][batch.indices.argsort()].tolist() == [[[-1, -1]], [[0, 1]]]
+
+
+def test_an_encoders_pieces_are_only_a_first_axis():
+    own = custom({'ids': Part(('x', 'x'))}, lambda words: {'ids': [[1]]})
+    with pytest.raises(TypeError, match='only in its first axis'):
+        Dataset(CoNLL(FORM=(letters().encoder('x'), own)), [['a']]).build(9)
+
+
+@pytest.mark.parametrize('tokens', [lambda self, words: words[0], lambda self, words: [len(words)]])
+def test_tokens_must_be_a_list_of_strings(tokens):
+    own = custom({'ids': Part(())}, lambda words: {'ids': 0}, tokens=tokens)
+    with pytest.raises(FormatError, match='list of strings'):
+        own.build(Dataset(CoNLL(FORM=own), [['ab']]))
+
+
+def test_ids_are_not_written_in_place_of_a_custom_fields_tokens():
+    own = custom({'ids': Part(('words',))}, lambda words: {'ids': [2] * len(words)}, tokens=lambda self, words: words)
+    data = Dataset(CoNLL(FORM=own), [['a']])
+    own.build(data)
+    (batch,) = data.build(9).loader
+    with pytest.raises(FormatError, match='was assigned numbers'):
+        batch.own = batch[0].tolist()

@@ -206,3 +206,33 @@ def test_a_column_that_one_sentence_adds_is_added_to_those_with_other_edits(tmp_
     data[1].tags = ['T']
     predict_and_write(way, data, tmp_path / 'out')
     assert (tmp_path / 'out').read_text() == 'z _\n\nb T\n\nc _\n\n'
+
+
+def test_of_two_ranks_predictions_for_a_cell_the_later_counts(tmp_path, mode):
+    datasets = [
+        Dataset(Pairs(RawField('source'), RawField('target')), write(tmp_path / 'x', 'a ||| b\nc ||| d\n'), **mode)
+    ]
+    datasets.append(Dataset(datasets[0].transform, tmp_path / 'x', **mode))
+    writers = [data.build(1, rank=rank, world_size=2).writer(tmp_path / 'out') for rank, data in enumerate(datasets)]
+    with writers[0], writers[1]:
+        for shift, value in enumerate(['first', 'second']):
+            for rank in (0, 1):
+                predict(datasets[rank], writers[rank], 'target', value, rank=(rank + shift) % 2, world_size=2)
+    assert (tmp_path / 'out').read_text() == 'a ||| second\nc ||| second\n'
+
+
+def test_an_edit_between_predicting_and_writing_is_written(tmp_path, mode):
+    data = Dataset(Pairs(RawField('source'), RawField('target')), write(tmp_path / 'x', 'a ||| b\n'), **mode)
+    with data.build(1).writer(tmp_path / 'out') as writer:
+        for batch in data.loader:
+            batch.target = [['P']]
+            data[0].target = ['E']
+            writer.write(batch)
+    assert (tmp_path / 'out').read_text() == 'a ||| E\n'
+
+
+def test_a_corrected_prediction_is_not_reported_as_the_sources_label(tmp_path, caplog):
+    data = Dataset(Columns({0: RawField('words'), 1: RawField('tags')}), write(tmp_path / 'x', 'a\tO\n\nb\tO\n\n'))
+    next(iter(data.build(9).loader)).tags = [['P'], ['P']]
+    data[0].tags = ['E']
+    assert saved_bytes(data, tmp_path) == b'a\tE\n\nb\tP\n\n' and not caplog.text
