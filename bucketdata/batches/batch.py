@@ -12,7 +12,7 @@ from bucketdata.arrays.ids import Column
 from bucketdata.arrays.packing import Packing
 from bucketdata.arrays.ragged import INT64
 from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen
-from bucketdata.batches.composer import Composer
+from bucketdata.batches.composer import Composer, Kinds, kinds_of
 from bucketdata.batches.device import default_device, map_tensors, move, pinned
 from bucketdata.batches.pieces import OnHost, flatten_pieces
 from bucketdata.building.build import Selection
@@ -197,16 +197,16 @@ class Batch(HoldsTensors):
         return self._mapped(pinned if torch.cuda.is_available() else lambda tensor: tensor, lambda other: other)
 
     def _compose(self, fields: Sequence[RawField], widen: Widen, replaced: Mapping[str, Column] | None = None) -> Batch:
-        return Batch._compose_together([self], fields, widen, replaced)[0]
+        return Batch._compose_together([self], kinds_of(fields), widen, replaced)[0]
 
     @staticmethod
     @never_stopping
     def _compose_together(
-        batches: list[Batch], fields: Sequence[RawField], widen: Widen, replaced: Mapping[str, Column] | None = None
+        batches: list[Batch], kinds: Kinds, widen: Widen, replaced: Mapping[str, Column] | None = None
     ) -> list[Batch]:
         """Compose some batches of one build in place."""
-        composer = Composer([batch._selection for batch in batches], fields, widen, replaced)
-        by_name = {field.name: field for field in fields}
+        composer = Composer([batch._selection for batch in batches], kinds, widen, replaced)
+        by_name = {field.name: field for field, _ in kinds}
         results = zip(batches, composer.compose(), composer.lens(), composer.packings(), strict=True)
         for batch, composed, lens, packing in results:
             vars(batch).update(fields=composed, _composed=by_name, _lens=lens, _packing=packing, _on_host={})

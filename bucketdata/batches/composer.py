@@ -21,14 +21,20 @@ from bucketdata.fields.placing import Placed, Placing
 from bucketdata.fields.raw import RawField
 from bucketdata.transforms.transform import all_fields
 
+Kinds = Sequence[tuple[RawField, Kind]]
+
+
+def kinds_of(fields: Sequence[RawField]) -> Kinds:
+    return [(field, kind_of(field)) for field in fields]
+
 
 class Composer:
-    """Composes `fields` for some batches of one build. `replaced` has small columns of new ids, for all their rows."""
+    """Composes fields for some batches of one build. `replaced` has small columns of new ids, for all their rows."""
 
     def __init__(
         self,
         selections: Sequence[Selection],
-        fields: Sequence[RawField],
+        kinds: Kinds,
         widen: Widen,
         replaced: Mapping[str, Column] | None = None,
     ) -> None:
@@ -38,9 +44,8 @@ class Composer:
         self._shaping = self._build.shaping
         self._widen = widen
         self._replaced = replaced or {}
-        self._fields = fields
-        self._kinds = {field.name: kind_of(field) for field in fields}
-        self._n_roots = n_roots(self._kinds.values())
+        self._kinds = kinds
+        self._n_roots = n_roots(kind for _, kind in kinds)
         self._positions = np.concatenate([selection.positions for selection in selections])
         self._bounds = [0, *accumulate(len(selection.positions) for selection in selections)]
         self._lens = self._build.lens.take(self._positions)
@@ -48,10 +53,9 @@ class Composer:
         self._placed: dict[str, Placed] = {}
 
     def compose(self) -> list[dict[str, Any]]:
-        self._build.prepare(self._fields)
+        self._build.prepare([field for field, _ in self._kinds])
         batches: list[dict[str, Any]] = [{} for _ in self._selections]
-        for field in self._fields:
-            kind = self._kinds[field.name]
+        for field, kind in self._kinds:
             placing = self._placing(field, kind)
             for batch, composed in zip(batches, kind.assemble(self._place(field, kind, placing), placing), strict=True):
                 batch[field.name] = composed

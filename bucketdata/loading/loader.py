@@ -16,11 +16,11 @@ from typing import Any, cast
 import torch
 
 from bucketdata.batches.batch import Batch, collate_fn
+from bucketdata.batches.composer import Kinds, kinds_of
 from bucketdata.batches.device import Transfer, default_device, on_cpu, transfer_to
 from bucketdata.building.build import Build, Selection
 from bucketdata.building.build_checks import warn_of_own_ids
 from bucketdata.errors import StateError
-from bucketdata.fields.kind import kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.loading.prefetch import prefetched, release, require_same_process
 from bucketdata.sampling.planner import PlannedBatch, Planner
@@ -192,9 +192,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 source = (_named(planned, fields) for planned in (run.batches() if run else sampler))
                 if self.num_workers:
                     source = self._through_workers(source)
-                elif run and (size := self._group_size(fields, sampler)) > 1:
+                elif run and (size := self._group_size(kinds := kinds_of(fields), sampler)) > 1:
                     source = _in_groups(run.batches_with_arrays(), size)
-                    prepare = partial(self._fetch_together, fields, transfer)
+                    prepare = partial(self._fetch_together, kinds, transfer)
                 else:
                     prepare = partial(_in_a_list, partial(self._fetch, fields, transfer))
             stack.callback(release, source, owner := os.getpid())
@@ -207,14 +207,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 if self.num_workers or self.prefetch:
                     require_same_process(owner)
 
-    def _group_size(self, fields: list[RawField], sampler: Sampler) -> int:
+    def _group_size(self, kinds: Kinds, sampler: Sampler) -> int:
         """How many batches the thread makes at once."""
         is_ours = self.collate_fn is collate_fn and isinstance(self.dataset, Build)
         if not self.prefetch or not is_ours:
             return 1
         members = cast(Build, self.dataset).rows.members
-        kinds = {field.name: kind_of(field) for field in fields}
-        if not all(kind.is_cheap(member.columns[name]) for member in members for name, kind in kinds.items()):
+        if not all(kind.is_cheap(member.columns[field.name]) for member in members for field, kind in kinds):
             return 1
         return min(_TOKENS_AT_ONCE // sampler.max_tokens, _BATCHES_AT_ONCE)
 
@@ -242,10 +241,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             return Batch(rows)._compose(fields, transfer.widen)
         return ensure_composed(fields, transfer, self.collate_fn(rows))
 
-    def _fetch_together(self, fields: list[RawField], transfer: Transfer, group: list[Any]) -> list[Batch]:
+    def _fetch_together(self, kinds: Kinds, transfer: Transfer, group: list[Any]) -> list[Batch]:
         build = cast(Build, self.dataset)
         batches = [Batch(Selection(build, indices, planned)) for planned, indices in group]
-        return Batch._compose_together(batches, fields, transfer.widen)
+        return Batch._compose_together(batches, kinds, transfer.widen)
 
 
 def _in_a_list(prepare: Callable[[Any], Any], item: Any) -> list[Any]:

@@ -141,14 +141,17 @@ class Overlay:
         for row in list(self.watches) if rows is None else rows:
             watch = self.watches.get(row)
             for slot, value, before, is_same_object in watch.changes() if watch else ():
-                is_prediction = row in self.loans or (is_same_object and slot in self.predicted(row))
+                is_prediction = self.is_lent(row) or (is_same_object and slot in self.predicted(row))
                 edit = self.edits.get(slot, {}).get(row)
                 if is_prediction and edit is not None and edit.value is value:
                     self.edits[slot][row] = edit._replace(value=before)
                 self._record(row, slot, value, is_prediction, replaced=before)
 
-    def lend(self, row: int, loan: Loan) -> None:
+    def is_lent(self, row: int) -> bool:
         """A batch's own overlay holds nothing but predictions, and needs no loan."""
+        return self.parent is not None or row in self.loans
+
+    def lend(self, row: int, loan: Loan) -> None:
         if self.parent is None:
             self.settle([row])
             loans = self.loans.setdefault(row, set())
@@ -172,7 +175,6 @@ class Overlay:
         self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
     ) -> None:
         is_on_batch = self.parent is not None
-        is_prediction = is_prediction or is_on_batch
         by_row = (self.predictions if is_prediction else self.edits).setdefault(address, {})
         if not is_prediction:
             self.n_edits[address] += 1
@@ -260,7 +262,7 @@ class Link(MutableMapping[str, Any]):
         return {} if self.holder is None else self.holder.columns_of(self.member)
 
     def assign(self, address: Address, value: Any, name: str = '', replaced: Any = ABSENT) -> None:
-        self.overlay.assign(self.row, address, value, self.row in self.overlay.loans, name, replaced)
+        self.overlay.assign(self.row, address, value, self.overlay.is_lent(self.row), name, replaced)
 
     def hand_over(self, holder: HasIds, member: int, position: int) -> None:
         self.holder = holder

@@ -45,6 +45,7 @@ class PartWriter:
         self.has_repeats = False
         self._rows = rows
         self._file = file
+        self._size = 0
         # The number, the offset, and the lengths of the patch and of the cells of each entry.
         self._places = array('q')
         # By address, whether each row's prediction has been written.
@@ -96,13 +97,16 @@ class PartWriter:
         member, row = self._rows.place(number)
         corpus = self._rows.members[member].corpus
         cells, patch = self.patcher.patch(corpus, sentence)
-        own = [[corpus.cell_key(row, at), each.clock] for at, each in assigned.items() if corpus.writes(at)]
+        own = {corpus.cell_key(row, at): each.clock for at, each in assigned.items() if corpus.writes(at)}
+        keys = list(cells)
+        clocks = list(map(own.get, keys))
         try:
-            text = b'' if patch is None else _CODEC.dumps([own, list(cells), list(cells.values())])
+            text = b'' if patch is None else _CODEC.dumps([keys, clocks, list(cells.values())])
         except CacheError:  # The values are not plain data.
-            text = _CODEC.dumps([own, list(cells), None])
-        self._places.extend((number, self._file.tell(), _UNCHANGED if patch is None else len(patch), len(text)))
-        self._file.write((patch or b'') + text)
+            text = _CODEC.dumps([keys, clocks, None])
+        self._places.extend((number, self._size, _UNCHANGED if patch is None else len(patch), len(text)))
+        self._file.write(entry := (patch or b'') + text)
+        self._size += len(entry)
 
 
 class _Entries:
@@ -132,15 +136,18 @@ class _Entries:
             return last_patch
         entries = [_CODEC.loads(self._texts[at + size : at + size + n]) for at, size, n in places if n]
         if any(values is None for _, _, values in entries):
-            if not {key for own, _, _ in entries for key, _ in own}.issubset(entries[-1][1]):
+            own = {key for keys, clocks, _ in entries for key, clock in zip(keys, clocks, strict=True) if clock}
+            if not own.issubset(entries[-1][0]):
                 self.unmerged.add(number)
             return last_patch
         merged = dict(placeholders)
         written: NewCells = {}
         precedence: dict[Any, tuple[bool, int]] = {}
-        for (own, keys, values), is_written in zip(entries, self._is_written[first:stop], strict=False):
+        for (keys, clocks, values), is_written in zip(entries, self._is_written[first:stop], strict=False):
             cells = dict(zip(keys, values, strict=True))
-            for key, clock in own:
+            for key, clock in zip(keys, clocks, strict=True):
+                if clock is None:
+                    continue
                 if (is_written, clock) >= precedence.get(key, (False, 0)):
                     precedence[key] = is_written, clock
                     merged[key] = cells[key]
