@@ -50,6 +50,15 @@ def test_an_inner_loop_does_not_end_the_loan_of_an_outer_one(tmp_path):
     assert served(data, 'words') == [('a',)]
 
 
+def test_the_dataset_takes_a_sentence_back_in_mid_loop(tmp_path):
+    data = Dataset(CoNLL(FORM=RawField('words')), write(tmp_path / 'x', conll('a')))
+    for batch in data.build(9).loader:
+        (sentence,) = batch.sentences
+        assert data[0] is sentence
+        sentence.words = ['E']
+    assert served(data, 'words') == [['E']]
+
+
 def test_a_copy_has_trees_of_its_own(tmp_path, mode):
     data = trees(tmp_path, **mode)
     copy = Dataset(data.transform, data)
