@@ -210,8 +210,9 @@ class Batch(HoldsTensors):
         results = zip(batches, composer.compose(), composer.lens(), composer.packings(), strict=True)
         for batch, composed, lens, packing in results:
             vars(batch).update(fields=composed, _composed=by_name, _lens=lens, _packing=packing, _on_host={})
-        for name, tensor in batches[0].fields.items():
-            if type(tensor) is torch.Tensor and not tensor.is_cpu and kind_of(by_name[name]).has_pieces:
+        for name in (field.name for field, kind in kinds if kind.has_pieces):
+            tensor = batches[0].fields[name]
+            if type(tensor) is torch.Tensor and not tensor.is_cpu:
                 for batch, array in zip(batches, composer.pieces_on_host(name), strict=True):
                     batch._on_host = {**batch._on_host, name: OnHost(batch.fields[name], array)}
         return batches

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from bucketdata.arrays.ids import Charts
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.tensors import as_lists
-from bucketdata.building.rows import Rows
+from bucketdata.building.rows import Member, Rows
 from bucketdata.building.sizes import constant_gap, n_roots
 from bucketdata.fields.id_kind import IdKind, id_kind_of
 from bucketdata.fields.kind import Beside
@@ -23,17 +24,23 @@ _HUGE = 1 << 30
 def check_fields(rows: Rows, lens: Array, kinds: Mapping[str, IdKind]) -> None:
     for member, where, own in rows.by_member():
         encoders = {name: (kind, member.columns[name]) for name, kind in kinds.items() if kind.windows}
-        beside = Beside(own, lens[where].astype(np.int64), encoders, member.corpus.cells, member.corpus.locate)
-        slots = slots_of(member.corpus.transform)
-        names = (field.name for field in length_fields(member.corpus.transform))
-        first, *rest = [name for name in names if name in kinds and member.columns[name].has_tokens] or ['']
-        twin = next((name for name in rest if slots[name] == slots[first] and kinds[name].reads_tokens), None)
+        lens_beside = partial(_lens_beside, member, own, lens[where], kinds)
+        beside = Beside(own, lens_beside, encoders, member.corpus.cells, member.corpus.locate)
         for name, kind in kinds.items():
-            if twin and name == first and not kind.reads_tokens:
-                twins_lens = kinds[twin].measure(member.columns[twin], own).lens.astype(np.int64)
-                kind.check(member.columns[name], beside._replace(lens=twins_lens))
-            else:
-                kind.check(member.columns[name], beside)
+            kind.check(member.columns[name], beside)
+
+
+def _lens_beside(member: Member, rows: Array, lens: Array, kinds: Mapping[str, IdKind], name: str) -> Array:
+    """The field that gives the sentences' `lens` would always match them, so it gets another's of its column."""
+    transform = member.corpus.transform
+    slots = slots_of(transform)
+    names = [field.name for field in length_fields(transform) if field.name in kinds]
+    with_tokens = [each for each in names if member.columns[each].has_tokens]
+    if with_tokens[:1] == [name]:
+        for other in with_tokens[1:]:
+            if slots[other] == slots[name] and kinds[other].reads_tokens:
+                return kinds[other].measure(member.columns[other], rows).lens.astype(np.int64)
+    return lens.astype(np.int64)
 
 
 def warn_of_uncounted(rows: Rows, sizes: Array, kinds: Mapping[str, IdKind]) -> None:

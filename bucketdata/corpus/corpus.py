@@ -204,7 +204,7 @@ class Corpus:
         return str(sentence).encode()
 
     def _linked(self, link: Link) -> Sentence:
-        self.overlay.settle([link.row])
+        self.overlay.settle([link.row])  # The link's may be a batch's overlay, which settles only its own watches.
         sentence = self._with(link.row, link.overlay.assigned(link.row))
         vars(sentence)['fields'] = link
         return sentence

@@ -207,13 +207,16 @@ class CustomKind(IdKind):
             if not len(beside.rows) or (axis != _WORDS and axis not in beside.encoders):
                 continue
             found = column.parts[name].lengths[beside.rows].astype(np.int64)
-            expected = beside.lens if axis == _WORDS else beside.encoders[cast(str, axis)][1].n_pieces[beside.rows]
-            gap = int(np.median(found - expected)) if axis == _WORDS else 0
-            gap = gap if abs(gap) <= 2 else 0
-            for position in np.flatnonzero(found - expected != gap)[:1].tolist():
+            if axis == _WORDS:
+                expected = beside.lens(self.field.name)
+                gap = int(np.median(found - expected))
+                expected += gap if abs(gap) <= 2 else 0
+            else:
+                expected = beside.encoders[cast(str, axis)][1].n_pieces[beside.rows]
+            for position in np.flatnonzero(found != expected)[:1].tolist():
                 raise FormatError(
                     f'{beside.locate(int(beside.rows[position]))}: part {name!r} of field {self.field.name!r} has '
-                    f'{found[position]} entries along {axis!r}, where {expected[position] + gap} were expected. '
+                    f'{found[position]} entries along {axis!r}, where {expected[position]} were expected. '
                     'Give it one for each, or give that axis another name.'
                 )
 

@@ -51,8 +51,8 @@ class Beside(NamedTuple):
     """Some `rows` of a corpus, and what a build has of them beside the field at hand."""
 
     rows: Array
-    # The sentences' lengths. For the field that gives those, they are as another field of its column has them, if any.
-    lens: Array
+    # Gives the sentences' lengths with which the field of a name should agree.
+    lens: Callable[[str], Array]
     # Each active encoder's kind and its column, by name.
     encoders: Mapping[str, tuple[Any, Any]]
     # Gives a kind's cells for some rows.

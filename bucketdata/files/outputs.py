@@ -91,7 +91,8 @@ def create_together(outputs: Sequence[Output]) -> Iterator[list[IO[bytes]]]:
                     file = compressing.enter_context(xopen(file, 'wb', level, threads=0, format=suffix[1:]))
                 files.append(file)
             yield files
-        for draft in drafts:
+        # The last is the first to be closed, which syncs it before any appears.
+        for draft in drafts[:-1]:
             draft.flush()
             os.fsync(draft.fileno())
 

@@ -29,7 +29,7 @@ class PassThrough:
         return len(self._batches) if self._steps is None else self._steps  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        (seed, epoch, rank) = self._key
+        seed, epoch, rank = self._key
         step = 0
         while True:
             first = step

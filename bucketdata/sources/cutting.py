@@ -62,12 +62,13 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -
         while len(buffer) <= size + margin and (more := stream.read()):
             buffer += more
         if len(buffer) <= size + margin:
+            data = bytes(buffer)
             try:
-                format._check_file_end(bytes(buffer))
+                format._check_file_end(data)
             except ValueError as error:
-                line += buffer.rstrip().count(b'\n')
+                line += data.rstrip().count(b'\n')
                 raise FormatError(f'{stream.name}:{line}: {error}') from error
-            yield bytes(buffer)
+            yield data
             return
         chunk = format.parse_chunk(bytes(buffer[: size + margin]), ())
         if later := [start for start in chunk.starts[:-1].tolist() if start >= size]:

@@ -283,7 +283,7 @@ def chunk_of_records(
                 places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))
                 records.append(kept)
         except (ValueError, LookupError) as error:
-            line = line + text.count(b'\n', counted, first)
+            line += text.count(b'\n', counted, first)
             counted = first
             faults.append((line, str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'))
     names = list(dict.fromkeys(chain.from_iterable(records)))

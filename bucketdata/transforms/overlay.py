@@ -95,9 +95,8 @@ class Overlay:
 
     def assigned(self, row: int) -> dict[Address, Assigned]:
         """All that a sentence shows in place of its source, with what was changed in place."""
-        if row in self.watches:
-            self.settle([row])
-        return self.edited(row) | self.predicted(row) if self.edits else self.predicted(row)
+        self.settle([row])
+        return self.edited(row) | self.predicted(row)
 
     def addresses(self) -> set[Address]:
         """All that were assigned to, here or on a batch."""

@@ -45,7 +45,6 @@ class PartWriter:
         self.has_repeats = False
         self._rows = rows
         self._file = file
-        self._size = 0
         # The number, the offset, and the lengths of the patch and of the cells of each entry.
         self._places = array('q')
         # By address, whether each row's prediction has been written.
@@ -104,9 +103,8 @@ class PartWriter:
             text = b'' if patch is None else _CODEC.dumps([keys, clocks, list(cells.values())])
         except CacheError:  # The values are not plain data.
             text = _CODEC.dumps([keys, clocks, None])
-        self._places.extend((number, self._size, _UNCHANGED if patch is None else len(patch), len(text)))
-        self._file.write(entry := (patch or b'') + text)
-        self._size += len(entry)
+        self._places.extend((number, self._file.tell(), _UNCHANGED if patch is None else len(patch), len(text)))
+        self._file.write((patch or b'') + text)
 
 
 class _Entries:

@@ -9,7 +9,7 @@ import numpy as np
 from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Array, offsets_of, spread
 from bucketdata.fields.chart import SPARSE_FORMS, SparseChart, SparseCharts, SparseForm
-from bucketdata.formats.conll.dependencies import get_arcs, relations_in
+from bucketdata.formats.conll.dependencies import _head, get_arcs, relations_in
 
 
 def get_sibs(sequence: Sequence[Any], placeholder: str = '_') -> list[list[int]]:
@@ -65,7 +65,7 @@ def _labels(sequence: Sequence[str]) -> SparseChart:
 
 def _labels_by_head(cell: str) -> dict[int, str]:
     """The edges of a DEPS cell, without those from empty nodes."""
-    labels = {get_arcs([head])[0]: label for head, label in relations_in(cell) if '.' not in head}
+    labels = {_head(head): label for head, label in relations_in(cell) if '.' not in head}
     if -1 in labels:
         raise ValueError(f'the head in {cell!r} is not a number')
     return labels
