@@ -27,7 +27,7 @@ from bucketdata.fields.raw import RawField
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.files.paths import local_path
-from bucketdata.files.remote import is_url
+from bucketdata.files.urls import is_url
 from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.options import BuildOptions
 from bucketdata.support.checks import overrides, reraise_from_property, whole_number
@@ -109,6 +109,10 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         urls = filter(is_url, data if isinstance(data, list | tuple) else [data]) if storage_options else ()
         self._storage_options = {url.partition('://')[0]: storage_options for url in urls}
         self._start(Rows((Member(corpus, Numericalizer(corpus, opened, workers)),)))
+
+    def __del__(self) -> None:
+        if '_rows' in vars(self):
+            self._rows.release()
 
     def __repr__(self) -> str:
         parts = [*(repr(member.corpus.name) for member in self._rows.members), f'n_sentences={len(self)}']
@@ -213,7 +217,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             shuffle: Draw new batches, in a new order, in every epoch.
             distributed: Take this rank's part. Rank and world size come from the process group or the launcher.
             n_workers: Processes that compose batches. They pay only for costly hooks.
-            pin_memory: Use pinned memory, where there is CUDA.
+            pin_memory: Use pinned memory for CUDA. On the CPU, batches are pinned only if the process already uses CUDA.
             chunk_size: Sentences per task, for fields that run on each sentence.
             even: Give all ranks equally many steps. With `False`, no sentence is ever repeated.
             seed: With the epoch, decides the shuffling.
@@ -369,7 +373,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         if isinstance(path, Mapping) and path:
             by_key = {key: self._output(each, storage_options) for key, each in path.items()}
             if len({id(each.file) if each.file else each.name for each in by_key.values()}) < len(by_key):
-                raise ValueError(f'Each key needs a file of its own, got {path}.')
+                raise ValueError(f'Each key needs a file of its own, got {[each.name for each in by_key.values()]}.')
             output = copy.copy(list(by_key.values())[-1])
             output.by_key = by_key
             return output

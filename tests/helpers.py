@@ -103,11 +103,11 @@ def check_resuming(make_loader, n_epochs=2):
         assert rest == stream[done:], f'after {done} steps'
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=30, pause=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, 'the condition never held'
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def run_python(*arguments, cwd=None, env=None, ranks=None, check=True):

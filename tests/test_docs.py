@@ -35,7 +35,11 @@ def copy_samples(folder):
         shutil.copy(SAMPLE.with_name(name), folder)
 
 
-@pytest.mark.parametrize('page', list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+# tests/cluster runs the scripts of the other page.
+RUN_HERE = [page for page in PAGES if examples_of(page) and page.name != 'cluster.md']
+
+
+@pytest.mark.parametrize('page', RUN_HERE, ids=lambda page: page.name)
 def test_a_pages_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     copy_samples(tmp_path)

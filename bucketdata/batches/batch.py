@@ -46,6 +46,8 @@ class Batch(HoldsTensors):
     _composed: Mapping[str, RawField] = {}
     # Once composed, the lengths on the batch's device.
     _lens: torch.Tensor | None = None
+    # Until then, the device that it is meant for, if that is known.
+    _device: torch.device | None = None
     _packing: Packing | None = None
     _totals: Totals = Totals()
     # What `flatten` needs of the fields that are on a device.
@@ -82,7 +84,7 @@ class Batch(HoldsTensors):
             # These are no properties, so that a field or a sentence's attribute may have their names.
             match name:
                 case 'device':
-                    return default_device() if self._lens is None else self._lens.device
+                    return default_device(self._device) if self._lens is None else self._lens.device
                 case 'packing':
                     return (
                         Composer([self._selection], [], Widen()).packings()[0] if self._lens is None else self._packing
@@ -150,9 +152,13 @@ class Batch(HoldsTensors):
         return places < (lens.sum() if self._selection.build.shaping.packed else lens[:, None])
 
     def compose(self, transform: Transform) -> Batch:
-        """Compose the transform's active fields, on the current CUDA device if there is one."""
+        """Compose the transform's active fields, on the current CUDA device if there is one.
+
+        A batch that is on another device than the CPU, or that `shrink` or `to` meant for one, stays there.
+        """
         require_own_fields(transform)
-        vars(self).update(vars(self._compose(transform.flattened_fields, Widen()).to(default_device())))
+        device = self._device if self._lens is None or self._lens.is_cpu else self._lens.device
+        vars(self).update(vars(self._compose(transform.flattened_fields, Widen()).to(default_device(device))))
         return self
 
     def flatten(self, name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -186,11 +192,14 @@ class Batch(HoldsTensors):
         order = torch.randperm(len(self), generator=generator, device='cpu' if generator is None else generator.device)
         smaller = Batch(self._selection.take(order[:size].numpy(force=True)))
         smaller._totals = Totals(ends=self._totals.ends)
+        smaller._device = self._device if self._lens is None else self._lens.device
         return smaller
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         """Return a batch of the same sentences with its tensors on `device`."""
-        return self._with(*move((self.fields, self._lens, self._packing), device, non_blocking))
+        moved = self._with(*move((self.fields, self._lens, self._packing), device, non_blocking))
+        moved._device = torch.device(device) if self._lens is None else None
+        return moved
 
     def pin_memory(self) -> Batch:
         """Return a batch of the same sentences in pinned memory. Without CUDA, nothing is pinned."""

@@ -23,7 +23,8 @@ class Transfer:
         self.device = device
         self.widen = Widen()
         self._non_blocking = non_blocking
-        self._pin = pin and device.type in ('cpu', 'cuda') and torch.cuda.is_available()
+        # Pinning makes a CUDA context, which a program that keeps to the CPU must not get.
+        self._pin = pin and (device.type == 'cuda' or (device.type == 'cpu' and torch.cuda.is_initialized()))
 
     def send(self, make: Callable[[], Any]) -> tuple[Any, Any]:
         """The item on the device, and what `receive` must wait for."""

@@ -256,11 +256,12 @@ class Selection(Sequence[Sentence]):
         """The sentences, for a user. What is assigned to them is a prediction for as long as the loan lasts."""
         build = self.build if self.served_by is None else self.served_by
         if self._n_changes != build.loan.n_changes:
-            for position, link in zip(self.positions.tolist(), map(link_of, self.sentences), strict=True):
+            for position, sentence in zip(self.positions.tolist(), self.sentences, strict=True):
+                link = link_of(sentence)
                 if link is not None:
                     link.overlay.lend(link.row, build.loan)
                 if link is not None and self.served_by is self.build and link.holder is not build:
-                    link.hand_over(build, build.rows.place_at(position)[0], position)
+                    build.rows.hand_over(sentence, build, build.rows.place_at(position)[0], position)
             self._n_changes = build.loan.n_changes
         return self.sentences
 

@@ -13,8 +13,8 @@ from bucketdata.arrays.ids import Column, NamedArrays, is_by_row
 from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Array, narrow
 from bucketdata.building.column_tasks import ColumnJob
-from bucketdata.building.sentence_tasks import SentenceJob, Unseen
-from bucketdata.cache.probe import probed
+from bucketdata.building.sentence_tasks import SentenceJob, Unseen, sample_of
+from bucketdata.cache.probe import ANSWERS, probed
 from bucketdata.cache.stage import Stage
 from bucketdata.cache.store import Key, ReadOnlyError, Store
 from bucketdata.corpus.caching import Cache
@@ -28,7 +28,7 @@ from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawColumn, RawField
 from bucketdata.fields.snapshot import FieldSnapshot
 from bucketdata.support.checks import FailedAt, Remarks, shorten
-from bucketdata.support.fingerprint import Fingerprinter, Unfingerprintable
+from bucketdata.support.fingerprint import Fingerprinter, Unfingerprintable, fingerprint
 from bucketdata.support.parallel import Workers
 from bucketdata.support.tagged_json import TaggedJSON
 from bucketdata.transforms.chunk_transform import ChunkTransform
@@ -76,10 +76,11 @@ class Numericalizer:
 
     def merged(self, slot: int, rows: Array | None) -> MergedColumn | None:
         digest = None if rows is None else rows_digest(rows)
-        if slot not in self._merged or self._merged[slot][0] != digest:
+        known = self._merged.get(slot)
+        if known is None or known[0] != digest:
             job = self.column_job(slot, rows)
-            self._merged[slot] = digest, job.merged() if job else None
-        return self._merged[slot][1]
+            known = self._merged[slot] = digest, job.merged() if job else None
+        return known[1]
 
     def forget_types(self) -> None:
         """Free what only counting and numericalising use."""
@@ -131,20 +132,47 @@ class _FieldWork:
         cache = self._owner.cache
         if cache is not None and (key := self._cache_key(cache, 'ids')):
             try:
-                layer = self._get_ids(cache.store, key, chunk_size, self._owner.codec)
+                layer = self._cached_ids(cache, key, chunk_size)
                 if 'revision' not in layer.meta and self._kind.is_outdated(layer):
                     key = key._replace(description={**key.description, 'corrected': LAYER_REVISION})
-                    layer = self._get_ids(cache.store, key, chunk_size, self._owner.codec)
+                    layer = self._cached_ids(cache, key, chunk_size)
                 return layer
             except ReadOnlyError:
                 if self._rows is None:
                     raise
         description = {'field': FieldSnapshot(self._field), 'slots': self._slots, 'edits': self._version}
-        return self._get_ids(self._owner.memory, Key('ids', self._field.name, description), chunk_size, None)
+        key = Key('ids', self._field.name, description)
+        shared = None if self._rows is None else self._owner.memory.find(key)
+        return self._get_ids(self._owner.memory, key, shared, chunk_size, None)
 
-    def _get_ids(self, store: Store, key: Key, chunk_size: int, codec: TaggedJSON | None) -> NamedArrays:
-        """A view shares the ids of the whole corpus if those exist, and otherwise has only its own rows made."""
-        shared = None if self._rows is None else store.find(key)
+    def _cached_ids(self, cache: Cache, key: Key, chunk_size: int) -> NamedArrays:
+        shared = None
+        if self._rows is not None and ANSWERS not in key.description:
+            shared = cache.store.find(key)
+        elif self._rows is not None and not cache.store.has(_of_rows(key, self._rows)):
+            # The whole corpus's key vouches for its own sample only.
+            with suppress(Unfingerprintable):
+                shared = cache.store.find(self._probed(cache, key, None))
+            shared = shared if shared is not None and self._holds_sample(shared) else None
+        return self._get_ids(cache.store, key, shared, chunk_size, self._owner.codec)
+
+    def _holds_sample(self, layer: NamedArrays) -> bool:
+        """Whether a layer has the ids that the field now gives for the sample of these rows."""
+        rows = sample_of(self._rows, len(self._corpus))
+        fresh = Stage()
+        try:
+            fresh.meta = self._job(self._owner.codec).numericalize(rows, len(rows) or 1, Workers(1), fresh, [])
+        except FailedAt:
+            return False
+        fresh.add('ids', fresh.spool.finish())
+        stored, made = (self._kind.open(each, self._owner.codec, list) for each in (layer, fresh))
+        pairs = ((stored.value(row), made.value(number)) for number, row in enumerate(rows.tolist()))
+        return all(fingerprint(old, lenient=True) == fingerprint(new, lenient=True) for old, new in pairs)
+
+    def _get_ids(
+        self, store: Store, key: Key, shared: NamedArrays | None, chunk_size: int, codec: TaggedJSON | None
+    ) -> NamedArrays:
+        """A view takes the `shared` ids of the whole corpus if those exist, and else has only its own rows made."""
         # Remarks on the whole corpus need not hold for the view.
         if shared is not None and not shared.meta['remarks']:
             return shared
@@ -162,17 +190,21 @@ class _FieldWork:
         column, *others = map(self._corpus.column_key, self._slots)
         try:
             description = {'column': column, **({'reads': others} if others else {}), **kind.key(printer)}
-            key = cache.derived_key(layer_kind, self._field.name, description)
+            key = cache.derived_key(layer_kind, self._field.name, description, printer)
             if has_key or not (kind.needs_probe or self._corpus.overrides('numericalize')):
                 return key
-            answer = partial(self._job(None).answers, with_ids=layer_kind == 'ids')
-            return probed(key, answer, printer.containers_reached, cache.store)
+            return self._probed(cache, key, self._rows)
         except Unfingerprintable as reason:
             self._owner.remarks.say(
                 f'Field {self._field.name!r} is not cached, since {reason}. To cache it all the same, give it a '
                 'cache_key, and change that whenever its behaviour changes.'
             )
             return None
+
+    def _probed(self, cache: Cache, key: Key, rows: Array | None) -> Key:
+        assert key.printer is not None
+        answer = partial(self._job(None).answers, sample_of(rows, len(self._corpus)), key.kind == 'ids')
+        return probed(key, answer, key.printer.containers_reached, lambda each: cache.store.has(_of_rows(each, rows)))
 
     def _count(self) -> TokenCounts:
         self.check()

@@ -84,6 +84,7 @@ class Rows:
             missing = [field for field in fields if field.name not in member.columns]
             columns = {field.name: member.numericalizer.column(field, rows, chunk_size) for field in missing}
             member.numericalizer.forget_types()
+            member.corpus.release_ids()
             members.append(replace(member, columns={**member.columns, **columns}))
         return Rows(tuple(members), self.index)
 
@@ -119,7 +120,7 @@ class Rows:
         if overlays is not None and corpus not in overlays:
             overlays[corpus] = corpus.overlay.for_batch()
         sentence = corpus.sentence(row, overlays[corpus] if overlays else None)
-        cast(Link, sentence.fields).hand_over(holder, member, position)
+        self.hand_over(sentence, holder, member, position)
         return sentence
 
     def served(self, position: int) -> Sentence:
@@ -128,8 +129,22 @@ class Rows:
         sentence = self.members[member].corpus.served(row)
         if link_of(sentence) is None:
             vars(sentence)['fields'] = Link(Overlay(), row)
-        cast(Link, sentence.fields).hand_over(self, member, position)
+        self.hand_over(sentence, self, member, position)
         return sentence
+
+    def hand_over(self, sentence: Sentence, holder: HasIds, member: int, position: int) -> None:
+        """Have the sentence at a position, which is in that member, show the ids of `holder`."""
+        link = cast(Link, sentence.fields)
+        link.hand_over(holder, member, position)
+        corpus = self.members[member].corpus
+        if link.row in corpus.sentences:
+            corpus.with_ids.add(link.row)
+
+    def release(self) -> None:
+        """Free what the corpora hold only for datasets and builds that are gone."""
+        for member in self.members:
+            member.corpus.release_ids()
+            member.numericalizer.forget_types()
 
     def raw_values(self, name: str) -> list[Any]:
         return self.picks().in_order(member.corpus.values(name, rows) for member, _, rows in self.by_member())

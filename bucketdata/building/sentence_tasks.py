@@ -97,10 +97,8 @@ class SentenceJob:
         with closing(shards):
             return join_shards(name, map(noting_unseen, shards), rows, stage.spool)
 
-    def answers(self, with_ids: bool) -> list[Any]:
-        """What the field makes of a fixed sample of the corpus."""
-        rows = np.unique(np.linspace(0, min(len(self._corpus), _SAMPLED_FROM) - 1, SAMPLE_SIZE, dtype=np.int64))
-        rows = rows[: len(self._corpus)]
+    def answers(self, rows: Array, with_ids: bool) -> list[Any]:
+        """What the field makes of these few rows."""
         answers = self._kind.answers(self._corpus.cells(self._kind, rows), with_ids and not self._by_hook)
         return answers + [attempt(self._through_sentence, row) for row in rows.tolist() if with_ids and self._by_hook]
 
@@ -133,6 +131,12 @@ class SentenceJob:
         sentence = scratch_copy(self._corpus.served(row))
         sentence.numericalize([self._field])
         return sentence.fields[self._field.name]
+
+
+def sample_of(rows: Array | None, n_rows: int) -> Array:
+    """A fixed sample of some ascending rows of a corpus, or of all."""
+    first = np.arange(min(n_rows, _SAMPLED_FROM)) if rows is None else np.unique(rows)[:_SAMPLED_FROM]
+    return first[np.unique(np.linspace(0, len(first) - 1, SAMPLE_SIZE, dtype=np.int64))[: len(first)]]
 
 
 def _first_token(value: Any, unseen: Counter[Any]) -> int:

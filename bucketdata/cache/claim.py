@@ -7,6 +7,7 @@ claim to take it over: they make the next attempt, so two who notice a death at 
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
 import os
@@ -23,6 +24,9 @@ from typing import Any
 
 from bucketdata.cache.digests import read_json, write_json
 from bucketdata.errors import CacheError, FormatError
+from bucketdata.files.nfs import refresh
+from bucketdata.files.remote import DISK_FULL
+from bucketdata.support.pool import MAIN_GUARD, is_rerunning_script
 from bucketdata.support.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -30,6 +34,24 @@ logger = logging.getLogger(__name__)
 CLAIM_SUFFIX = re.compile(r'\.(?:build-(?P<attempt>\d+)|new-[0-9a-f]{32})')
 # The start time of a process that lives but is hidden, as another user's may be.
 _UNKNOWN = 'unknown'
+
+
+class CannotRenameError(CacheError):
+    """As on most mounts of a bucket."""
+
+
+def rename_folder(folder: Path, target: Path) -> bool:
+    """False if `target` is there without that: another process won, or NFS reported a rename as failed in error."""
+    try:
+        folder.rename(target)
+    except OSError as error:
+        refresh(target)
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST) or target.is_dir():
+            return False
+        if error.errno in (*DISK_FULL, errno.EIO, errno.ESTALE) or not folder.is_dir():
+            raise
+        raise CannotRenameError(f'{target.parent} cannot rename a folder ({error.strerror})') from error
+    return True
 
 
 def lease_seconds() -> float:
@@ -58,14 +80,15 @@ class Claim:
         try:
             owner = {'host': socket.gethostname(), 'space': _pid_space(), 'pid': os.getpid(), 'token': token}
             (draft / 'owner.json').write_text(json.dumps({**owner, 'started': _start_time(os.getpid())}))
-            # NFS may report a failed rename that in fact succeeded, so judge by what is there.
-            with suppress(OSError):
-                draft.rename(claim.path)
-        except FileNotFoundError:
+            is_ours = rename_folder(draft, claim.path) or claim.owner().get('token') == token
+        except (OSError, CannotRenameError):
+            refresh(target)
+            if not target.is_dir():
+                raise
             return None  # The layer was published meanwhile, and the draft cleared away.
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        return claim if claim.owner().get('token') == token else None
+        return claim if is_ours else None
 
     @staticmethod
     def clear(target: Path) -> None:
@@ -93,8 +116,9 @@ class Claim:
         end = read_json(self.path / 'end.json') or {}
         if not end.get('error'):
             return None
-        if end['type'] == FormatError.__name__:
-            return FormatError(end['error'])
+        for kind in (FormatError, CannotRenameError):
+            if end['type'] == kind.__name__:
+                return kind(end['error'])
         owner = self.owner()
         return CacheError(
             f'Process {owner.get("pid")} on {owner.get("host")} failed to build the cache that this one waits for: '
@@ -103,13 +127,16 @@ class Claim:
 
     def wait_for_owner(self, target: Path) -> bool:
         """Wait while `target` is built. True if the owner must be replaced, false if it published or was replaced."""
+        refresh(self.path / 'end.json')
         if self.is_over():
             return True  # An error from before this process came may have been put right since.
         owner = self.owner()
+        if is_rerunning_script() and owner.get('space') == _pid_space() and owner['pid'] in _ancestors():
+            raise RuntimeError(f'This worker runs the main script again, and would wait for its parent: {MAIN_GUARD}.')
         logger.info('Waiting for process %s on %s to build %s.', owner.get('pid'), owner.get('host'), target)
         pulse, heard, pause = self.pulse(), time.monotonic(), 0.005
         with progress_bar(f'Waiting for {target.name.rsplit("-", 2)[0]}') as show:
-            while not target.is_dir() and self.path.is_dir():
+            while self._is_pending(target):
                 if self.is_over():
                     if failure := self.failure():
                         raise failure
@@ -153,6 +180,11 @@ class Claim:
             stop.set()
             thread.join()
 
+    def _is_pending(self, target: Path) -> bool:
+        refresh(target)
+        refresh(self.path / 'end.json')
+        return not target.is_dir() and self.path.is_dir()
+
 
 def _leftovers(target: Path) -> list[Path]:
     names = [name for name in os.listdir(target.parent) if name.startswith(target.name)]
@@ -167,10 +199,22 @@ def _pid_space() -> str:
         return socket.gethostname()
 
 
+def _ancestors() -> list[int]:
+    """This process's parent and, where it can be told, that one's, since a fork server may stand between."""
+    with suppress(OSError):
+        return [os.getppid(), int(_status_of(os.getppid())[1])]
+    return [os.getppid()]
+
+
+def _status_of(pid: int) -> list[str]:
+    """What /proc has on a process after its name."""
+    return Path(f'/proc/{pid}/stat').read_text(errors='replace').rpartition(')')[2].split()
+
+
 def _start_time(pid: int) -> str | None:
     """What tells a live process from a later one with its pid. `None` for a dead one, reaped or not."""
     with suppress(OSError):
-        state, *rest = Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()
+        state, *rest = _status_of(pid)
         return None if state in 'ZX' else rest[18]
     if os.name != 'posix':
         return _UNKNOWN

@@ -14,6 +14,7 @@ from bucketdata.files.outputs import atomic_file
 from bucketdata.files.reading import file_signature
 
 MEMO_PREFIX = 'source-'
+URL_NOTE_PREFIX = 'url-'
 SMALL_FILE = 1 << 18
 _FEW_FILES = 8
 _READ_SIZE = 1 << 20
@@ -90,10 +91,15 @@ def _recall(name: str, folders: Sequence[Path]) -> str:
 
 def _remember(name: str, folders: Sequence[Path], path: Path, digest: str) -> None:
     memo = {'format': 1, 'path': str(path.resolve()), 'signature': file_signature(path), 'digest': digest}
+    write_note(name, folders, {**memo, 'check': json_digest([name, digest])})
+
+
+def write_note(name: str, folders: Sequence[Path], note: dict[str, Any]) -> None:
+    """Leave a small file in the first of the folders that takes it, if any does."""
     for folder in folders:
         with suppress(OSError):
             if (folder / name).exists() and not os.access(folder / name, os.R_OK):
                 continue  # It is another user's, who would only replace it in turn.
             folder.mkdir(parents=True, exist_ok=True)
-            write_json(folder / name, {**memo, 'check': json_digest([name, digest])})
+            write_json(folder / name, note)
             return

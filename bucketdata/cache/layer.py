@@ -55,6 +55,11 @@ class Layer:
     def __reduce__(self) -> tuple[type[Layer], tuple[Path]]:
         return Layer, (self.path,)
 
+    @property
+    def stem(self) -> str:
+        """Its name without the generation."""
+        return self.path.name.rpartition('-')[0]
+
     @cached_property
     def manifest(self) -> dict[str, Any]:
         path = self.path / MANIFEST

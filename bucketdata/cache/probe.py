@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
-from bucketdata.cache.store import DiskStore, Key
-from bucketdata.support.fingerprint import MEMOS, Unfingerprintable, fingerprint
+from bucketdata.cache.store import Key
+from bucketdata.support.fingerprint import Unfingerprintable, fingerprint
+from bucketdata.support.memos import note_memo
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return f'raises {type(error).__name__}'
 
 
-def probed(key: Key, answer: Callable[[], Any], containers: Sequence[Any], store: DiskStore) -> Key:
+def probed(key: Key, answer: Callable[[], Any], containers: Sequence[Any], is_cached: Callable[[Key], bool]) -> Key:
     """`key` with a digest of `answer()`. `containers` are the dicts and lists that the code can reach.
 
     Raises `Unfingerprintable` if the answer depends on more than the sample.
@@ -38,14 +39,14 @@ def probed(key: Key, answer: Callable[[], Any], containers: Sequence[Any], store
             'it numbers tokens in a dict or a list as it meets them, which a hit would leave undone'
         )
     key = key._replace(description={**key.description, ANSWERS: digest})
-    if store.has(key):
+    if is_cached(key):
         if seconds > _SLOW_SECONDS:
             logger.warning('Trying %r on a sample took %.1f s. To skip that, give it a cache_key.', key.name, seconds)
     elif fingerprint(attempt(answer), lenient=True) != digest:
         raise Unfingerprintable('it gave two different answers for one sample')
     for mapping, size in grown:
         if isinstance(mapping, dict):
-            MEMOS.setdefault(id(mapping), (mapping, size))
+            note_memo(mapping, size)
     return key
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard
-from bucketdata.cache.claim import Claim
+from bucketdata.cache.claim import Claim, rename_folder
 from bucketdata.cache.digests import file_digest, read_json, write_json
 from bucketdata.cache.layer import read_shard, write_manifest, write_shard
 from bucketdata.support.parallel import Workers
@@ -121,7 +121,8 @@ class DiskStage(Stage):
     def add_copy(self, name: str, write_to: Callable[[Path], object]) -> None:
         """Give the layer a file as it is, which `write_to` makes."""
         write_to(path := self.path / 'layer' / name)
-        with open(path, 'rb') as file:
+        # Windows syncs only a file that is open for writing.
+        with open(path, 'r+b') as file:
             os.fsync(file.fileno())
         self._shards.append(_receipt(path, {}))
 
@@ -155,18 +156,14 @@ class DiskStage(Stage):
         for name in set(os.listdir(folder)) - {shard['file'] for shard in self._shards}:
             (folder / name).unlink()
         write_manifest(folder, {**content, 'shards': self._shards}, self.path)
-        try:
-            folder.rename(target)
-        except OSError:
-            # Either another builder won, or NFS reported a failed rename that in fact succeeded.
-            if not target.is_dir():
-                raise
+        rename_folder(folder, target)
 
     def discard(self) -> None:
         for folder in _FOLDERS:
             shutil.rmtree(self.path / folder, ignore_errors=True)
         for path in self.path.glob('.*.tmp'):
-            path.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows keeps a file that is mapped.
+                path.unlink()
 
 
 def _receipt(path: Path, meta: dict[str, Any]) -> dict[str, Any]:

@@ -12,46 +12,53 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bucketdata.arrays.ids import NamedArrays
-from bucketdata.cache.claim import Claim
+from bucketdata.cache.claim import CannotRenameError, Claim
 from bucketdata.cache.digests import json_digest, source_digests
 from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError, is_readable
+from bucketdata.cache.neighbours import Neighbours
 from bucketdata.cache.stage import DiskStage, Stage
 from bucketdata.errors import BucketDataError, CacheError
 from bucketdata.files.remote import DISK_FULL
+from bucketdata.support.checks import Remarks
+from bucketdata.support.fingerprint import Fingerprinter
 
 logger = logging.getLogger(__name__)
 
 BESIDE_SOURCE = '.bucketdata'
-_NEIGHBOURS_COMPARED = 64
 
 
 class Key(NamedTuple):
-    """Names a layer. `description` has an entry for each thing that the layer depends on."""
+    """Names a layer. `description` has an entry for each thing that the layer depends on.
+
+    `printer` made the entries that describe the user's code, and can say more about them.
+    """
 
     kind: str
     name: str
     description: dict[str, Any]
+    printer: Fingerprinter | None = None
 
 
 class Store:
     """Layers in memory. A key there cannot vouch for the user's code, so `get` builds every time.
 
-    For `find`, it keeps the latest layer of each kind and name whose description has the same entries.
+    For `find`, it keeps the latest layer of each kind and name, unless that is of a view's rows alone.
     """
 
     def __init__(self) -> None:
-        self._latest: dict[tuple[str, ...], Stage] = {}
+        self._latest: dict[tuple[str, str], Stage] = {}
 
     def get(self, key: Key, build: Callable[[Any], dict[str, Any]]) -> NamedArrays:
         """The layer for `key`. If it has to be built, `build` fills a stage and returns the layer's meta."""
         layer = Stage()
         layer.key, layer.meta = key, build(layer)
-        self._latest[(key.kind, key.name, *key.description)] = layer
+        if 'rows' not in key.description:
+            self._latest[key.kind, key.name] = layer
         return layer
 
     def find(self, key: Key) -> NamedArrays | None:
         """The layer for `key`, if it has been built."""
-        layer = self._latest.get((key.kind, key.name, *key.description))
+        layer = self._latest.get((key.kind, key.name))
         return layer if layer is not None and layer.key == key else None
 
 
@@ -67,46 +74,69 @@ class DiskStore(Store):
     """Layers are looked for in all `folders`, and built in the first that can be written to.
 
     A layer is never changed or removed. With `rebuild`, each gets a new generation, and the highest one
-    that this user can read is current. `layers` are those that were opened, and `sources` names the corpus.
+    that this user can read is current. `sources` names the corpus.
     """
 
     def __init__(self, folders: Sequence[Path], sources: Sequence[str], rebuild: bool = False) -> None:
         self.folders = [folder.absolute() for folder in folders]
-        self.layers: list[Layer] = []
-        self._sources, self._rebuild = sources[:8], rebuild
-        self._said_where = False
+        # Paths, so that a layer stays mapped only while something uses it.
+        self._opened: dict[Path, None] = {}
+        # Why a folder that can be written to takes no layer all the same.
+        self._refusals: dict[Path, str] = {}
+        # What is noted about a source may also lie in the user's own folder.
+        self.note_folders = list(dict.fromkeys([*self.folders, user_cache_folder()]))
+        self._sources = sources[:8]
+        self._rebuild = rebuild
+        self._remarks = Remarks(logger)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Those that were opened."""
+        return list(map(Layer, self._opened))
 
     def get(self, key: Key, build: Callable[[DiskStage], dict[str, Any]]) -> Layer:
         label, stem = _names(key)
         # Before the search, or a layer that is published in between would be built once more.
         generation = max(_next_generation(folder, stem) for folder in self.folders)
-        layer, reason = self._search(key)
+        layer, reason = self._search(stem, key)
         if layer is not None:
             return layer
         folder = self._writable_folder(label, reason)
-        target = folder / f'{stem}-{generation}'
-        description = json.loads(json.dumps(key.description))
-        reason = reason or self._why(label, description)
-        logger.info('Building the %s layer of %r in %s: %s.', key.kind, key.name, target, reason)
-        content = {'description': description, 'sources': self._sources}
-        while not _build_or_wait(target, build, content):
-            target = folder / f'{stem}-{_next_generation(folder, stem)}'
-        return self._open(target, key)
+        content = {'description': json.loads(json.dumps(key.description)), 'sources': self._sources}
+        if key.printer is not None and (reached := key.printer.attributes_behind(key.description)):
+            content['reached'] = reached
+        why = reason or self._why(key, content)
+        while True:
+            target = folder / f'{stem}-{generation}'
+            logger.info('Building the %s layer of %r in %s: %s.', key.kind, key.name, target, why)
+            try:
+                if _build_or_wait(target, build, content):
+                    return self._open(target, key)
+                generation = _next_generation(folder, stem)
+            except CannotRenameError as error:
+                self._refusals[folder] = str(error)
+                folder = self._writable_folder(label, reason)
 
     def find(self, key: Key) -> Layer | None:
-        return self._search(key)[0]
+        return self._search(_names(key)[1], key)[0]
+
+    def find_copy(self, stem: str, name: str) -> Layer | None:
+        return self._search(stem, Key('copy', name, {}))[0]
 
     def has(self, key: Key) -> bool:
         """Whether a layer has been published for `key`. It is not opened."""
         return any(_readable_generation(folder, _names(key)[1]) for folder in self.folders)
 
     def digests(self, paths: Sequence[Path], threads: int) -> list[str]:
-        return source_digests(paths, list(dict.fromkeys([*self.folders, user_cache_folder()])), threads)
+        return source_digests(paths, self.note_folders, threads)
 
-    def _search(self, key: Key) -> tuple[Layer | None, str]:
+    def neighbours(self, key: Key) -> Neighbours:
+        return Neighbours(self.folders, _names(key)[0])
+
+    def _search(self, stem: str, key: Key) -> tuple[Layer | None, str]:
         """The current layer, or else why one that is there will not do."""
-        stem, reason = _names(key)[1], ''
-        if self._rebuild and not any(layer.path.name.startswith(stem) for layer in self.layers):
+        reason = ''
+        if self._rebuild and not any(path.name.startswith(stem) for path in self._opened):
             return None, 'binarize=True'
         # A rebuilt layer may lie in a later folder, if the first is read-only.
         generations = {folder: _readable_generation(folder, stem) for folder in self.folders}
@@ -128,34 +158,35 @@ class DiskStore(Store):
             _ = layer.arrays  # Mapped now, so that a shard that does not load is rebuilt.
         # A builder that was killed just after publishing has left its claim.
         Claim.clear(path)
-        self.layers = [*(other for other in self.layers if other.path != path), layer]
+        self._opened[path] = None
         return layer
 
     def _writable_folder(self, label: str, damage: str) -> Path:
+        obstacles: list[str] = []
         for folder in self.folders:
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-            if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
-                if folder != self.folders[0] and not self._said_where:
-                    logger.warning('%s cannot be written to, so the cache is in %s.', self.folders[0], folder)
-                    self._said_where = True
+            if folder not in self._refusals and folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
+                if obstacles:
+                    self._remarks.say(f'{obstacles[0]}, so the cache is in {folder}.')
                 return folder
+            obstacles.append(self._refusals.get(folder, f'{folder} cannot be written to'))
+        remedy = ', on a local disk or NFS. Its layers may then be copied here' if self._refusals else ''
         raise ReadOnlyError(
             f'The layer {label} has to be built ({damage or "it is not cached yet"}), but '
-            f'{" and ".join(map(str, self.folders))} cannot be written to. Choose another folder with bin=.'
+            f'{" and ".join(obstacles)}. Choose another folder with bin={remedy}.'
         )
 
-    def _why(self, label: str, description: dict[str, Any]) -> str:
-        """What differs from the most alike of the layers for the same field or format."""
-        differences = []
-        for folder in self.folders:
-            names = [match[0] for match in _layers_in(folder) if match['label'] == label]
-            for name in names[:_NEIGHBOURS_COMPARED]:
-                with suppress(CacheError):
-                    other = Layer(folder / name).manifest['description']
-                    entries = {**description, **other}
-                    differences.append([entry for entry in entries if description.get(entry) != other.get(entry)])
-        changed = min(filter(None, differences), key=len, default=None)
+    def _why(self, key: Key, content: dict[str, Any]) -> str:
+        """Why a layer is missing. Warns if the next run is likely to miss it too."""
+        neighbours = self.neighbours(key)
+        if attributes := neighbours.idle_attributes(content):
+            self._remarks.say(
+                f'{key.name!r} is cached anew only because its code can reach {", ".join(attributes)}, which an '
+                'earlier run had otherwise. If that decides nothing, give the code just the values that it needs, '
+                'in place of the whole object, or give that object a cache_key attribute.'
+            )
+        changed = neighbours.fewest_differences(content['description'])
         return f'it differs from the closest cached one in {", ".join(changed)}' if changed else 'it is not cached yet'
 
 
@@ -167,13 +198,6 @@ def _names(key: Key) -> tuple[str, str]:
     """A layer's label, which those of one field or format share, and its name without a generation."""
     label = f'{key.kind}-{re.sub(r"[^A-Za-z0-9]", "_", key.name)[:40]}'
     return label, f'{label}-{key_digest(key)}'
-
-
-def _layers_in(folder: Path) -> list[re.Match[str]]:
-    try:
-        return [match for match in map(LAYER_NAME.fullmatch, os.listdir(folder)) if match]
-    except OSError:
-        return []
 
 
 def _entries_of(folder: Path, stem: str) -> list[tuple[int, bool, bool]]:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transform, reader_options
 from bucketdata.dataset import Dataset
 from bucketdata.fields.kind import kind_of
+from bucketdata.files.urls import without_secrets
 from bucketdata.sampling.budget import NO_CAP
 from bucketdata.support.checks import import_extra
 from bucketdata.transforms.transform import Transform
@@ -59,9 +60,9 @@ def run(args: argparse.Namespace) -> int:
             if given is not None:
                 dataset.build(NO_CAP)
             layers = [str(layer.path) for layer in dataset._layers()]
-            reports.append({'file': name, 'sentences': len(dataset), 'layers': layers})
+            reports.append({'file': without_secrets(name), 'sentences': len(dataset), 'layers': layers})
             if not args.json:
-                print(f'{name}: {len(dataset):,} sentences in {len(layers)} layer(s) under {args.bin}')
+                print(f'{without_secrets(name)}: {len(dataset):,} sentences in {len(layers)} layer(s) under {args.bin}')
     if args.json:
         print(json.dumps(reports, indent=2))
     return 0

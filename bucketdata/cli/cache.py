@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bucketdata.cache.claim import CLAIM_SUFFIX, Claim
-from bucketdata.cache.digests import MEMO_PREFIX, read_json, source_digests
+from bucketdata.cache.digests import MEMO_PREFIX, URL_NOTE_PREFIX, read_json, source_digests
 from bucketdata.cache.layer import COPY, LAYER_NAME, MANIFEST, Layer, NewerFormatError
 from bucketdata.cache.store import BESIDE_SOURCE, user_cache_folder
 from bucketdata.errors import CacheError
@@ -22,6 +22,7 @@ from bucketdata.files.reading import file_signature
 
 _LAYER_KINDS = ('copy', 'text', 'counts', 'ids')
 _MEMO_NAME = re.compile(rf'{MEMO_PREFIX}[0-9a-f]{{32}}\.json')
+_URL_NOTE_NAME = re.compile(rf'{URL_NOTE_PREFIX}[0-9a-f]{{32}}\.json')
 _DAY = 86_400
 # Nothing tells whether a job on some machine still reads such a layer.
 _OUTDATED = _REBUILT, _SOURCE_CHANGED = 'it was rebuilt', 'its source changed'
@@ -135,6 +136,8 @@ def _take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
             is_current = os.access(source, os.R_OK) and file_signature(source) == memo['signature']
             entry.waste = None if is_current else 'its file changed'
             entries.append(entry)
+        elif _URL_NOTE_NAME.fullmatch(path.name) and 'copies' in (read_json(path) or {}):
+            entries.append(_entry(path, 'memo'))
     newest = {match['stem']: int(match['generation']) for _, match, _ in sorted(layers.values(), key=_generation)}
     outdated, editions = set(), {}
     for entry, match, description in layers.values():

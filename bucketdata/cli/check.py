@@ -10,6 +10,7 @@ from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transfo
 from bucketdata.errors import FormatError
 from bucketdata.fields.field import Field
 from bucketdata.files.paths import find_files, local_copies
+from bucketdata.files.urls import without_secrets
 from bucketdata.formats.conll.dependencies import get_arcs
 from bucketdata.sources.source import ChunkInfo
 from bucketdata.transforms.chunk_transform import doubts_in
@@ -25,15 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reports = []
     for name in args.files:
-        report = _Report(name)
+        report = _Report(without_secrets(name))
         try:
-            _read(args, report)
+            _read(args, name, report)
         except (FormatError, OSError) as error:
             report.errors.append(str(error))
         reports.append(report)
         if not args.json:
             counts = f'{report.sentences:,} sound sentence(s), {len(report.errors):,} error(s)'
-            print(*report.errors, f'{name}: {counts}', sep='\n')
+            print(*report.errors, f'{report.file}: {counts}', sep='\n')
     if args.json:
         print(json.dumps(list(map(asdict, reports)), indent=2))
     elif any(re.search(r'\b[Pp]ass \w+=', error) for report in reports for error in report.errors):
@@ -48,9 +49,9 @@ class _Report:
     errors: list[str] = field(default_factory=list)
 
 
-def _read(args: argparse.Namespace, report: _Report) -> None:
+def _read(args: argparse.Namespace, name: str, report: _Report) -> None:
     """A chunk at a time, so that a file of any size can be checked."""
-    data, infos = data_named(report.file), list[ChunkInfo]()
+    data, infos = data_named(name), list[ChunkInfo]()
     transform = make_transform(args, data, heads=Field('arcs', use_vocab=False, fn=get_arcs))
     with local_copies(find_files(data, transform._format.suffixes) or []) as files:
         source = transform._source(files, **reader_options(args, transform) | {'on_error': 'skip'})

@@ -13,6 +13,7 @@ from bucketdata.cli.corpus import add_corpus_arguments, data_named, make_transfo
 from bucketdata.dataset import Dataset
 from bucketdata.fields.field import Field
 from bucketdata.files.outputs import Output
+from bucketdata.files.urls import without_secrets
 from bucketdata.sampling.budget import NO_CAP
 from bucketdata.sampling.kmeans import bucket_by_size
 from bucketdata.sampling.sampler import Sampler
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     transform = make_transform(args, data, words)
     dataset = Dataset(transform, data, **reader_options(args, transform))
     if not len(dataset):
-        raise ValueError(f'{args.file} holds no sentences.')
+        raise ValueError(f'{without_secrets(args.file)} holds no sentences.')
     words.build(dataset)
     lengths = np.array(dataset.build(NO_CAP).sizes)
     counts = [count for count in _BUCKET_COUNTS if count < 2 * len(np.unique(lengths))]
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     least = min(trial['padding'] for trial in trials)
     percentiles = np.percentile(lengths, _PERCENTILES, method='inverted_cdf').tolist()
     report = {
-        'file': args.file,
+        'file': without_secrets(args.file),
         'sentences': len(lengths),
         'words': int(lengths.sum()),
         'types': len(words.vocab),

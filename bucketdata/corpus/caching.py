@@ -1,9 +1,6 @@
 """The cache as one corpus uses it: copies of its remote files, its text layer, and the keys of what follows."""
 
 import copy
-import os
-import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
@@ -13,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from bucketdata.arrays.ragged import Shard
-from bucketdata.cache.digests import SMALL_FILE, file_digest
+from bucketdata.cache.copies import Copies
 from bucketdata.cache.joining import join_chunks, metas_in
-from bucketdata.cache.layer import COPY, Layer, MappedChunks
+from bucketdata.cache.layer import Layer, MappedChunks
 from bucketdata.cache.probe import ANSWERS, probed
 from bucketdata.cache.stage import DiskStage
 from bucketdata.cache.store import BESIDE_SOURCE, DiskStore, Key, key_digest, user_cache_folder
@@ -28,8 +25,19 @@ from bucketdata.files.reading import File, unchanged
 from bucketdata.files.remote import Remote
 from bucketdata.sources.chunk import from_shard, to_shard
 from bucketdata.sources.format import with_options
-from bucketdata.sources.source import FAULTS_SHOWN, Block, ChunkInfo, Origin, Source, adler_of, doubts_of, in_shards
-from bucketdata.support.fingerprint import cache_key_of, fingerprint
+from bucketdata.sources.sample import first_sentences
+from bucketdata.sources.source import (
+    FAULTS_SHOWN,
+    Block,
+    ChunkInfo,
+    Origin,
+    Source,
+    adler_of,
+    doubts_of,
+    in_shards,
+    table_sums,
+)
+from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, fingerprint
 from bucketdata.support.parallel import Workers
 from bucketdata.support.tagged_json import TaggedJSON
 from bucketdata.transforms.chunk_transform import ChunkTransform, named_columns, reader_for, report
@@ -70,16 +78,15 @@ class Cache:
         self._workers = workers
         self._is_cached = options.is_cached
         self._text_identity: dict[str, str] = {}
-        copies = self._copies_of([file for file in files if isinstance(file, Remote)])
-        self.files = [file if isinstance(file, File) else copies[file] for file in files]
+        self.files = Copies(self.store).of(files)
 
     def open_chunks(self, transform: ChunkTransform, source: Source) -> Corpus:
         with self._reading() as require_unchanged:
-            description, printer = describe_source(source)
-            key = self._text_key(source.format.name, description)
+            description, printer, needs_probe = describe_source(source)
+            key = self._text_key(source.format.name, description, printer)
             wanted = named_columns(transform, source.format)
-            if printer is not None:
-                key = probed(key, partial(_first_sentences, source, wanted), printer.containers_reached, self.store)
+            if needs_probe:
+                key = probed(key, partial(first_sentences, source, wanted), printer.containers_reached, self.store.has)
             # A layer of all the columns serves any transform.
             if wanted is not None and not self.store.has(key):
                 key = key._replace(description={**key.description, 'wanted': wanted})
@@ -98,10 +105,10 @@ class Cache:
         description, printer = describe_load(transform, [file.name for file in self.files], keywords, self.store)
         reachable = [code for code in printer.code_reached if isinstance(code, type)]
         with self._reading() as require_unchanged:
-            key = unprobed = self._text_key(type(transform).__name__, description)
+            key = unprobed = self._text_key(type(transform).__name__, description, printer)
             if cache_key_of(transform) is None:
                 answer = partial(first_loaded, transform, data, keywords)
-                key = probed(key, answer, printer.containers_reached, self.store)
+                key = probed(key, answer, printer.containers_reached, self.store.has)
                 # The first release's keys hold no answers, so its layers are judged by their first sentences.
                 if not self.store.has(key) and (layer := self.store.find(unprobed)):
                     stored = StoredObjects(copy.copy(transform), '', layer, self.codec, reachable, True)
@@ -111,16 +118,16 @@ class Cache:
             layer = self._text_layer(key, build, require_unchanged)
         return StoredObjects(transform, self.files[0].name, layer, self.codec, reachable, self._is_cached)
 
-    def derived_key(self, kind: str, name: str, description: dict[str, Any]) -> Key:
+    def derived_key(self, kind: str, name: str, description: dict[str, Any], printer: Fingerprinter) -> Key:
         """The key of a layer that is made from the text layer."""
-        return Key(kind, name, {**self._text_identity, **description})
+        return Key(kind, name, {**self._text_identity, **description}, printer)
 
     def _reading(self) -> AbstractContextManager[Callable[[], None]]:
         return unchanged((file.path for file in self.files), CacheError)
 
-    def _text_key(self, name: str, description: dict[str, Any]) -> Key:
+    def _text_key(self, name: str, description: dict[str, Any], printer: Fingerprinter) -> Key:
         content = self.store.digests([file.path for file in self.files], self._workers.size)
-        return Key('text', name, {'revision': REVISION, 'content': content, **description})
+        return Key('text', name, {'revision': REVISION, 'content': content, **description}, printer)
 
     def _text_layer(self, key: Key, build: _Builder, require_unchanged: Callable[[], None]) -> Layer:
         # A layer that replaces another is a new edition, so that nothing made from the old one is served with it.
@@ -131,33 +138,6 @@ class Cache:
             self._text_identity['edition'] = layer.meta['edition']
         return layer
 
-    def _copies_of(self, remotes: list[Remote]) -> dict[Remote, File]:
-        """A layer for each file, except that the small ones share one."""
-        small = dict.fromkeys(each for each in remotes if each.version and (each.size or 0) <= SMALL_FILE)
-        copies = {}
-        for group in filter(None, [list(small), *([each] for each in remotes if each not in small)]):
-            layer = self._copy_layer(group)
-            for remote, shard in zip(group, layer.shards, strict=True):
-                copies[remote] = File(remote.name, layer.path_of(shard), remote.opened_as)
-        return copies
-
-    def _copy_layer(self, remotes: list[Remote]) -> Layer:
-        label = os.path.basename(remotes[0].name)
-        if remotes[0].version is not None:
-            key = Key('copy', label, {'versions': [remote.version for remote in remotes]})
-            return self.store.get(key, partial(_store_copies, [remote.write_to for remote in remotes]))
-        # Nothing but its content can tell whether this file is the one that was cached.
-        with tempfile.TemporaryDirectory(prefix='bucketdata-') as folder:
-            path = remotes[0].copy_to(Path(folder, COPY)).path
-            key = Key('copy', label, {'digest': file_digest(path)})
-            return self.store.get(key, partial(_store_copies, [partial(shutil.copyfile, path)]))
-
-
-def _store_copies(writers: Sequence[Callable[[Path], object]], stage: DiskStage) -> dict[str, Any]:
-    for number, write_to in enumerate(writers):
-        stage.add_copy(f'{COPY}-{number}', write_to)
-    return {}
-
 
 def _checked_before_publishing(
     build: _Builder, check: Callable[[], None], edition: dict[str, str], stage: DiskStage
@@ -165,11 +145,6 @@ def _checked_before_publishing(
     meta = build(stage)
     check()
     return meta | edition
-
-
-def _first_sentences(source: Source, wanted: Collection[str] | None) -> Any:
-    block = source.sample()
-    return block.origin.format, vars(block.parse(wanted)[0])
 
 
 def _store_chunks(source: Source, wanted: Collection[str] | None, workers: Workers, stage: DiskStage) -> dict[str, Any]:
@@ -214,7 +189,8 @@ def _parse(block: Block, options: dict[str, Any], wanted: Collection[str] | None
     }
     arrays, meta = to_shard(chunk)
     # Beside the facts, since the first release, which may share the folder, takes no further ones.
-    return arrays, {**meta, 'info': facts, 'doubts': info.doubts}
+    sums = {} if block.origin.format._is_text else {'sums': table_sums(block.origin.format, chunk)}
+    return arrays, {**meta, 'info': facts, 'doubts': info.doubts, **sums}
 
 
 def _info_of(meta: Mapping[str, Any], source: Source) -> ChunkInfo:
@@ -232,4 +208,5 @@ def _info_of(meta: Mapping[str, Any], source: Source) -> ChunkInfo:
         attributes=attributes,
         adler=facts['adler'],
         doubts=meta.get('doubts'),
+        sums=meta.get('sums'),
     )

@@ -19,7 +19,8 @@ from bucketdata.files.reading import file_signature
 from bucketdata.sources.class_labels import agreed_names
 from bucketdata.sources.documents import Documents
 from bucketdata.sources.format import miscounted
-from bucketdata.sources.source import ChunkInfo, Source, adler_of
+from bucketdata.sources.source import ChunkInfo, Source, adler_of, table_sums
+from bucketdata.support.checksums import folded, joined, joined_by_name, spelled
 from bucketdata.transforms.cells import ChunkSentence
 from bucketdata.transforms.chunk_transform import ChunkTransform
 from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay
@@ -137,17 +138,12 @@ class ChunkCorpus(Corpus):
         return reader.locate(local, lines[0] if lines else 0)
 
     def checksum(self) -> str:
-        """The Adler-32 of all the text. Unlike a hash, it can be put together from those of the chunks.
-
-        Tables all give the same value.
-        """
-        low = 1
-        high = 0
-        for number, info in enumerate(self.infos if self._is_text else []):
-            adler, size = info.adler or adler_of(self.readers[number].chunk)
-            high = (high + (adler >> 16) + size * (low - 1)) % 65521
-            low = (low + (adler & 0xFFFF) - 1) % 65521
-        return f'{high << 16 | low:08x}'
+        if self._is_text:
+            return spelled(joined(info.adler or adler_of(self.readers[info.number].chunk) for info in self.infos)[0])
+        for info in self.infos:
+            if info.sums is None:
+                info.sums = table_sums(info.origin.format, self.readers[info.number].chunk)
+        return spelled(joined([])[0], folded(joined_by_name(info.sums or {} for info in self.infos)))
 
     def writes(self, address: Address) -> bool:
         return isinstance(address, int)

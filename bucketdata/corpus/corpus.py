@@ -1,10 +1,12 @@
 """`Corpus`: read-only text by row, and over it the overlay of what was assigned. It knows nothing of ids."""
 
 import logging
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
 from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
-from bucketdata.transforms.cells import DetachedSentence
+from bucketdata.support.checksums import spelled
+from bucketdata.transforms.cells import Cells, DetachedSentence
 from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay
 from bucketdata.transforms.sentence import Sentence, cells_for, restore, scratch_copy
 from bucketdata.transforms.transform import Transform, field_named, slots_of, slots_read
@@ -35,9 +38,13 @@ class Corpus:
         self.name = name
         self.overlay = Overlay(is_cached)
         self.sentences: dict[int, Sentence] = {}
+        # The rows among those whose sentences show some build's ids, and so keep that build alive.
+        self.with_ids: set[int] = set()
         # The user's own classes among the sentences.
         self.classes: list[type[Sentence]] = []
         self._adler = 1
+        # The same for the numbers of sentences that hold no text.
+        self._numbers_adler: int | None = None
 
     def __len__(self) -> int:
         return len(self.sentences)
@@ -77,6 +84,13 @@ class Corpus:
         for address, prediction in predicted.items():
             restore(sentence, address, prediction.replaced)
         return sentence
+
+    def release_ids(self) -> None:
+        """Free the builds that only this corpus's sentences hold. Whoever gives one out next links it anew."""
+        for row in list(self.with_ids):
+            if _n_references(self.sentences, row) == _UNHELD:
+                cast(Link, self.sentences[row].fields).holder = None
+                self.with_ids.discard(row)
 
     def values(self, name: str, rows: Array) -> list[Any]:
         """A field's raw values as its sentences show them."""
@@ -175,7 +189,7 @@ class Corpus:
 
     def checksum(self) -> str:
         """Tells this corpus from another, alike in memory and cached. Loader states store it."""
-        return f'{self._adler:08x}'
+        return spelled(self._adler, self._numbers_adler)
 
     def writes(self, address: Address) -> bool:
         """Whether what is assigned there may show in the output."""
@@ -223,3 +237,12 @@ class Corpus:
     def _cells_with(self, kind: Kind, edits: Mapping[Address, Mapping[int, Assigned]], row: int) -> tuple[Any, ...]:
         own = {address: by_row[row] for address, by_row in edits.items() if row in by_row}
         return cells_for(self._with(row, own), kind)
+
+
+def _n_references(sentences: Mapping[int, Any], row: int) -> tuple[int, int]:
+    """Those to a sentence and to its `fields`, which the cells of a format's sentence also refer to."""
+    is_shared = isinstance(sentences[row].values, Cells)
+    return sys.getrefcount(sentences[row]), sys.getrefcount(sentences[row].fields) - is_shared
+
+
+_UNHELD = _n_references({0: SimpleNamespace(values=[], fields={})}, 0)

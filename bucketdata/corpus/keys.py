@@ -18,18 +18,18 @@ from bucketdata.transforms.transform import Transform, attributes_of, fields_in
 REVISION = 1
 
 
-def describe_source(source: Source) -> tuple[dict[str, Any], Fingerprinter | None]:
-    """The description of a text layer and, if reading runs code that has to be probed, what described that code."""
+def describe_source(source: Source) -> tuple[dict[str, Any], Fingerprinter, bool]:
+    """The description of a text layer, what described its code, and whether that code has to be probed."""
     format = source.format
     description = {'skip': source.skip, 'demands': source.checks, 'encoding': source.encoding, 'format': format.name}
     printer = Fingerprinter(lenient=cache_key_of(format) is not None)
     description |= {name: printer.digest(value) if callable(value) else value for name, value in source.options.items()}
     if _is_built_in(format):
         is_known = all(map(is_vouched_for, filter(callable, source.options.values())))
-        return description | _built_in_options(format), None if is_known else printer
+        return description | _built_in_options(format), printer, not is_known
     description |= {f'option {name}': printer.digest(value) for name, value in sorted(vars(format).items())}
     description |= {'code': printer.digest(type(format)), 'cache_key': printer.digest(cache_key_of(format))}
-    return description, printer if cache_key_of(format) is None else None
+    return description, printer, cache_key_of(format) is None
 
 
 def stored_options(source: Source, settled: Format) -> dict[str, Any]:

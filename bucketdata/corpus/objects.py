@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard, offsets_of
+from bucketdata.arrays.tensors import as_lists
 from bucketdata.cache.layer import Layer, MappedChunks
 from bucketdata.cache.probe import SAMPLE_SIZE
 from bucketdata.cache.stage import DiskStage
@@ -38,12 +39,15 @@ _NOT_COMPARED = ('transform', 'fields', 'values', '_origin')
 class LoadedObjects(Corpus):
     def __init__(self, transform: Transform, name: str, sentences: Iterable[Any]) -> None:
         super().__init__(transform, name)
+        checksum = _Checksum()
         for row, sentence in enumerate(_checked(transform, sentences)):
-            self._adler = _add_to_checksum(self._adler, sentence)
+            checksum.add(sentence)
             vars(sentence)['fields'] = Link(self.overlay, row)
             if isinstance(sentence.values, tuple):
                 vars(sentence)['values'] = list(sentence.values)
             self.sentences[row] = sentence
+        self._adler = checksum.of_text
+        self._numbers_adler = checksum.of_numbers
         self.classes = list(set(map(type, self.sentences.values())))
 
     def snapshot(self, kind: Kind) -> Callable[[int], tuple[Any, ...]]:
@@ -70,6 +74,7 @@ class StoredObjects(Corpus):
         self._codec = codec
         self._chunks = MappedChunks(layer, _chunk_of)
         self._adler = layer.meta['checksum']
+        self._numbers_adler = layer.meta.get('numbers')
         self.classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
         self._bounds: list[int] = offsets_of([shard['meta']['n_sentences'] for shard in layer.shards]).tolist()
         if layer.meta['pickled']:
@@ -129,7 +134,8 @@ def store_objects(
     recorded = codec.dumps({k: v for k, v in after if before.get(k) != fingerprint(v, lenient=True)})
     return {
         'classes': [[kind.__module__, kind.__qualname__] for kind in serializer.classes],
-        'checksum': serializer.checksum,
+        'checksum': serializer.checksum.of_text,
+        'numbers': serializer.checksum.of_numbers,
         'pickled': serializer.pickled or codec.holds_pickle(recorded),
         'recorded': recorded.decode(),
     }
@@ -141,7 +147,7 @@ class _Serializer:
     def __init__(self, codec: TaggedJSON) -> None:
         self._codec = codec
         self.classes: dict[type, int] = {}
-        self.checksum = 1
+        self.checksum = _Checksum()
         self.pickled = False
 
     def tasks(self, sentences: Iterable[Sentence]) -> Iterator[tuple[str, list[tuple[bytes, int]]]]:
@@ -165,7 +171,7 @@ class _Serializer:
             kind = self.classes.setdefault(type(sentence), len(self.classes))
             state = vars(sentence)
         entry = self._codec.dumps([kind, {k: v for k, v in state.items() if k not in ('transform', 'fields')}])
-        self.checksum = _add_to_checksum(self.checksum, sentence)
+        self.checksum.add(sentence)
         self.pickled |= self._codec.holds_pickle(entry)
         return entry
 
@@ -198,13 +204,26 @@ def _checked(transform: Transform, sentences: Iterable[Any]) -> Iterator[Sentenc
         yield sentence
 
 
-def _add_to_checksum(checksum: int, sentence: Sentence) -> int:
-    """Add a sentence's strings to an Adler-32. The `repr` of other objects may differ between processes."""
-    for value in sentence.values:
-        if isinstance(value, Sequence):
-            with suppress(TypeError):
-                checksum = zlib.adler32(' '.join(value).encode(errors='replace') + b'\n', checksum)
-    return checksum
+class _Checksum:
+    """The Adler-32 of sentences' strings. Other objects' `repr` may differ between processes, so they do not count.
+
+    Of a sentence that has no strings, the whole numbers count.
+    """
+
+    def __init__(self) -> None:
+        self.of_text = 1
+        self.of_numbers: int | None = None
+
+    def add(self, sentence: Sentence) -> None:
+        has_text = False
+        for value in sentence.values:
+            if isinstance(value, Sequence):
+                with suppress(TypeError):
+                    self.of_text = zlib.adler32(' '.join(value).encode(errors='replace') + b'\n', self.of_text)
+                    has_text |= len(value) > 0
+        for value in () if has_text else as_lists(list(sentence.values)):
+            if isinstance(value, list) and all(type(item) is int for item in value):
+                self.of_numbers = zlib.adler32(repr(value).encode(), self.of_numbers or 1)
 
 
 def _find_class(module: str, name: str, reachable: list[type]) -> type[Sentence]:

@@ -16,6 +16,7 @@ from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.objects import LoadedObjects
 from bucketdata.files.paths import find_files, is_open_file, local_copies
 from bucketdata.files.reading import unchanged
+from bucketdata.files.urls import without_secrets
 from bucketdata.sources.source import IN_MEMORY
 from bucketdata.support.checks import Remarks, overrides
 from bucketdata.support.fingerprint import Unfingerprintable
@@ -63,7 +64,7 @@ def open_corpus(
             source = chunked._source(copies or data, **keywords)
             readers = read_chunks(chunked, source, workers.size)
             return ChunkCorpus(chunked, source, [reader.info for reader in readers], readers, False), None
-    name = os.fspath(data) if isinstance(data, str | os.PathLike) else IN_MEMORY
+    name = without_secrets(os.fspath(data)) if isinstance(data, str | os.PathLike) else IN_MEMORY
     if are_objects:
         return LoadedObjects(transform, name, _copies(data, transform)), None
     names = [

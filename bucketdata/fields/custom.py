@@ -18,7 +18,7 @@ from bucketdata.errors import FormatError, StateError
 from bucketdata.fields.counting import summed, token_counts
 from bucketdata.fields.field import numbers_of
 from bucketdata.fields.id_kind import IdKind
-from bucketdata.fields.keys import lookup_table
+from bucketdata.fields.keys import table_digest
 from bucketdata.fields.kind import Beside, GetCells, as_columns, kind_for, kind_of, refuse_hooks
 from bucketdata.fields.placing import Placed, Placing, place_tokens, widened
 from bucketdata.fields.raw import RawField
@@ -140,10 +140,10 @@ class CustomKind(IdKind):
             'class': type(self.field),
             'parts': [[name, *part] for name, part in self._parts.items()],
             'cache_key': self.cache_key,
-            'vocabulary': lookup_table(getattr(self.field, 'vocab', None)),
             'attributes': self.field.key(),
         }
-        return {name: printer.digest(value) for name, value in described.items()}
+        description = {name: printer.digest(value) for name, value in described.items()}
+        return {**description, 'vocabulary': table_digest(getattr(self.field, 'vocab', None), printer)}
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
         given = self.field.tokens(cell, *others)

@@ -14,6 +14,7 @@ import torch
 from bucketdata.fields.vector_files import VectorReader
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.remote import Remote
+from bucketdata.files.urls import without_secrets
 from bucketdata.support.checks import skips_faults, whole_number
 
 # The names by which SuPar downloads vectors.
@@ -52,7 +53,7 @@ class Embedding:
             )
         files = find_files(path, (), storage_options) or []
         if len(files) != 1:
-            raise ValueError(f'An Embedding reads one file, and {path!r} names {len(files)}.')
+            raise ValueError(f'An Embedding reads one file, and {without_secrets(str(path))!r} names {len(files)}.')
         path = files[0].name
         limit = None if limit is None else whole_number('limit', limit)
         self.path = path if isinstance(files[0], Remote) else Path(path)

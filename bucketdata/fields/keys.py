@@ -1,12 +1,16 @@
 """What cache keys hold of a field's functions and of its vocabulary."""
 
+import hashlib
+from array import array
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab, default_id
-from bucketdata.support.fingerprint import cache_key_of, fingerprint, library_identity
+from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, library_identity
+
+_digests: dict[tuple[Any, ...], str] = {}
 
 
 def is_vouched_for(function: Any) -> bool:
@@ -23,7 +27,30 @@ def is_vouched_for(function: Any) -> bool:
 
 
 def vocab_digest(field: Any) -> str | None:
-    return fingerprint(lookup_table(field.vocab), lenient=True) if hasattr(field, 'vocab') else None
+    return table_digest(field.vocab, Fingerprinter(lenient=True)) if hasattr(field, 'vocab') else None
+
+
+def table_digest(vocab: Any, printer: Fingerprinter) -> str:
+    """The digest of a vocabulary. It is slow to make, and every view asks for it, so it is kept under a quick one."""
+    quick = _quick_digest(vocab)
+    if quick is None:
+        return printer.digest(lookup_table(vocab))
+    if quick not in _digests:
+        _digests[quick] = printer.digest(lookup_table(vocab))
+    return _digests[quick]
+
+
+def _quick_digest(vocab: Any) -> tuple[Any, ...] | None:
+    """`None` unless the vocabulary maps strings to numbers."""
+    ids = vocab.stoi if type(vocab) is Vocab else vocab
+    if not isinstance(ids, dict):
+        return None
+    try:
+        digest = hashlib.sha256('\0'.join(ids).encode(errors='surrogatepass'))
+        digest.update(array('q', list(ids.values())))
+    except (TypeError, OverflowError):
+        return None
+    return type(vocab) is Vocab, default_id(vocab), len(ids), digest.digest()
 
 
 def lookup_table(vocab: Any) -> Any:

@@ -19,7 +19,7 @@ from bucketdata.errors import FormatError
 from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
 from bucketdata.fields.field import Field, dtype_with_specials, ids_of
 from bucketdata.fields.id_kind import IdKind, TypeIds
-from bucketdata.fields.keys import is_plain_vocab, is_vouched_for, lookup_table
+from bucketdata.fields.keys import is_plain_vocab, is_vouched_for, table_digest
 from bucketdata.fields.kind import GetCells, kind_for
 from bucketdata.fields.placing import Placed, Placing, place_tokens, widened
 from bucketdata.fields.shards import arrays_shard, objects_shard
@@ -109,7 +109,7 @@ class TokensKind(IdKind):
             function = attributes.pop(name, None)
             description[name] = None if function is None else printer.digest(function)
         if 'vocab' in attributes:
-            description['vocabulary'] = printer.digest(lookup_table(attributes.pop('vocab')))
+            description['vocabulary'] = table_digest(attributes.pop('vocab'), printer)
         for name in self.unkeyed if self.runs_own_code else (*self.unkeyed, 'embed'):
             attributes.pop(name, None)
         description['other attributes'] = printer.digest(sorted(attributes.items()))

@@ -1,12 +1,13 @@
 """Files that appear whole or not at all."""
 
 import codecs
+import errno
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -14,7 +15,10 @@ from xopen import xopen
 
 from bucketdata.files.archives import COMPRESSIONS
 from bucketdata.files.paths import is_open_file, local_name
-from bucketdata.files.remote import Url, is_url, name_of
+from bucketdata.files.remote import Url, name_of
+from bucketdata.files.urls import is_url
+
+_CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV)
 
 
 @contextmanager
@@ -28,9 +32,24 @@ def atomic_file(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
             file.flush()
             # NFS may report a full disk only here.
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        _replace(temporary, path)
     finally:
-        temporary.unlink(missing_ok=True)
+        # A mount that refuses this must not hide the first error.
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    try:
+        os.replace(temporary, path)
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME:
+            raise
+        message = (
+            f'{error.strerror}: this file system cannot rename a file, so nothing can appear on it whole. '
+            "Write to another disk or, for a mounted bucket, to the bucket's own URL, such as s3://bucket/name"
+        )
+        raise OSError(error.errno, message, str(path)) from error
 
 
 class Output:
@@ -65,7 +84,8 @@ class Output:
                     shutil.copymode(self.path, file.name)
                 yield file
             return
-        with tempfile.NamedTemporaryFile(prefix='bucketdata-') as draft:
+        # Not a NamedTemporaryFile, which Windows lets nobody else open.
+        with tempfile.TemporaryDirectory(prefix='bucketdata-') as folder, open(Path(folder, 'draft'), 'w+b') as draft:
             yield draft
             draft.seek(0)
             if self.url is not None:

@@ -13,9 +13,11 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from bucketdata.files.nfs import refresh
 from bucketdata.files.outputs import Output
 from bucketdata.files.paths import local_name
-from bucketdata.files.remote import Url, is_url
+from bucketdata.files.remote import Url
+from bucketdata.files.urls import is_url
 
 _FOLDER = re.compile(r'\.(.+)\.[0-9a-f-]+\.parts(\.[0-9a-f]+)?')
 _MARK = re.compile(r'(\d+)-(\d+)\.(begun|done|failed)')
@@ -33,6 +35,7 @@ class Parts:
         self._url = Url(str(folder), storage_options) if self._is_remote else Url('file:///', None)
         self._folder = self._url.path if self._is_remote else os.path.abspath(local_name(folder))
         self._storage_options = storage_options
+        self._paths = posixpath if self._is_remote else os.path
 
     @staticmethod
     def beside(output: Output, run: str, world_size: int) -> Parts:
@@ -40,7 +43,7 @@ class Parts:
             raise ValueError(f'{world_size} ranks cannot write to one open file. Pass a path or a URL.')
         if output.file is not None or (output.url is not None and world_size == 1):
             return Parts(Path(tempfile.gettempdir(), f'.bucketdata.{run}.parts'))
-        parent, name = posixpath.split(output.path if output.url is None else output.url.url)
+        parent, name = os.path.split(output.path) if output.url is None else posixpath.split(output.url.url)
         return Parts(f'{parent}/.{name}.{run}.parts', output.storage_options)
 
     @property
@@ -78,11 +81,22 @@ class Parts:
     def claim(self) -> bool:
         """Whether this process is to merge the parts."""
         # An object store has no rename, so there two ranks that finish at once both write the same file.
-        if not self._is_remote:
-            try:
-                self._folder = str(Path(self._folder).rename(f'{self._folder}.{uuid.uuid4().hex[:8]}'))
-            except FileNotFoundError:
-                return False
+        if self._is_remote:
+            return True
+        # Under another name, the parts are out of the way of the next launch.
+        claimed = f'{self._folder}.{uuid.uuid4().hex[:8]}'
+        # NFS may report a failed rename that in fact succeeded, so judge by what is there.
+        with suppress(OSError):
+            os.rename(self._folder, claimed)
+        refresh(claimed)
+        if os.path.isdir(claimed):
+            self._folder = claimed
+            return True
+        # Another rank has taken the folder, or this file system cannot rename one.
+        try:
+            Path(self._folder, f'{_latest(self._marks())}.merging').touch(exist_ok=False)
+        except (FileExistsError, FileNotFoundError):
+            return False
         return True
 
     def exists(self) -> bool:
@@ -90,7 +104,7 @@ class Parts:
 
     def siblings(self) -> list[str]:
         """The folders of all passes that have parts of the same output, whether their jobs run or were killed."""
-        parent, own = posixpath.split(self._folder)
+        parent, own = self._paths.split(self._folder)
         output = _FOLDER.fullmatch(own)
         # Beside a temporary folder are those of any other outputs.
         with suppress(OSError):
@@ -98,7 +112,7 @@ class Parts:
                 names = (
                     name for name in self._names(parent) if (other := _FOLDER.fullmatch(name)) and other[1] == output[1]
                 )
-                return [posixpath.join(posixpath.dirname(self.name), name) for name in sorted(names)]
+                return [self._paths.join(self._paths.dirname(self.name), name) for name in sorted(names)]
         return []
 
     def append_to(self, file: IO[bytes], rank: int) -> None:
@@ -112,6 +126,9 @@ class Parts:
             ) from error
 
     def remove(self) -> None:
+        if not self._is_remote:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            return
         with suppress(OSError), self._url.explaining('removed'):
             self._url.fs.rm(self._folder, recursive=True)
 
@@ -121,6 +138,8 @@ class Parts:
     def _names(self, folder: str | None = None) -> list[str]:
         folder = folder or self._folder
         self._url.fs.invalidate_cache()
+        if not self._is_remote:
+            refresh(folder)
         with suppress(FileNotFoundError), self._url.explaining('read', self.name):
             paths = self._url.fs.ls(folder, detail=False) if self._is_remote else os.listdir(folder)
             return list(map(posixpath.basename, paths))

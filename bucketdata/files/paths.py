@@ -11,12 +11,15 @@ import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+from bucketdata.files.nfs import refresh
 from bucketdata.files.reading import File, content_suffix, unchanged
-from bucketdata.files.remote import Remote, Url, is_url, without_secrets
+from bucketdata.files.remote import Remote, Url, is_elsewhere, request_digest
+from bucketdata.files.urls import is_url, without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ def is_open_file(value: Any) -> bool:
 def local_name(path: str | os.PathLike[str]) -> str:
     name = os.fspath(path)
     if re.match(r'[a-z][a-z0-9]+:/', name) and not name.startswith('file://'):
+        name = without_secrets(name.replace(':/', '://', 1)).replace('://', ':/', 1)
         raise ValueError(f'{name} is a URL that a Path has taken a slash from. Pass the URL as a string.')
     return os.path.expanduser(unquote(name.removeprefix('file://')) if name.startswith('file://') else name)
 
@@ -47,7 +51,10 @@ def local_path(path: str | os.PathLike[str], what: str) -> Path:
 def find_files(
     data: Any, suffixes: Collection[str] = (), storage_options: Mapping[str, Any] | None = None
 ) -> list[File | Remote] | None:
-    """The files of a path, URL, folder, glob or open file, or of a list of those. `None` if `data` is sentences."""
+    """The files of a path, URL, folder, glob or open file, or of a list of those. `None` if `data` is sentences.
+
+    A server's failure is raised only when its file is copied, since a cache may have a copy already.
+    """
     is_list = isinstance(data, list | tuple) and _look_like_paths(data, suffixes)
     items = data if is_list else [data] if isinstance(data, str | os.PathLike) or is_open_file(data) else []
     if storage_options and not any(map(is_url, items)):
@@ -76,7 +83,7 @@ def _look_like_paths(items: Sequence[Any], suffixes: Collection[str]) -> bool:
     logger.warning(
         '%s is read as one sentence, since no such files exist. Correct the paths or, if it is a sentence, '
         'wrap it in a list.',
-        list(items),
+        list(map(without_secrets, items)),
     )
     return False
 
@@ -91,17 +98,17 @@ def _may_be_file(item: Any) -> bool:
 def _names_a_file(name: str, suffixes: Collection[str]) -> bool:
     # A web address is an ordinary token.
     is_stored = is_url(name) and not _WEB_ADDRESS.match(name)
-    return is_stored or content_suffix(name) in (*suffixes, '.txt') or bool(glob.glob(os.path.expanduser(name)))
+    has_suffix = content_suffix(without_secrets(name)) in (*suffixes, '.txt')
+    return is_stored or has_suffix or bool(glob.glob(os.path.expanduser(name)))
 
 
 def _expand(item: Any, suffixes: Collection[str], options: Mapping[str, Any] | None) -> Sequence[File | Remote]:
     if not isinstance(item, str | os.PathLike):
         return [Remote.of_open_file(item)]
     if is_url(item):
-        url = Url(str(item), options)
-        is_folder, matches = url.find()
-        return [matches[name] for name in _chosen(url.name, is_folder, matches, suffixes)]
+        return _at_url(str(item), suffixes, options)
     name = local_name(item)
+    refresh(name)
     if is_folder := os.path.isdir(name):
         names = list(_walk(name))
     elif os.path.exists(name):
@@ -110,6 +117,18 @@ def _expand(item: Any, suffixes: Collection[str], options: Mapping[str, Any] | N
         # Not fsspec's glob, which skips linked folders without a word.
         names = list(filter(os.path.isfile, glob.glob(name, recursive=True)))
     return [File(str(Path(each)), Path(each)) for each in _chosen(name, is_folder, names, suffixes)]
+
+
+def _at_url(url: str, suffixes: Collection[str], options: Mapping[str, Any] | None) -> list[Remote]:
+    request = request_digest(url, options, suffixes)
+    try:
+        is_folder, matches = Url(url, options).find()
+    except (ConnectionError, PermissionError) as failure:
+        if not is_elsewhere(url):
+            raise
+        return [Remote.unreachable(url, request, failure)]
+    names = _chosen(without_secrets(url), is_folder, matches, suffixes)
+    return [replace(matches[name], request=request) for name in names]
 
 
 def _walk(folder: str) -> Iterator[str]:

@@ -2,47 +2,54 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from http.client import HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bucketdata.files.archives import COMPRESSIONS
-from bucketdata.files.reading import READ_SIZE, File
+from bucketdata.files.reading import READ_SIZE, File, file_signature
+from bucketdata.files.urls import is_url, scrubbed, unsigned, without_secrets
 
-_URL = re.compile(r'(\w+::)*[A-Za-z][\w+.-]+://')
-# Passwords and signed queries must stay out of messages and manifests.
-_SECRETS = re.compile(r'(?<=://)[^/@]*:[^/@]*@|\?[^/]*=.*')
 # What file systems call the fact that changes with a file's content, the most telling first.
 _VERSIONS = ('ETag', 'etag', 'blob_id', 'CRC', 'mtime', 'LastModified', 'last_modified', 'Last-Modified', 'created')
+# Storage options that do not choose the file, and that may differ from run to run.
+_ABOUT_ACCESS = re.compile('key|secret|token|password|auth|cookie|credential|header|timeout|proxy|trust', re.IGNORECASE)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def is_url(name: Any) -> bool:
-    return isinstance(name, str) and _URL.match(name) is not None and not name.startswith('file://')
-
-
-def without_secrets(url: str) -> str:
-    return _SECRETS.sub('', url)
 
 
 @dataclass(frozen=True)
 class Remote:
-    """A file to copy before it is read. `version` changes with its content, and is `None` where nothing else does."""
+    """A file to copy before it is read. `version` changes with its content, and is `None` where nothing else does.
+
+    `request` stands for the URL that named it. A URL that could not be asked is one `Remote` that has a `failure`.
+    """
 
     name: str
     version: str | None
     write_to: Callable[[Path], None]
     opened_as: type | None = None
     size: int | None = None
+    has_secrets: bool = False
+    request: str | None = None
+    failure: OSError | None = None
+
+    @staticmethod
+    def unreachable(url: str, request: str, failure: OSError) -> Remote:
+        def fail(path: Path) -> None:
+            raise failure
+
+        return Remote(without_secrets(url), None, fail, request=request, failure=failure)
 
     @staticmethod
     def of_open_file(file: Any) -> Remote:
@@ -66,7 +73,9 @@ def _copy_open_file(file: Any, path: Path) -> None:
 def name_of(file: Any) -> str:
     """An open file's name. It lacks any suffix of compression, which `gzip.open` and its like have undone."""
     name = getattr(file, 'name', None) or getattr(file, 'path', None)
-    stem, suffix = os.path.splitext(name if isinstance(name, str | os.PathLike) else '<file>')
+    stem, suffix = os.path.splitext(
+        without_secrets(os.fspath(name)) if isinstance(name, str | os.PathLike) else '<file>'
+    )
     return stem if suffix.lower() in COMPRESSIONS else stem + suffix
 
 
@@ -76,13 +85,17 @@ class Url:
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         import fsspec
 
-        self.url, self.name = url, without_secrets(url)
+        self.url = url
+        self.name = without_secrets(url)
+        self._given = storage_options or {}
         try:
-            self.fs, self.path = fsspec.core.url_to_fs(url, **(storage_options or {}))
+            self._next = self._next_in_chain()
+            self.fs, self.path = fsspec.core.url_to_fs(url, **_options_for(url, self._given))
         except ImportError as error:
             raise ImportError(f'{self.name} needs a package that is not installed. {error}.') from error
         except ValueError as error:
-            raise ValueError(f'{self.name} is not a URL that fsspec can open. {error}.') from error
+            message = f'{self.name} is not a URL that fsspec can open. {scrubbed(str(error))}.'
+            raise ValueError(message) from _unless_secret(error)
         except Exception:
             with self.explaining('opened'):  # An archive is opened here already.
                 raise
@@ -90,49 +103,69 @@ class Url:
     def find(self) -> tuple[bool, dict[str, Remote]]:
         """Whether this is a folder, and the files that it holds, matches or is, by name."""
         with self.explaining('read'):
-            # fsspec remembers listings, in which a changed file would keep its old version.
-            self.fs.invalidate_cache()
             try:
-                info = self.fs.info(self.path)
-            except FileNotFoundError:
-                if not glob.has_magic(self.name):
+                info = self._info()
+            except FileNotFoundError as error:
+                if not glob.has_magic(self.name) or _http_failure(error):
                     raise
                 info = {'type': 'glob'}
             if info['type'] == 'file':
                 return False, {self.name: self._file(self.name, self.path, info)}
             is_folder = info['type'] == 'directory'
             listing = (self.fs.find if is_folder else self.fs.glob)(self.path, detail=True)
-        root, files = self.path if is_folder else re.split(r'[*?\[]', self.path)[0].rpartition('/')[0], {}
-        for path, info in listing.items():
-            if info['type'] == 'file' and '/.' not in f'/{path.removeprefix(root)}':
-                name = without_secrets(self.fs.unstrip_protocol(path))
-                files[name] = self._file(name, path, info)
+            root = self.path if is_folder else re.split(r'[*?\[]', self.path)[0].rpartition('/')[0]
+            files = {}
+            for path, info in listing.items():
+                if info['type'] == 'file' and '/.' not in f'/{path.removeprefix(root)}':
+                    name = without_secrets(self.fs.unstrip_protocol(path))
+                    files[name] = self._file(name, path, info)
         return is_folder, files
 
     @contextmanager
     def explaining(self, verb: str, name: str | None = None) -> Iterator[None]:
-        """Turn whatever a file system raises into an error that names the URL."""
-        name = name or self.name
+        """Turn whatever a file system raises into an error that names the URL, and none of its secrets."""
         try:
-            with _with_http_status():
-                yield
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f'{name} cannot be {verb}: no such file or bucket. Check the URL.') from error
-        except PermissionError as error:
-            raise PermissionError(f'{name} cannot be {verb}: {error}. Check the credentials.') from error
+            yield
         except Exception as error:
             if getattr(error, 'errno', None) in DISK_FULL:
                 raise
-            raise ConnectionError(
-                f'{name} could not be {verb} ({type(error).__name__}: {error}). '
-                'Check the URL, storage_options and the connection, and try again.'
-            ) from error
+            raise _explained(error, name or self.name, verb) from _unless_secret(error)
+
+    def _next_in_chain(self) -> Url | None:
+        """For a chained URL, the next in the chain, such as an archive's own. Its listings are forgotten."""
+        rest = _links(self.url)[1:]
+        if not is_url(url := '::'.join(rest)):
+            return None
+        options = {protocol: self._given[protocol] for protocol in map(_protocol_of, rest) if protocol in self._given}
+        under = Url(url, options)
+        under.fs.invalidate_cache()
+        return under
+
+    def _info(self) -> Mapping[str, Any]:
+        # fsspec remembers listings, in which a changed file would keep its old version.
+        self.fs.invalidate_cache()
+        info: Mapping[str, Any] = self.fs.info(self.path)
+        return info
+
+    @cached_property
+    def _archive_version(self) -> object:
+        if self._next is None:
+            return file_signature(Path(self.fs.of.path))
+        return self._next._version(self._next.name, self._next._info())
+
+    def _version(self, name: str, info: Mapping[str, Any]) -> str | None:
+        url = unsigned(self.url)
+        place = url if name == self.name else [name, url.partition('::')[2]]
+        fact: object = next((str(info[key]) for key in _VERSIONS if info.get(key)), None)
+        # A tar has no checksum of a member, and a reproducible one gives every member the same time.
+        if _protocol_of(self.url) == 'tar' and '::' in self.url:
+            fact = self._archive_version
+        return hashlib.sha256(repr([place, info.get('size'), fact]).encode()).hexdigest() if fact else None
 
     def _file(self, name: str, path: str, info: Mapping[str, Any]) -> Remote:
-        facts = [str(info[key]) for key in _VERSIONS if info.get(key)]
-        place = self.url if name == self.name else [name, self.url.partition('::')[2]]
-        version = hashlib.sha256(repr([place, info.get('size'), facts[0]]).encode()).hexdigest() if facts else None
-        return Remote(name, version, partial(self._download, name, path, info.get('size')), size=info.get('size'))
+        size = info.get('size')
+        download = partial(self._download, name, path, size)
+        return Remote(name, self._version(name, info), download, size=size, has_secrets=self.url != self.name)
 
     def _download(self, name: str, path: str, size: int | None, target: Path) -> None:
         with self.explaining('read', name):
@@ -141,14 +174,74 @@ class Url:
                 raise OSError(f'{target.stat().st_size:,} of its {size:,} bytes arrived')
 
 
-@contextmanager
-def _with_http_status() -> Iterator[None]:
-    """Raise an HTTP failure other than 404 with its status, since fsspec reports each as a missing file."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        cause, status = error.__cause__, getattr(error.__cause__, 'status', None)
-        if not type(cause).__module__.startswith('aiohttp') or status == 404:
-            raise
-        kind = PermissionError if status in (401, 403) else OSError
-        raise kind(f'HTTP status {status}' if status else str(cause)) from error
+def request_digest(url: str, storage_options: Mapping[str, Any] | None, suffixes: Collection[str]) -> str:
+    """Tells one request for files from another, without a server's help."""
+    described = [unsigned(url), _choices_in(storage_options or {}), sorted(suffixes)]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+def is_elsewhere(url: str) -> bool:
+    """False for a member of a local archive."""
+    return is_url(_links(url)[-1])
+
+
+def _choices_in(options: Mapping[str, Any]) -> list[str]:
+    """The options that may decide what a URL stands for, such as an endpoint."""
+    choices = []
+    for name, value in options.items():
+        if _ABOUT_ACCESS.search(str(name)):
+            continue
+        if isinstance(value, Mapping):
+            choices += _choices_in(value)
+        elif isinstance(value, str | int):
+            choices.append(f'{name}={value}')
+    return sorted(choices)
+
+
+def _links(url: str) -> list[str]:
+    return url.split('::')
+
+
+def _protocol_of(link: str) -> str:
+    return link.partition('::')[0].partition('://')[0]
+
+
+def _options_for(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """fsspec gives each link of a chain the options under its protocol's name, and the first link the rest too."""
+    options = {name: dict(value) if isinstance(value, Mapping) else value for name, value in given.items()}
+    protocol = _protocol_of(_links(url)[-1])
+    if protocol not in ('http', 'https'):
+        return options
+    from bucketdata.files.http import http_options
+
+    own = options.pop(protocol, {})
+    return {**options, protocol: http_options(own)} if '::' in url else http_options({**own, **options})
+
+
+def _explained(error: Exception, name: str, verb: str) -> OSError:
+    error = _http_failure(error) or error
+    status = getattr(error, 'status', None) if type(error).__module__.startswith('aiohttp') else None
+    found = f'HTTP status {status}' if status else scrubbed(str(error))
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError(f'{name} cannot be {verb}: no such file or bucket. Check the URL.')
+    if isinstance(error, PermissionError) or status in (401, 403):
+        return PermissionError(
+            f'{name} cannot be {verb}: {found}. Check the credentials, and that they have not expired.'
+        )
+    return ConnectionError(
+        f'{name} could not be {verb} ({found if status else f"{type(error).__name__}: {found}"}). '
+        'Check the URL, storage_options and the connection, and try again.'
+    )
+
+
+def _http_failure(error: Exception) -> Exception | None:
+    """fsspec reports every failure to reach a web page as a missing file. This is the true one, unless that is 404."""
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
+    is_failure = type(cause).__module__.startswith('aiohttp') or isinstance(cause, asyncio.TimeoutError)
+    return cast(Exception, cause) if is_failure and getattr(cause, 'status', None) != 404 else None
+
+
+def _unless_secret(error: Exception) -> Exception | None:
+    """The error, to be shown as a cause, unless its traceback holds a URL's secret."""
+    text = ''.join(traceback.format_exception(error))
+    return error if scrubbed(text) == text else None

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bucketdata.arrays.arrow_content import content_of
 from bucketdata.arrays.interned import TextColumn, is_arrow_list
 from bucketdata.arrays.ragged import Array, offsets_of, sum_rows
 from bucketdata.arrays.tensors import as_lists
@@ -113,6 +114,14 @@ class ArrowFormat(TableFormat):
             raise
         except (ValueError, OverflowError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise FormatError(f"The values do not fit the table's columns: {error}. Assign that type.") from error
+
+    def _content(self, chunk: Chunk) -> Iterator[tuple[str, Any]]:
+        table = _table_of(chunk.text[:])
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            is_plain = 'dictionary<' not in str(column.type)
+            # Decoded all at once, a dictionary's long values could fill the memory.
+            for array in (column.combine_chunks(),) if is_plain else column.chunks:
+                yield from content_of(array, name)
 
     def _column_classes(self, chunk: Chunk) -> dict[str, list[str]]:
         return class_names_in(pa.ipc.open_stream(chunk.text[:]).schema)

@@ -17,12 +17,13 @@ import torch
 
 from bucketdata.batches.batch import Batch, collate_fn
 from bucketdata.batches.composer import Kinds, kinds_of
-from bucketdata.batches.device import Transfer, default_device, on_cpu, transfer_to
+from bucketdata.batches.device import Transfer, default_device, transfer_to
 from bucketdata.building.build import Build, Selection
 from bucketdata.building.build_checks import warn_of_own_ids
 from bucketdata.errors import StateError
 from bucketdata.fields.raw import RawField
 from bucketdata.loading.prefetch import prefetched, release, require_same_process
+from bucketdata.loading.workers import begin_pass
 from bucketdata.sampling.planner import PlannedBatch, Planner
 from bucketdata.sampling.sampler import Pass, Sampler
 from bucketdata.support.checks import overrides, whole_number
@@ -115,15 +116,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), '_workers': None, '_owner': None, '_passes': None}
+        return {**vars(self), '_workers': None, '_iterator': None, '_owner': None, '_passes': None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _passes=weakref.WeakSet())
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        batches = self._one_pass()
-        self._passes.add(batches)
-        return batches
+        return self._pass_ahead(self.prefetch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing that of a state just loaded keeps its position."""
@@ -170,11 +169,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if isinstance(self.dataset, Build):
             self.dataset.prepare(fields)
             warn_of_own_ids(self.dataset.rows)
-        # Not before, since asking initialises the driver, and then a forked process cannot use CUDA.
-        self.pin_memory = self.pin_memory and torch.cuda.is_available()
+        # Not before, since asking for a device initialises the driver, and then a forked process cannot use CUDA.
         return fields, transfer_to(default_device(self.device), self.pin_memory)
 
-    def _one_pass(self) -> Generator[Batch, None, None]:
+    def _pass_ahead(self, depth: int, onward: Transfer | None = None) -> Generator[Batch, None, None]:
+        """A pass that is made `depth` ahead. The thread also hands batches that are on the CPU to `onward`."""
+        batches = self._one_pass(depth, onward)
+        self._passes.add(batches)
+        return batches
+
+    def _one_pass(self, depth: int, onward: Transfer | None) -> Generator[Batch, None, None]:
         fields, transfer = self._begin()
         sampler: Any = self.batch_sampler
         with ExitStack() as stack:
@@ -186,31 +190,31 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             source: Iterator[Any]
             prepare = partial(_in_a_list, partial(ensure_composed, fields, transfer))
             if sampler is None or isinstance(self.dataset, torch.utils.data.IterableDataset):
-                with on_cpu():
-                    source = super().__iter__()
+                source = begin_pass(self)
             else:
                 source = (_named(planned, fields) for planned in (run.batches() if run else sampler))
                 if self.num_workers:
                     source = self._through_workers(source)
-                elif run and (size := self._group_size(kinds := kinds_of(fields), sampler)) > 1:
+                elif run and (size := self._group_size(kinds := kinds_of(fields), sampler, depth)) > 1:
                     source = _in_groups(run.batches_with_arrays(), size)
                     prepare = partial(self._fetch_together, kinds, transfer)
                 else:
                     prepare = partial(_in_a_list, partial(self._fetch, fields, transfer))
             stack.callback(release, source, owner := os.getpid())
-            groups = stack.enter_context(closing(prefetched(source, prepare, self.prefetch, transfer)))
+            last = onward if onward is not None and transfer.device.type == 'cpu' else transfer
+            groups = stack.enter_context(closing(prefetched(source, prepare, depth, last)))
             for batch in _emptying(groups):
                 totals = run.advance() if run else None
                 if totals and isinstance(batch, Batch) and batch._totals is not totals:
                     vars(batch).update(step_tokens=totals.tokens, _totals=totals)
                 yield batch
-                if self.num_workers or self.prefetch:
+                if self.num_workers or depth:
                     require_same_process(owner)
 
-    def _group_size(self, kinds: Kinds, sampler: Sampler) -> int:
+    def _group_size(self, kinds: Kinds, sampler: Sampler, depth: int) -> int:
         """How many batches the thread makes at once."""
         is_ours = self.collate_fn is collate_fn and isinstance(self.dataset, Build)
-        if not self.prefetch or not is_ours:
+        if not depth or not is_ours:
             return 1
         members = cast(Build, self.dataset).rows.members
         if not all(kind.is_cheap(member.columns[field.name]) for member in members for field, kind in kinds):
@@ -231,8 +235,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             )
         self._workers = workers if persistent else self._workers
         workers.batch_sampler.batches = batches  # type: ignore[union-attr]
-        with on_cpu():
-            return iter(workers)
+        return begin_pass(workers)
 
     def _fetch(self, fields: list[RawField], transfer: Transfer, planned: PlannedBatch) -> Any:
         dataset: Any = self.dataset

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -14,7 +15,7 @@ from bucketdata.batches.batch import Batch
 from bucketdata.batches.device import Transfer, default_device, transfer_to
 from bucketdata.loading.loader import DataLoader, ensure_composed, forward_epoch
 from bucketdata.loading.prefetch import prefetched, release
-from bucketdata.support.checks import whole_number
+from bucketdata.support.checks import overrides, whole_number
 from bucketdata.transforms.transform import Transform
 
 
@@ -89,11 +90,14 @@ def set_epoch_of(loader: Any, epoch: int) -> None:
 def _one_pass(
     loader: Iterable[Any], prepare: Callable[[Any], Any], depth: int, transfer: Transfer
 ) -> Generator[Any, None, None]:
-    # Workers start in iter(), which must happen on the consumer's thread and before ours exists.
-    source = iter(loader)
+    if isinstance(loader, DataLoader):
+        # Its own thread reads ahead, since it would count what a second one took as handed over.
+        source = _own_pass(loader, depth, transfer)
+        depth = 0
+    else:
+        # Workers start in iter(), which must happen on the consumer's thread and before ours exists.
+        source = iter(loader)
     owner = os.getpid()
-    # Our own loader has its thread already, and would count what a second one took as handed over.
-    depth = 0 if isinstance(loader, DataLoader) else depth
     first: list[Any] = []
     try:
         if depth and (accelerate := sys.modules.get('accelerate.state')):
@@ -108,3 +112,12 @@ def _one_pass(
     finally:
         if source is not loader:
             release(source, owner)
+
+
+def _own_pass(loader: DataLoader, depth: int, transfer: Transfer) -> Iterator[Any]:
+    if not overrides(loader, '__iter__'):
+        return loader._pass_ahead(max(depth, loader.prefetch), transfer)
+    if depth and not loader.prefetch:
+        message = f'{type(loader).__name__} has its own __iter__, so it is not read ahead. Give it prefetch={depth}.'
+        warnings.warn(message, stacklevel=2)
+    return iter(loader)

@@ -218,6 +218,7 @@ class Pipeline:
         if build is None or inputs != _inputs_of(data) or build.shaping != options.shaping:
             if isinstance(data, Dataset):
                 data._warn_if_bypassed()
+            self._samplers = {key: sampler for key, sampler in self._samplers.items() if key[0] is not build}
             build = data._make_build(options)
             self._builds[id(data)] = build, _inputs_of(data)
         if isinstance(data, Dataset):

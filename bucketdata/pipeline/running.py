@@ -22,6 +22,7 @@ from bucketdata.fields.raw import RawField
 from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
 from bucketdata.sampling.budget import Budget
 from bucketdata.support.checks import Remarks, never_stopping
+from bucketdata.support.pickling import DillFallback
 from bucketdata.transforms.cells import Cells
 from bucketdata.transforms.sentence import Sentence, cells_for, scratch_copy
 from bucketdata.transforms.transform import field_named, slots_read
@@ -73,7 +74,7 @@ class _Change:
 
 
 @dataclass
-class OpRunner:
+class OpRunner(DillFallback):
     """A collate function, so that ops run in the workers where there are any."""
 
     ops: Sequence[Numbered]

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from bucketdata.errors import StateError
 from bucketdata.sampling.plan import NEWER_SETTINGS, PlanSettings
+from bucketdata.support.checksums import goes_beyond_text, may_be_same
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
 
 
 class Leg(NamedTuple):
@@ -45,19 +46,21 @@ class Cursor:
             if self.is_over
             else {'epoch': self.epoch, 'legs': legs}
         )
-        # A state that needs nothing of format 2 is written as format 1, which earlier releases read too.
-        is_newer = any(leg['settings'].keys() & NEWER_SETTINGS for leg in legs)
-        return {'format': STATE_FORMAT if is_newer else 1, 'data': dict(data), **position}
+        # A state is written in the lowest format that holds it, which earlier releases may read too.
+        has_newer_settings = any(leg['settings'].keys() & NEWER_SETTINGS for leg in legs)
+        version = 3 if goes_beyond_text(data['content']) else 2 if has_newer_settings else 1
+        return {'format': version, 'data': dict(data), **position}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], data: Mapping[str, Any]) -> Cursor:
         try:
-            if state['format'] not in (1, STATE_FORMAT):
+            if state['format'] not in range(1, STATE_FORMAT + 1):
                 raise StateError(
                     f'The loader state has format {state["format"]!r}, and this release reads up to '
                     f'{STATE_FORMAT}. Upgrade bucketdata.'
                 )
-            if state['data'] != data:
+            is_same_content = may_be_same(state['data']['content'], data['content'])
+            if not is_same_content or {**state['data'], 'content': data['content']} != data:
                 raise StateError(
                     f'The loader state is from other data.\n  state:  {state["data"]}\n  loader: {dict(data)}\n'
                     'Resume with the same corpus, max_len, n_buckets and size_by, or start an epoch with set_epoch().'

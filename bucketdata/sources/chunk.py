@@ -28,6 +28,10 @@ class CompressedText:
         self.size = size
         self._name = object()
 
+    def __del__(self) -> None:
+        for key in [key for key in list(_decompressed) if key[0] is self._name]:
+            _decompressed.pop(key, None)
+
     @classmethod
     def compress(cls, text: bytes) -> CompressedText:
         codec = pa.Codec('zstd', compression_level=1)

@@ -245,6 +245,10 @@ class TableFormat(Format):
         """Write the chunks, which may be gone through twice, or else those of their sentences that `order` lists."""
         raise NotImplementedError(f'{type(self).__name__} must define write(file, suffix, chunks, order).')
 
+    def _content(self, chunk: Chunk) -> Iterator[tuple[str, Any]]:
+        """Named runs of bytes that tell this table from others. Those of one name go on in the next chunk."""
+        yield '', chunk.text[:]
+
     def _first_line_numbers(self, chunk: Chunk) -> Array:
         return chunk.numbers
 

@@ -1,23 +1,22 @@
 """A source, cut into blocks that end at sentence boundaries, so that each can be parsed alone."""
 
 import sys
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
 from bucketdata.errors import FormatError
+from bucketdata.files.nfs import refresh
 from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, open_text
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.cutting import cut_by_parsing, cut_stream, ranges
 from bucketdata.sources.format import MAX_FAULTS_PER_CHUNK, Check, Format, TableFormat
+from bucketdata.support.checksums import Sum, joined_by_name, sum_of
 
 CHUNK_BYTES = 1 << 23
 FAULTS_SHOWN = 5
 IN_MEMORY = '<sentences>'
-_SENTENCES_SAMPLED = 32
 # A sentence's place among all that its chunk found, its line there, the column concerned, and a message.
 PlacedDoubt = tuple[int, int, str | None, str]
 # A block of any size takes about as long to parse as this many bytes of a large one.
@@ -36,7 +35,10 @@ class Origin:
 
 @dataclass
 class ChunkInfo:
-    """What is known of a chunk without opening it. `adler` is its text's Adler-32 and length, where computed."""
+    """What is known of a chunk without opening it.
+
+    Where they were computed, `adler` is its text's Adler-32 and length, and `sums` are those of a table's content.
+    """
 
     origin: Origin
     n_sentences: int
@@ -46,7 +48,8 @@ class ChunkInfo:
     faults: Sequence[tuple[int, str]]
     left_out: dict[str, int]
     attributes: dict[str, Any]
-    adler: tuple[int, int] | None = None
+    adler: Sum | None = None
+    sums: Mapping[str, Sum] | None = None
     doubts: Sequence[PlacedDoubt] | None = None
     # `Source.place` sets the rest: its number in the source, its file's name, its first line there, and how many
     # sentences the source and that file have before it.
@@ -105,6 +108,7 @@ class Block:
     def _read(self) -> bytes:
         if isinstance(self.data, bytes):
             return self.data
+        refresh(self.data[0])  # A worker may be on another machine.
         with open(self.data[0], 'rb') as file:
             file.seek(self.data[1])
             return file.read(len(self))
@@ -150,21 +154,6 @@ class Source:
             else:
                 with open_text(self.files[number], self.encoding) as stream:
                     yield from self._cut_text(stream, number)
-
-    def sample(self) -> Block:
-        """The first few sentences, at little cost."""
-        number = min(self.spelled, default=0)
-        if not self.format._is_text:
-            return next(self.blocks())
-        if self.spelled:
-            head = b''.join(islice(self.spelled[number](), _SENTENCES_SAMPLED))
-            return Block(Origin(self._settled(head, self.names[number]), number), (), head)
-        with open_text(self.files[0], self.encoding) as stream:
-            head = stream.read(HEAD_BYTES)
-        matches = self.format.boundary.finditer(head) if self.format.boundary else ()
-        ends = [match.end() for match in islice(matches, _SENTENCES_SAMPLED)]
-        text = head[: ends[-1]] if ends and (len(ends) == _SENTENCES_SAMPLED or len(head) >= HEAD_BYTES) else head
-        return Block(Origin(self._settled(head, self.names[0]), 0), (), text)
 
     def estimated_shards(self) -> int | None:
         """Close enough for a progress bar and for choosing a pool; `None` where the size says too little."""
@@ -235,8 +224,12 @@ def doubts_of(format: Format, chunk: Chunk, opens_file: bool) -> list[PlacedDoub
     return [(int(chunk.numbers[row]), int(firsts[row]) + line, column, why) for row, line, column, why in doubts]
 
 
-def adler_of(chunk: Chunk) -> tuple[int, int]:
-    return zlib.adler32(chunk.text[:]), len(chunk.text)
+def adler_of(chunk: Chunk) -> Sum:
+    return sum_of(chunk.text[:])
+
+
+def table_sums(format: Format, chunk: Chunk) -> dict[str, Sum]:
+    return joined_by_name({name: sum_of(data)} for name, data in cast(TableFormat, format)._content(chunk))
 
 
 def _block_data(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:

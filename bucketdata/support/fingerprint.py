@@ -20,11 +20,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from bucketdata.support.memos import size_before_use
+
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented)})
 _COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _DESCRIPTORS = (staticmethod, classmethod, property, cached_property, partialmethod)
-# By id, the dicts that a user's code fills as it runs, each with its size before that. Later entries do not count.
-MEMOS: dict[int, tuple[dict[Any, Any], int]] = {}
+_MOST_HOLDERS = 8
 
 
 class Unfingerprintable(Exception):
@@ -70,6 +71,9 @@ class Fingerprinter:
         self._open: list[int] = []
         self._code_seen: dict[int, tuple[int, Any]] = {}
         self.containers_reached: list[dict[Any, Any] | list[Any]] = []
+        # The outermost objects with attributes: by id in the digest under way, and by each digest that is done.
+        self._holders: dict[int, Any] = {}
+        self._holders_by_digest: dict[str, list[Any]] = {}
 
     @property
     def code_reached(self) -> list[Any]:
@@ -77,12 +81,29 @@ class Fingerprinter:
         return [code for _, code in self._code_seen.values()]
 
     def digest(self, value: Any) -> str:
+        self._holders = {}
         try:
-            return self._digest(value)[:32]
+            digest = self._digest(value)[:32]
         except RecursionError:
             if self._lenient:
                 return 'too deep'
             raise Unfingerprintable('it is nested too deeply') from None
+        if self._holders:
+            self._holders_by_digest[digest] = list(self._holders.values())
+        return digest
+
+    def attributes_behind(self, description: dict[str, Any]) -> dict[str, dict[str, str]]:
+        """For the entries whose digests cover objects, a short digest of each of those objects' attributes."""
+        return {
+            entry: {
+                f'{type(holder).__name__}.{name}': fingerprint(attribute, lenient=True)[:8]
+                for holder in holders
+                for name, attribute in vars(holder).items()
+            }
+            for entry, value in description.items()
+            for digest, holders in self._holders_by_digest.items()
+            if digest in str(value)
+        }
 
     def _digest(self, value: Any) -> str:
         if type(value) in _SCALARS:
@@ -139,7 +160,7 @@ class Fingerprinter:
     def _keys(self, mapping: dict[Any, Any]) -> list[Any]:
         """Sorted, since a dict that is made from a set has another order in every process."""
         self.containers_reached.append(mapping)
-        return sorted(islice(mapping, MEMOS.get(id(mapping), (None, None))[1]), key=repr)
+        return sorted(islice(mapping, size_before_use(mapping)), key=repr)
 
     def _object_parts(self, value: Any) -> list[Any]:
         if isinstance(value, BuiltinFunctionType):
@@ -179,11 +200,17 @@ class Fingerprinter:
             raise Unfingerprintable(f'it refers to a {type(value).__qualname__} object') from error
         if isinstance(recipe, str):
             return ['global', type(value), recipe, getattr(value, '__wrapped__', None)]
+        self._note_holder(value)
         if isinstance(value, dict) and not isinstance(value, OrderedDict):
             keys = self._keys(value)
             recipe = *recipe[:3], keys, [dict.get(value, key) for key in keys]
             recipe = recipe[2:] if isinstance(value, Counter) else recipe  # Its arguments are its items again.
         return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in recipe)]
+
+    def _note_holder(self, value: Any) -> None:
+        is_outermost = len(self._holders) < _MOST_HOLDERS and self._holders.keys().isdisjoint(self._open)
+        if is_outermost and type(value).__dictoffset__ and not type(value).__module__.startswith('bucketdata.'):
+            self._holders[id(value)] = value
 
     def _function_parts(self, function: FunctionType) -> list[Any]:
         closure = []

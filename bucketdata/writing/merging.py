@@ -22,6 +22,7 @@ from bucketdata.corpus.corpus import NewCells
 from bucketdata.errors import CacheError, StateError
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
+from bucketdata.support.checksums import may_be_same
 from bucketdata.support.tagged_json import TaggedJSON
 from bucketdata.transforms.overlay import Address, Assigned, Link
 from bucketdata.transforms.sentence import Sentence
@@ -170,7 +171,7 @@ def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
             start = joined.tell()
             parts.append_to(joined, rank)
             facts, places = _read_end(joined, f'{parts.name}/{rank}')
-            if facts['rows'] != identity:
+            if not may_be_same(facts['rows'], identity):
                 raise StateError(
                     f'Rank {rank} wrote other data ({facts["rows"]}) than this ({identity}). '
                     'Give every rank the same dataset or view.'

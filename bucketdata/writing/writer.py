@@ -13,6 +13,7 @@ from bucketdata.batches.batch import Batch
 from bucketdata.building.rows import Rows
 from bucketdata.cache.digests import json_digest
 from bucketdata.errors import BucketDataError, StateError
+from bucketdata.files.nfs import wait_for
 from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.support.ranks import announce, exchange, group_size, launch_name
@@ -159,6 +160,12 @@ class Writer:
             problem = exchange('the merging of writer()', problem)[0]
         if problem:
             raise StateError(f'Rank 0 could not write {self._output.name}: {problem}')
+        for output in self._output.by_key.values() or [self._output]:
+            if output.url is None and not wait_for(output.path):
+                raise StateError(
+                    f'Rank 0 has written {output.name}, but rank {self._rank} cannot see it. '
+                    'Give a path that all ranks share.'
+                )
 
     def _finish_alone(self) -> None:
         """The last rank to finish merges."""

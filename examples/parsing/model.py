@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from bucketdata import Batch, CoNLL, Field, SubwordField, TransformerTokenizer
 
 
-def make_transform(encoder: str | None) -> CoNLL:
+def make_transform(encoder: str | None = None) -> CoNLL:
     """Position 0 of every field stands for the root."""
     if encoder is None:
         words = Field('words', pad='<pad>', unk='<unk>', bos='<bos>', lower=True)

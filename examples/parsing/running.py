@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -18,7 +19,9 @@ from bucketdata import Batch, BucketDataError, Dataset
 
 @contextmanager
 def launched() -> Iterator[torch.device]:
-    """Join the process group under torchrun, yield this rank's device, and turn bad input into a plain message."""
+    """Join the process group under torchrun or srun, yield this rank's device, and make bad input a plain message."""
+    if 'WORLD_SIZE' not in os.environ and int(os.environ.get('SLURM_STEP_NUM_TASKS', 1)) > 1:
+        os.environ.update(variables_under_srun())
     device = torch.device('cpu')
     if torch.cuda.is_available():
         # Where SLURM shows each task one GPU, its index is 0 whatever the local rank.
@@ -35,6 +38,20 @@ def launched() -> Iterator[torch.device]:
             dist.destroy_process_group()
 
 
+def variables_under_srun() -> dict[str, str]:
+    """Those that torchrun would set. A port of each step's own lets several jobs share a node."""
+    env = os.environ
+    hosts = subprocess.check_output(['scontrol', 'show', 'hostnames', env['SLURM_STEP_NODELIST']], text=True)
+    port = 20_000 + (16 * int(env['SLURM_JOB_ID']) + int(env['SLURM_STEP_ID'])) % 10_000
+    return {
+        'RANK': env['SLURM_PROCID'],
+        'LOCAL_RANK': env['SLURM_LOCALID'],
+        'WORLD_SIZE': env['SLURM_STEP_NUM_TASKS'],
+        'MASTER_ADDR': env.get('MASTER_ADDR', hosts.split()[0]),
+        'MASTER_PORT': env.get('MASTER_PORT', str(port)),
+    }
+
+
 def is_main() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
@@ -48,10 +65,23 @@ def sum_over_ranks(values: list[float], device: torch.device) -> list[float]:
 
 
 def save_checkpoint(state: dict[str, Any], path: Path) -> None:
-    """A job that is killed while it saves keeps its previous checkpoint."""
+    """A job that is killed while it saves keeps its previous checkpoint. Every rank calls this."""
     if is_main():
-        torch.save(state, path.with_suffix('.part'))
+        with open(path.with_suffix('.part'), 'wb') as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
         path.with_suffix('.part').replace(path)
+    # A launcher may kill all ranks as soon as one has ended.
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def load_checkpoint(path: Path) -> dict[str, Any] | None:
+    # NFS may remember that the file was missing, but not once its folder has been listed.
+    if path.name not in os.listdir(path.parent):
+        return None
+    return torch.load(path, map_location='cpu', weights_only=True)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from model import BiaffineParser, make_transform
-from running import is_main, launched, parse_dataset, save_checkpoint, sum_over_ranks
+from running import is_main, launched, load_checkpoint, parse_dataset, save_checkpoint, sum_over_ranks
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
@@ -36,7 +36,7 @@ class Trainer:
         self.stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self.stop.set())
         last = args.out / 'last.pt'
-        saved = torch.load(last, map_location='cpu', weights_only=True) if last.exists() else None
+        saved = load_checkpoint(last)
         if saved and saved['encoder'] != args.encoder:
             raise SystemExit(f'error: {last} has --encoder {saved["encoder"]}. Pass that, or another --out.')
 
@@ -51,7 +51,7 @@ class Trainer:
         self.epoch_tokens = sum(map(len, self.train.build(10**9)))
         # A small treebank needs small batches, or an epoch is too few updates to learn from.
         batch_size = args.batch_size or min(1000, max(100, self.epoch_tokens // 50))
-        self.train.build(batch_size, n_buckets=32, shuffle=True, distributed=True, seed=args.seed)
+        self.train.build(batch_size, n_buckets=32, shuffle=True, distributed=True, n_workers=args.workers, seed=args.seed)
         self.transform.eval()
         self.dev.build(2000, n_buckets=32, distributed=True, even=False)
 
@@ -69,11 +69,15 @@ class Trainer:
             self.optimizer.load_state_dict(saved['optimizer'])
             self.train.loader.load_state_dict(saved['loader'])
             self.say(f'Resuming from {last}, after {self.progress.tokens / self.epoch_tokens:.2f} epochs.')
-        self.parallel = DistributedDataParallel(self.model) if dist.is_initialized() else self.model
+        self.parallel = self.model
+        if dist.is_initialized():
+            # Without this option the gradients are regrouped after a run's first step. They would then be added in
+            # another order after a resume, and the weights would drift from those of an unbroken run.
+            self.parallel = DistributedDataParallel(self.model, find_unused_parameters=True)
 
     def run(self) -> None:
         progress = self.progress
-        self.say(self.train)
+        self.say(f'{self.train} on {self.train.loader.batch_sampler.world_size} rank(s)')
         while progress.epochs_scored < self.args.epochs:
             epoch, summary = progress.epochs_scored + 1, ''
             if progress.epochs_trained < epoch:
@@ -152,6 +156,7 @@ def main() -> None:
     parser.add_argument('--batch-size', type=int, help='tokens for each rank (default: 1000, less for small treebanks)')
     parser.add_argument('--lr', type=float, default=3e-3)
     parser.add_argument('--seed', type=int, default=1)
+    parser.add_argument('--workers', type=int, default=0, help='loader processes for each rank')
     parser.add_argument('--cache', action='store_true', help='keep the data in a cache beside it')
     args = parser.parse_args()
     if (args.train is None) != (args.dev is None):

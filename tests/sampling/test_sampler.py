@@ -158,7 +158,7 @@ def test_foreign_state_is_refused_with_both_sides():
     with pytest.raises(StateError, match=r"(?s)'sentences': 2.*'sentences': 3"):
         sampler.load_state_dict(other.state_dict())
     with pytest.raises(StateError, match='Upgrade'):
-        sampler.load_state_dict({**sampler.state_dict(), 'format': 3})
+        sampler.load_state_dict({**sampler.state_dict(), 'format': 4})
     with pytest.raises(StateError, match='state_dict'):
         sampler.load_state_dict({})
 

@@ -1,13 +1,11 @@
 """Subword tokenizers from the `transformers` package."""
 
-import hashlib
-import json
 import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
 from types import MappingProxyType
@@ -17,6 +15,7 @@ import numpy as np
 
 from bucketdata.arrays.windows import Frame, Windows
 from bucketdata.fields.encoder.field import EncoderField
+from bucketdata.fields.encoder.rules import digest_of, digest_of_rules
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
@@ -111,8 +110,10 @@ class TransformerTokenizer(GivesKnownPieces):
         attributes = fingerprint(MappingProxyType(own), lenient=True)  # In order, as format 1 keys have them.
         settings = attributes, getattr(self.tokenizer, 'split_special_tokens', False)
         if backend is not None:
-            return _digest_of_rules(backend.to_str(), settings)
-        return _digest(type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs, *settings)
+            return digest_of_rules(self.tokenizer, settings)
+        return digest_of(
+            type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs, *settings
+        )
 
     def field(self, name: str, *, fix_len: int = 0) -> SubwordField:
         """Make a `SubwordField` with this tokenizer's specials and ids."""
@@ -247,16 +248,6 @@ def _positions_of(name: str) -> int:
         offset = config.pad_token_id + 1 if any(kind in config.model_type for kind in _OFFSET_POSITIONS) else 0
         return int(config.max_position_embeddings - offset) if config.max_position_embeddings > 0 else _NO_LIMIT
     return _NO_LIMIT
-
-
-@lru_cache(1)
-def _digest_of_rules(rules: str, settings: tuple[Any, ...]) -> str:
-    """Kept, since a build asks several times, and sorting the pieces takes as long as reading a treebank."""
-    return _digest(json.loads(rules) | {'padding': None, 'truncation': None}, *settings)
-
-
-def _digest(*described: Any) -> str:
-    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _is_byte_level(tokenizer: Any) -> bool:

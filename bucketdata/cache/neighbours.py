@@ -1,0 +1,55 @@
+"""The other layers of one field, format or file, which show why a layer is missing."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bucketdata.cache.layer import LAYER_NAME, Layer
+from bucketdata.errors import CacheError
+
+_MOST_COMPARED = 64
+
+
+class Neighbours:
+    """The sound `layers` with that label, or some of them where there are many."""
+
+    def __init__(self, folders: Sequence[Path], label: str) -> None:
+        self.layers: list[Layer] = []
+        for folder in folders:
+            for layer in _labelled(folder, label)[:_MOST_COMPARED]:
+                with suppress(CacheError):
+                    _ = layer.manifest
+                    self.layers.append(layer)
+
+    def fewest_differences(self, description: dict[str, Any]) -> list[str]:
+        """The entries in which the most alike of them differs."""
+        differences = (_differing(description, layer.manifest['description']) for layer in self.layers)
+        return min(filter(None, differences), key=len, default=[])
+
+    def idle_attributes(self, content: dict[str, Any]) -> list[str]:
+        """The attributes of the user's objects that alone keep one of them from being a hit.
+
+        Its `cache_key` and its answers on a sample are the same, so those attributes may well decide nothing.
+        """
+        for layer in self.layers:
+            own = content.get('reached', {})
+            other = layer.manifest.get('reached', {})
+            entries = _differing(content['description'], layer.manifest['description'])
+            attributes = [_differing(own[entry], other[entry]) for entry in entries if entry in own and entry in other]
+            if entries and len(attributes) == len(entries) and all(attributes):
+                return sorted({name for names in attributes for name in names})
+        return []
+
+
+def _labelled(folder: Path, label: str) -> list[Layer]:
+    try:
+        matches = map(LAYER_NAME.fullmatch, os.listdir(folder))
+    except OSError:
+        return []
+    return [Layer(folder / match[0]) for match in matches if match and match['label'] == label]
+
+
+def _differing(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    return [entry for entry in {**first, **second} if first.get(entry) != second.get(entry)]
