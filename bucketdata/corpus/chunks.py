@@ -20,7 +20,7 @@ from bucketdata.sources.class_labels import agreed_names
 from bucketdata.sources.documents import Documents
 from bucketdata.sources.format import miscounted
 from bucketdata.sources.source import ChunkInfo, Source, adler_of, table_sums
-from bucketdata.support.checksums import folded, joined, joined_by_name, spelled
+from bucketdata.support.checksums import joined_adler, joined_crcs, spelled
 from bucketdata.transforms.cells import ChunkSentence
 from bucketdata.transforms.chunk_transform import ChunkTransform
 from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay
@@ -139,11 +139,11 @@ class ChunkCorpus(Corpus):
 
     def checksum(self) -> str:
         if self._is_text:
-            return spelled(joined(info.adler or adler_of(self.readers[info.number].chunk) for info in self.infos)[0])
+            return spelled(joined_adler(info.adler or adler_of(self.readers[info.number].chunk) for info in self.infos))
         for info in self.infos:
             if info.sums is None:
                 info.sums = table_sums(info.origin.format, self.readers[info.number].chunk)
-        return spelled(joined([])[0], folded(joined_by_name(info.sums or {} for info in self.infos)))
+        return spelled(joined_adler([]), joined_crcs(info.sums or {} for info in self.infos))
 
     def writes(self, address: Address) -> bool:
         return isinstance(address, int)

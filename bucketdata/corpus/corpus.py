@@ -43,8 +43,8 @@ class Corpus:
         # The user's own classes among the sentences.
         self.classes: list[type[Sentence]] = []
         self._adler = 1
-        # The same for the numbers of sentences that hold no text.
-        self._numbers_adler: int | None = None
+        # That is of the text, and this of the numbers of sentences that hold no text.
+        self._numbers_crc: int | None = None
 
     def __len__(self) -> int:
         return len(self.sentences)
@@ -189,7 +189,7 @@ class Corpus:
 
     def checksum(self) -> str:
         """Tells this corpus from another, alike in memory and cached. Loader states store it."""
-        return spelled(self._adler, self._numbers_adler)
+        return spelled(self._adler, self._numbers_crc)
 
     def writes(self, address: Address) -> bool:
         """Whether what is assigned there may show in the output."""

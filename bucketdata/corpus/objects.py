@@ -47,7 +47,7 @@ class LoadedObjects(Corpus):
                 vars(sentence)['values'] = list(sentence.values)
             self.sentences[row] = sentence
         self._adler = checksum.of_text
-        self._numbers_adler = checksum.of_numbers
+        self._numbers_crc = checksum.of_numbers
         self.classes = list(set(map(type, self.sentences.values())))
 
     def snapshot(self, kind: Kind) -> Callable[[int], tuple[Any, ...]]:
@@ -74,7 +74,7 @@ class StoredObjects(Corpus):
         self._codec = codec
         self._chunks = MappedChunks(layer, _chunk_of)
         self._adler = layer.meta['checksum']
-        self._numbers_adler = layer.meta.get('numbers')
+        self._numbers_crc = layer.meta.get('numbers')
         self.classes = [_find_class(module, name, reachable) for module, name in layer.meta['classes']]
         self._bounds: list[int] = offsets_of([shard['meta']['n_sentences'] for shard in layer.shards]).tolist()
         if layer.meta['pickled']:
@@ -207,7 +207,7 @@ def _checked(transform: Transform, sentences: Iterable[Any]) -> Iterator[Sentenc
 class _Checksum:
     """The Adler-32 of sentences' strings. Other objects' `repr` may differ between processes, so they do not count.
 
-    Of a sentence that has no strings, the whole numbers count.
+    Of a sentence that has no strings, the whole numbers count, in a CRC-32.
     """
 
     def __init__(self) -> None:
@@ -223,7 +223,7 @@ class _Checksum:
                     has_text |= len(value) > 0
         for value in () if has_text else as_lists(list(sentence.values)):
             if isinstance(value, list) and all(type(item) is int for item in value):
-                self.of_numbers = zlib.adler32(repr(value).encode(), self.of_numbers or 1)
+                self.of_numbers = zlib.crc32(repr(value).encode(), self.of_numbers or 0)
 
 
 def _find_class(module: str, name: str, reachable: list[type]) -> type[Sentence]:

@@ -1,6 +1,7 @@
 """A source, cut into blocks that end at sentence boundaries, so that each can be parsed alone."""
 
 import sys
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, o
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.cutting import cut_by_parsing, cut_stream, ranges
 from bucketdata.sources.format import MAX_FAULTS_PER_CHUNK, Check, Format, TableFormat
-from bucketdata.support.checksums import Sum, joined_by_name, sum_of
+from bucketdata.support.checksums import Sum, crcs_by_name
 
 CHUNK_BYTES = 1 << 23
 FAULTS_SHOWN = 5
@@ -37,7 +38,7 @@ class Origin:
 class ChunkInfo:
     """What is known of a chunk without opening it.
 
-    Where they were computed, `adler` is its text's Adler-32 and length, and `sums` are those of a table's content.
+    Where they were computed, `adler` is its text's Adler-32 and length, and `sums` are the CRCs of a table's content.
     """
 
     origin: Origin
@@ -225,11 +226,11 @@ def doubts_of(format: Format, chunk: Chunk, opens_file: bool) -> list[PlacedDoub
 
 
 def adler_of(chunk: Chunk) -> Sum:
-    return sum_of(chunk.text[:])
+    return zlib.adler32(chunk.text[:]), len(chunk.text)
 
 
 def table_sums(format: Format, chunk: Chunk) -> dict[str, Sum]:
-    return joined_by_name({name: sum_of(data)} for name, data in cast(TableFormat, format)._content(chunk))
+    return crcs_by_name(cast(TableFormat, format)._content(chunk))
 
 
 def _block_data(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:

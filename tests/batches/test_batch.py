@@ -98,3 +98,17 @@ def test_negative_indices_give_the_same_chart_as_positive_ones():
     assert collate_fn(data.__getitems__([-2]))[0].equal(collate_fn(data.__getitems__([298]))[0])
     with pytest.raises(IndexError):
         data.__getitems__([-301])
+
+
+@pytest.mark.parametrize('device', ['meta', 'cpu'])
+def test_a_batch_that_is_composed_anew_stays_on_its_device(device, monkeypatch):
+    data = reference().build(300, device=device)
+    batch = next(iter(data.loader))
+    monkeypatch.setattr('bucketdata.batches.batch.default_device', lambda device=None: torch.device(device or 'meta'))
+    for smaller in (batch.shrink(), batch.shrink().shrink(), Batch(batch.sentences).to(device)):
+        assert smaller.device.type == smaller.compose(data.transform)[0].device.type == device
+
+
+def test_so_does_one_that_was_composed_on_a_device():
+    data = reference().build(300, device='meta')
+    assert next(iter(data.loader)).compose(data.transform)[0].device.type == 'meta'

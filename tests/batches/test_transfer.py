@@ -358,3 +358,14 @@ def test_a_forked_child_may_start_workers_at_the_address_of_an_inherited_pass():
     next(batches := iter(reference().build(300, 4, n_workers=1, prefetch=0).loader))
     (address,) = torchs_passes() - others
     assert Child(in_child).result() is None
+
+
+@pytest.mark.parametrize('is_in_use', [False, True])
+def test_a_loader_for_the_cpu_pins_only_where_cuda_is_in_use_already(is_in_use, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, 'is_available', lambda: asked.append('driver') or False)
+    monkeypatch.setattr(torch.cuda, 'is_initialized', lambda: is_in_use)
+    monkeypatch.setattr(torch.Tensor, 'pin_memory', lambda tensor: asked.append('pin') or tensor)
+    for loader in (reference().build(999, device='cpu').loader, PrefetchDataLoader([torch.ones(1)], device='cpu')):
+        asked.clear()
+        assert list(loader) and set(asked) == ({'pin'} if is_in_use else set())

@@ -14,6 +14,7 @@ import pytest
 from bucketdata import Columns, CoNLL, Dataset, Field, Format, FormatTransform, RawField, SubwordField, per_token
 from bucketdata.cli.main import main
 from bucketdata.support.fingerprint import fingerprint
+from bucketdata.support.memos import note_memo
 from tests.helpers import Pairs, PairSentence, ids_of, pairs, run_python, with_vocabs, write
 
 TEXT = 'The\ncats\n'
@@ -260,3 +261,99 @@ def test_a_variable_that_is_named_through_a_constant_counts(monkeypatch):
         monkeypatch.setenv('MASKED', word)
         digests.add(fingerprint(masked))
     assert len(digests) == 2
+
+
+@pytest.mark.parametrize('is_whole_built', [False, True])
+@pytest.mark.parametrize('use_vocab', [False, True])
+def test_a_views_own_rows_are_tried(tmp_path, is_whole_built, use_vocab):
+    def first_tags(spelling):
+        lexicon.write_text(spelling)
+        spell = str if use_vocab else int
+        field = Field('tags', use_vocab=use_vocab, fn=lambda tags: [spell(lexicon.read_text() if tag == 'N' else 0) for tag in tags])
+        field.vocab = {'0': 0, '1': 1, '2': 2}
+        data = Dataset(Columns({0: field}), path, cache=True)
+        if is_whole_built:
+            data.build(99)
+        view = data.select(range(2100, 2200))
+        ids = view.build(99)[0].fields['tags'].tolist()
+        if use_vocab:
+            del field.vocab
+            assert field.build(view).vocab.itos == [spelling]
+        return ids, len(layers(tmp_path))
+
+    lexicon = tmp_path / 'lexicon'
+    path = write(tmp_path / 'x', '_\n\n' * 2100 + 'N\n\n' * 100)
+    first, second, again = map(first_tags, '122')
+    assert (first[0], second[0]) == ([1], [2]) and second == again
+    assert first[1] == 2 + use_vocab, 'The view shares the ids of the whole corpus while those are right.'
+
+
+class Commented(Format):
+    def __init__(self, lexicon):
+        self.lexicon = str(lexicon)
+
+    def parse(self, text):
+        if text.startswith('!'):
+            raise ValueError('a faulty line')
+        with open(self.lexicon) as file:
+            return None if text.startswith('%') else {'w': [file.read() if text == 'a' else text]}
+
+
+@pytest.mark.parametrize(
+    'texts',
+    [
+        ['%\n' * 40 + 'a\n'],
+        ['% A long licence.\n' * 9000 + 'a\n'],
+        ['title\n' + '%\n' * 40 + 'a\n'],
+        ['!\n' * 40 + 'a\n'],
+        ['', '%\n' * 40, 'a\n'],
+    ],
+    ids=['comments', 'many comments', 'one sentence', 'faults', 'files without sentences'],
+)
+def test_a_reader_is_tried_on_sentences_wherever_they_start(tmp_path, texts):
+    paths = [write(tmp_path / f'{number}.txt', text) for number, text in enumerate(texts)]
+    for word in ('old', 'new'):
+        transform = FormatTransform(Commented(write(tmp_path / 'lexicon', word)), {'w': RawField('w')})
+        assert list(Dataset(transform, paths, cache=True, on_error='skip')[-1].w) == [word]
+
+
+class Experiment:
+    def __init__(self, run_id, prefix=2):
+        self.run_id = run_id
+        self.prefix = prefix
+
+    def cut(self, word):
+        return word[: self.prefix]
+
+
+@pytest.mark.parametrize('place', ['fn', 'tokenize', 'hook', 'load', 'tokenizer'])
+def test_an_attribute_that_makes_every_run_a_miss_is_named_and_the_remedy_works(place, tmp_path, caplog):
+    path = write(tmp_path / 'x.txt', TEXT)
+    for experiment in (Experiment(1), Experiment(1), Experiment(1, prefix=3)):
+        served(place, experiment.cut, path, cache=True)
+    assert not caplog.text
+    served(place, Experiment(2).cut, path, cache=True)
+    assert 'can reach Experiment.run_id,' in caplog.text
+
+    found = []
+    for experiment in map(Experiment, (3, 4)):
+        experiment.cache_key = 'v1'
+        served(place, experiment.cut, path, cache=True)
+        found.append(layers(tmp_path))
+    assert found[0] == found[1]
+
+
+def test_so_is_one_that_a_fields_cache_key_does_not_cover(tmp_path, caplog):
+    for arguments in (types.SimpleNamespace(n=2, out=f'runs/{run}') for run in range(2)):
+        field = Field('w', fn=lambda words, arguments=arguments: words[: arguments.n], cache_key='v1')
+        field.build(Dataset(Columns({0: field}), write(tmp_path / 'x', TEXT), cache=True))
+    assert 'SimpleNamespace.out,' in caplog.text
+
+
+def test_another_dict_at_a_memos_address_counts_in_full():
+    memo = {'a': 1}
+    note_memo(memo, 0)
+    assert fingerprint(memo) == fingerprint({})
+    memo.clear()
+    memo['b'] = 1
+    assert fingerprint(memo) == fingerprint({'b': 1})

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,7 @@ class Project:
         self.shell('scontrol update JobId=$job StartTime=now')
 
     def wait(self, condition):
-        wait_until(condition, 400, pause=0.2)
+        wait_until(condition, 150, pause=0.2)
 
     def start_training(self):
         self.follow('bucketdata binarize')
@@ -189,9 +190,15 @@ def test_the_pages_own_loop_survives_a_requeue_under_torchrun(project, tmp_path_
 
 
 def test_dask_workers_in_slurm_jobs_build_the_layers_that_the_pool_would(project, unbroken):
-    first_job = int(project.shell('sbatch --parsable --wrap true'))
-    project.follow('with_dask.py')
-    assert project.shell(f'scontrol show job {first_job + 1}').count('JobName=dask-worker') == 1
+    project.shell('scontrol update PartitionName=all State=down')
+    with ThreadPoolExecutor(1) as thread:
+        script = thread.submit(project.follow, 'with_dask.py')
+        try:
+            project.wait(lambda: script.done() or list(project.folder.glob('.bucketdata/text-*.build-1/pulse.json')))
+            assert not project.layers(), 'Nothing can be built until the workers have started.'
+        finally:
+            project.shell('scontrol update PartitionName=all State=up')
+        script.result()
     (text,) = project.folder.glob('.bucketdata/text-*')
     shards = {path.name: path.read_bytes() for path in text.glob('*.pt')}
     assert shards == {path.name: path.read_bytes() for path in (unbroken.folder / '.bucketdata' / text.name).glob('*.pt')}

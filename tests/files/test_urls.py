@@ -17,6 +17,7 @@ import pytest
 
 from bucketdata import BinaryDataset, CoNLL, Dataset, Embedding, RawField
 from bucketdata.cli.main import main
+from tests.files.test_http import archive
 from tests.helpers import SAMPLE, conll, epoch, reference, run_python, write
 
 
@@ -225,3 +226,30 @@ def test_an_http_failure_is_named(server):
         with urlopen(f'{root}/200.conllu') as response, pytest.raises(ConnectionError, match='bytes early'):
             words_of(response)
         failing.shutdown()
+
+
+@pytest.mark.parametrize('kind', ['zip', 'tar'])
+def test_an_archive_that_is_replaced_after_its_folder_was_listed_is_read_anew(s3, bucket, mode, kind):
+    s3.pipe(f'{bucket}/ud/dev.conllu', conll('dev').encode())
+    for word in ('old', 'new', 'longer' * 200):
+        s3.pipe(f'{bucket}/ud/all.{kind}', archive(kind, conll(word)))
+        assert words_of(f'{kind}://x.conllu::{bucket}/ud/all.{kind}', **mode) == [(word,)]
+        assert words_of(f'{bucket}/ud/*.conllu') == [('dev',)]
+
+
+def test_a_cached_folder_opens_offline_but_not_for_another_endpoint(server, s3, bucket, monkeypatch, caplog):
+    s3.pipe({f'{bucket}/c/{word}.conllu': conll(word).encode() for word in 'ab'})
+    for _ in range(2):
+        assert words_of(f'{bucket}/c', cache=True) == [('a',), ('b',)]
+        monkeypatch.setattr('s3fs.S3FileSystem.retries', 1)
+        monkeypatch.setattr(server, 'verify_request', lambda *_: False)
+    assert caplog.text.count('The cached copy') == 1
+    with pytest.raises(ConnectionError, match='No cached copy'):
+        words_of(f'{bucket}/c', cache=True, storage_options={'endpoint_url': os.environ['AWS_ENDPOINT_URL']})
+
+
+def test_a_presigned_url_is_fetched_once_however_often_it_is_signed(s3, bucket, tmp_path):
+    s3.pipe(f'{bucket}/a b.conllu', conll('a').encode())
+    urls = {s3.sign(f'{bucket}/a b.conllu', expiration=seconds) for seconds in (100, 200)}
+    assert [words_of(url, cache=True) for url in urls] == [[('a',)]] * 2
+    assert len(list(tmp_path.rglob('copy-*'))) == len(list(tmp_path.rglob('url-*'))) == 1

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from bucketdata import Batch, DataLoader, PrefetchDataLoader, PrefetchGenerator, Sampler, StateError, collate_fn
+from bucketdata.batches.device import Transfer
 from tests.helpers import SAMPLE, check_resuming, epoch, reference, snapshot, wait_until, write
 
 
@@ -217,3 +218,29 @@ def test_batches_that_are_made_together_are_independent(options):
             assert tensor.untyped_storage().nbytes() == 8 * tensor.numel()
             tensor.fill_(-1)
     assert found == expected
+
+
+@pytest.mark.parametrize('n_workers', [0, 1])
+def test_a_wrapper_reads_ahead_of_a_loader_that_has_no_thread(n_workers, monkeypatch):
+    def send(transfer, make, real=Transfer.send):
+        sent.append((transfer.device.type, threading.current_thread().name))
+        return real(transfer, make)
+
+    sent = []
+    monkeypatch.setattr(Transfer, 'send', send)
+    loader = reference().build(300, prefetch=0, n_workers=n_workers).loader
+    batches = iter(PrefetchDataLoader(loader, 3, device='meta'))
+    assert next(batches)[0].device.type == 'meta'
+    wait_until(lambda: sent.count(('meta', 'bucketdata-prefetch')) > 1)
+    assert loader.state_dict()['legs'][0]['steps'] == 1
+    assert 1 + len(list(batches)) == len(loader)
+
+
+def test_a_wrapper_says_when_it_cannot_read_ahead():
+    class Own(DataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
+    data = reference()
+    with pytest.warns(UserWarning, match='prefetch=4'):
+        next(iter(PrefetchDataLoader(Own(data.transform, dataset=data, batch_size=2, prefetch=0))))

@@ -45,3 +45,35 @@ def test_every_word_gets_a_piece_and_the_cache_knows_the_tokenizer(tokenizer, tm
     assert ids_of(datasets[0])[0]['words'] == next(transform.FORM.transform(datasets[0].words)).tolist()
     firsts = next(iter(datasets[0].loader)).flatten('words')[2]
     assert firsts.diff().min() >= 1
+
+
+def test_a_digest_is_kept_between_views_and_follows_every_change(sample, monkeypatch):
+    from tokenizers import Tokenizer, models, normalizers
+    from transformers import PreTrainedTokenizerFast
+
+    def model(prefix):
+        return models.WordPiece({'?': 0, 'the': 1, **{f'{prefix}{n}': n + 2 for n in range(999)}}, unk_token='?')
+
+    def key():
+        return next(layer for layer in data.select([0]).build(99)._layers()[::-1]).path.name
+
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(model('a')), unk_token='?', pad_token='?')
+    backend = wrapped.backend_tokenizer
+    field = TransformerTokenizer(wrapped).field('words')
+    data = Dataset(CoNLL(FORM=field), sample, cache=True)
+    keys = [key()]
+    with monkeypatch.context() as patch:
+        patch.setattr('bucketdata.fields.encoder.rules.digest_of', None)
+        patch.setattr('bucketdata.fields.keys.lookup_table', None)
+        assert key() == keys[0]
+    for change in (
+        lambda: wrapped.add_tokens(['river']),
+        lambda: setattr(backend, 'normalizer', normalizers.Strip()),
+        lambda: setattr(backend.normalizer, 'left', False),
+        lambda: setattr(backend.model, 'max_input_chars_per_word', 2),
+        lambda: setattr(backend, 'model', model('b')),
+        lambda: field.vocab.update(the=2),
+    ):
+        change()
+        keys.append(key())
+    assert len(set(keys)) == len(keys)
