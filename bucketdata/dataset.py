@@ -217,7 +217,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             shuffle: Draw new batches, in a new order, in every epoch.
             distributed: Take this rank's part. Rank and world size come from the process group or the launcher.
             n_workers: Processes that compose batches. They pay only for costly hooks.
-            pin_memory: Use pinned memory for CUDA. On the CPU, batches are pinned only if the process already uses CUDA.
+            pin_memory: Use pinned memory for CUDA. On the CPU, batches are pinned only if CUDA is already in use.
             chunk_size: Sentences per task, for fields that run on each sentence.
             even: Give all ranks equally many steps. With `False`, no sentence is ever repeated.
             seed: With the epoch, decides the shuffling.

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,13 @@ from tests.helpers import SAMPLE
 # Tests fork, and run two at a time.
 torch.set_num_threads(1)
 os.environ.setdefault('TOKENIZERS_PARALLELISM', 'false')
+
+
+def pytest_sessionfinish():
+    # A failed test may leave a child that is stopped or waits, and Python would wait for that at its exit.
+    for child in multiprocessing.active_children():
+        if not child.daemon:
+            child.kill()
 
 
 def pytest_runtest_setup(item):

@@ -34,6 +34,7 @@ class Copies:
     def __init__(self, store: DiskStore) -> None:
         self._store = store
         self._layers: dict[str, Layer | None] = {}
+        self._by_request: dict[str, dict[str, _Copy]] = {}
 
     def of(self, files: Sequence[File | Remote]) -> list[File]:
         """The files, with a copy in place of each remote one."""
@@ -44,20 +45,22 @@ class Copies:
         # A layer for each file, except that the small ones share one.
         for group in filter(None, [list(small), *([each] for each in reachable if each not in small)]):
             copies |= {remote: [copy] for remote, copy in zip(group, self._copied(group), strict=True)}
-        by_request: dict[str, dict[str, _Copy]] = {}
         for remote in reachable:
             if remote.request is not None:
-                by_request.setdefault(remote.request, {})[remote.name] = copies[remote][0]
-        for request, by_name in by_request.items():
-            self._note(request, list(by_name.values()))
+                self._by_request.setdefault(remote.request, {})[remote.name] = copies[remote][0]
         local = []
         for file in files:
             local += [file] if isinstance(file, File) else [self._file(copy, file) for copy in copies[file]]
         return local
 
+    def note(self) -> None:
+        """Have the copies stand in for their URLs from now on. That is for those that proved to hold sentences."""
+        for request, by_name in self._by_request.items():
+            self._note(request, list(by_name.values()))
+
     def _copied(self, remotes: list[Remote]) -> list[_Copy]:
         key = Key('copy', os.path.basename(remotes[0].name), {'versions': [remote.version for remote in remotes]})
-        is_new_url = any(remote.has_secrets for remote in remotes) and not self._store.has(key)
+        is_new_url = any(remote.may_be_alias for remote in remotes) and not self._store.has(key)
         if remotes[0].version is None or (is_new_url and self._may_have(remotes, key)):
             return [self._noted_as(remote) or self._by_content(remote) for remote in remotes]
         stem = self._get(key, [remote.write_to for remote in remotes])

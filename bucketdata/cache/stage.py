@@ -147,9 +147,7 @@ class DiskStage(Stage):
         with closing(workers.map(partial(_finish, self.path, 'parts', make), tasks, label, total)) as receipts:
             for done, receipt in enumerate(receipts, 1):
                 self._claim.report(done, total)
-                arrays = read_shard(self.path / 'parts' / receipt['file'], receipt['size'])
-                # Copies, since a process may hold only so many mappings.
-                yield {name: array.copy() for name, array in arrays.items()}, receipt['meta']
+                yield _unmapped(self.path / 'parts' / receipt['file'], receipt['size']), receipt['meta']
 
     def publish(self, target: Path, content: dict[str, Any]) -> None:
         folder = self.path / 'layer'
@@ -164,6 +162,11 @@ class DiskStage(Stage):
         for path in self.path.glob('.*.tmp'):
             with suppress(OSError):  # Windows keeps a file that is mapped.
                 path.unlink()
+
+
+def _unmapped(path: Path, size: int) -> dict[str, Array]:
+    """Copies, since a process may hold only so many mappings, and NFS cannot remove a folder with a mapped file."""
+    return {name: array.copy() for name, array in read_shard(path, size).items()}
 
 
 def _receipt(path: Path, meta: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError, is_reada
 from bucketdata.cache.neighbours import Neighbours
 from bucketdata.cache.stage import DiskStage, Stage
 from bucketdata.errors import BucketDataError, CacheError
+from bucketdata.files.nfs import refresh
 from bucketdata.files.remote import DISK_FULL
 from bucketdata.support.checks import Remarks
 from bucketdata.support.fingerprint import Fingerprinter
@@ -83,6 +84,8 @@ class DiskStore(Store):
         self._opened: dict[Path, None] = {}
         # Why a folder that can be written to takes no layer all the same.
         self._refusals: dict[Path, str] = {}
+        for folder in self.folders:
+            refresh(folder)
         # What is noted about a source may also lie in the user's own folder.
         self.note_folders = list(dict.fromkeys([*self.folders, user_cache_folder()]))
         self._sources = sources[:8]

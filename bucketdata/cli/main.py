@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
 from bucketdata.cli import binarize, cache, check, profile, stats
+from bucketdata.files.urls import without_secrets
 
 _COMMANDS = {
     'stats': (stats, 'count a corpus, and compare numbers of buckets'),
@@ -27,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.add_argument('--json', action='store_true', help='report as JSON')
         command.add_argument('-v', '--verbose', action='store_true', help='log what is built and why; show tracebacks')
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f'unrecognized arguments: {" ".join(map(without_secrets, unknown))}')
     logging.basicConfig(format='%(message)s')
     logging.getLogger('bucketdata').setLevel(logging.INFO if args.verbose else logging.NOTSET)
     try:

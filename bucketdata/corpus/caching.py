@@ -78,7 +78,8 @@ class Cache:
         self._workers = workers
         self._is_cached = options.is_cached
         self._text_identity: dict[str, str] = {}
-        self.files = Copies(self.store).of(files)
+        self._copies = Copies(self.store)
+        self.files = self._copies.of(files)
 
     def open_chunks(self, transform: ChunkTransform, source: Source) -> Corpus:
         with self._reading() as require_unchanged:
@@ -99,7 +100,7 @@ class Cache:
         if infos[0].doubts is None:  # The first release stored none. Most show at the start of a source.
             infos[0].doubts = doubts_of(infos[0].origin.format, readers[0].chunk, 0 not in source.spelled)
         report(transform, source, infos)
-        return ChunkCorpus(transform, source, infos, readers, self._is_cached)
+        return self._noted(ChunkCorpus(transform, source, infos, readers, self._is_cached))
 
     def open_objects(self, transform: Transform, data: Any, keywords: Mapping[str, Any]) -> Corpus:
         description, printer = describe_load(transform, [file.name for file in self.files], keywords, self.store)
@@ -116,11 +117,17 @@ class Cache:
                     key = unprobed if digest == key.description[ANSWERS] else key
             build = partial(store_objects, transform, data, keywords, self.codec, self._workers)
             layer = self._text_layer(key, build, require_unchanged)
-        return StoredObjects(transform, self.files[0].name, layer, self.codec, reachable, self._is_cached)
+        return self._noted(StoredObjects(transform, self.files[0].name, layer, self.codec, reachable, self._is_cached))
 
     def derived_key(self, kind: str, name: str, description: dict[str, Any], printer: Fingerprinter) -> Key:
         """The key of a layer that is made from the text layer."""
         return Key(kind, name, {**self._text_identity, **description}, printer)
+
+    def _noted(self, corpus: Corpus) -> Corpus:
+        # A login page or an empty answer must not take the place of the last good copy.
+        if len(corpus):
+            self._copies.note()
+        return corpus
 
     def _reading(self) -> AbstractContextManager[Callable[[], None]]:
         return unchanged((file.path for file in self.files), CacheError)

@@ -43,7 +43,7 @@ class Corpus:
         # The user's own classes among the sentences.
         self.classes: list[type[Sentence]] = []
         self._adler = 1
-        # That is of the text, and this of the numbers of sentences that hold no text.
+        # That is of the text, and this of any numbers that count.
         self._numbers_crc: int | None = None
 
     def __len__(self) -> int:

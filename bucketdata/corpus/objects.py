@@ -207,7 +207,7 @@ def _checked(transform: Transform, sentences: Iterable[Any]) -> Iterator[Sentenc
 class _Checksum:
     """The Adler-32 of sentences' strings. Other objects' `repr` may differ between processes, so they do not count.
 
-    Of a sentence that has no strings, the whole numbers count, in a CRC-32.
+    Whole numbers count in a CRC-32, but not beside the strings of a user's own sentence, where they may be random.
     """
 
     def __init__(self) -> None:
@@ -221,8 +221,10 @@ class _Checksum:
                 with suppress(TypeError):
                     self.of_text = zlib.adler32(' '.join(value).encode(errors='replace') + b'\n', self.of_text)
                     has_text |= len(value) > 0
-        for value in () if has_text else as_lists(list(sentence.values)):
-            if isinstance(value, list) and all(type(item) is int for item in value):
+        if has_text and not isinstance(sentence, ChunkSentence | DetachedSentence):
+            return
+        for value in map(as_lists, sentence.values):
+            if type(value) is int or (isinstance(value, list) and value and all(type(item) is int for item in value)):
                 self.of_numbers = zlib.crc32(repr(value).encode(), self.of_numbers or 0)
 
 

@@ -42,12 +42,18 @@ def http_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if 'get_client' in given:
         return dict(given)
     client = given.get('client_kwargs') or {}
-    defaults: dict[str, Any] = {'timeout': _TIMEOUT}
+    defaults: dict[str, Any] = {'timeout': _TIMEOUT, 'raise_for_status': _require_content}
     if 'request_class' in client or not given.get('encoded', True):
         return {**given, 'client_kwargs': {**defaults, **client}}
     defaults['request_class'] = _Request if 'trust_env' in client else _ProxiedRequest
     defaults['requote_redirect_url'] = False
     return {**given, 'encoded': True, 'client_kwargs': {**defaults, **client}}
+
+
+async def _require_content(response: aiohttp.ClientResponse) -> None:
+    """fsspec would take these answers, such as "not ready yet", for an empty file."""
+    if response.method in ('GET', 'HEAD') and response.status in (202, 204, 205, *range(300, 400)):
+        raise aiohttp.ClientResponseError(response.request_info, response.history, status=response.status)
 
 
 def _scrub(record: logging.LogRecord) -> bool:

@@ -4,6 +4,7 @@ An NFS client remembers for up to a minute which file a name stands for, and als
 the server again once it has seen the folder change, and it looks for that whenever the folder is opened.
 """
 
+import errno
 import os
 import time
 from pathlib import Path
@@ -22,6 +23,17 @@ def refresh(path: str | os.PathLike[str]) -> None:
         except (OSError, ValueError):
             pass  # Whoever uses the path will hear of it.
         return
+
+
+def names_in(folder: str) -> list[str]:
+    """There are none if the folder is missing or another machine has just removed it."""
+    refresh(folder)
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return []
+        raise
 
 
 def wait_for(path: str) -> bool:

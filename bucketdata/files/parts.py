@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from bucketdata.files.nfs import refresh
+from bucketdata.files.nfs import names_in, refresh
 from bucketdata.files.outputs import Output
 from bucketdata.files.paths import local_name
 from bucketdata.files.remote import Url
@@ -137,12 +137,11 @@ class Parts:
 
     def _names(self, folder: str | None = None) -> list[str]:
         folder = folder or self._folder
-        self._url.fs.invalidate_cache()
         if not self._is_remote:
-            refresh(folder)
+            return names_in(folder)
+        self._url.fs.invalidate_cache()
         with suppress(FileNotFoundError), self._url.explaining('read', self.name):
-            paths = self._url.fs.ls(folder, detail=False) if self._is_remote else os.listdir(folder)
-            return list(map(posixpath.basename, paths))
+            return list(map(posixpath.basename, self._url.fs.ls(folder, detail=False)))
         return []
 
     def _marks(self) -> list[tuple[int, int, str]]:

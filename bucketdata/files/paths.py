@@ -19,7 +19,7 @@ from urllib.parse import unquote
 from bucketdata.files.nfs import refresh
 from bucketdata.files.reading import File, content_suffix, unchanged
 from bucketdata.files.remote import Remote, Url, is_elsewhere, request_digest
-from bucketdata.files.urls import is_url, without_secrets
+from bucketdata.files.urls import is_url, scrubbed, without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -158,5 +158,6 @@ def _chosen(given: str, is_folder: bool, names: Iterable[str], suffixes: Collect
         chosen = chosen or others
     if not chosen:
         problem = 'The folder holds no corpus files' if is_folder else 'No such file'
-        raise FileNotFoundError(errno.ENOENT, f'{problem} (to give sentences, pass a list of token lists)', given)
+        shown = scrubbed(given) if '://' in given else given
+        raise FileNotFoundError(errno.ENOENT, f'{problem} (to give sentences, pass a list of token lists)', shown)
     return chosen

@@ -16,6 +16,7 @@ from functools import cached_property, partial
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import unquote, urlsplit
 
 from bucketdata.files.archives import COMPRESSIONS
 from bucketdata.files.reading import READ_SIZE, File, file_signature
@@ -24,7 +25,8 @@ from bucketdata.files.urls import is_url, scrubbed, unsigned, without_secrets
 # What file systems call the fact that changes with a file's content, the most telling first.
 _VERSIONS = ('ETag', 'etag', 'blob_id', 'CRC', 'mtime', 'LastModified', 'last_modified', 'Last-Modified', 'created')
 # Storage options that do not choose the file, and that may differ from run to run.
-_ABOUT_ACCESS = re.compile('key|secret|token|password|auth|cookie|credential|header|timeout|proxy|trust', re.IGNORECASE)
+_ABOUT_ACCESS = re.compile('key|secret|token|password|auth|cookie|credential|agent|timeout|proxy|trust', re.IGNORECASE)
+_WEB = ('http', 'https')
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -40,7 +42,8 @@ class Remote:
     write_to: Callable[[Path], None]
     opened_as: type | None = None
     size: int | None = None
-    has_secrets: bool = False
+    # Whether the same file may come under another version, as with a new token or from another mirror.
+    may_be_alias: bool = False
     request: str | None = None
     failure: OSError | None = None
 
@@ -88,13 +91,15 @@ class Url:
         self.url = url
         self.name = without_secrets(url)
         self._given = storage_options or {}
+        self._next = self._next_in_chain()
         try:
-            self._next = self._next_in_chain()
             self.fs, self.path = fsspec.core.url_to_fs(url, **_options_for(url, self._given))
         except ImportError as error:
             raise ImportError(f'{self.name} needs a package that is not installed. {error}.') from error
         except ValueError as error:
             message = f'{self.name} is not a URL that fsspec can open. {scrubbed(str(error))}.'
+            if 'range requests' in str(error):
+                message = f'{self.name} cannot be read in part from its server. Download the archive, and name that.'
             raise ValueError(message) from _unless_secret(error)
         except Exception:
             with self.explaining('opened'):  # An archive is opened here already.
@@ -116,7 +121,9 @@ class Url:
             root = self.path if is_folder else re.split(r'[*?\[]', self.path)[0].rpartition('/')[0]
             files = {}
             for path, info in listing.items():
-                if info['type'] == 'file' and '/.' not in f'/{path.removeprefix(root)}':
+                # Some stores mark a folder with an empty file.
+                is_file = info['type'] == 'file' and not path.endswith('/')
+                if is_file and '/.' not in f'/{path.removeprefix(root)}':
                     name = without_secrets(self.fs.unstrip_protocol(path))
                     files[name] = self._file(name, path, info)
         return is_folder, files
@@ -139,6 +146,10 @@ class Url:
         options = {protocol: self._given[protocol] for protocol in map(_protocol_of, rest) if protocol in self._given}
         under = Url(url, options)
         under.fs.invalidate_cache()
+        # Asked here, since fsspec takes a query for a pattern, and any failure for one that matches nothing.
+        if _protocol_of(url) in _WEB and _protocol_of(self.url) in ('tar', 'zip'):
+            with under.explaining('read', self.name):
+                under._info()
         return under
 
     def _info(self) -> Mapping[str, Any]:
@@ -160,12 +171,21 @@ class Url:
         # A tar has no checksum of a member, and a reproducible one gives every member the same time.
         if _protocol_of(self.url) == 'tar' and '::' in self.url:
             fact = self._archive_version
-        return hashlib.sha256(repr([place, info.get('size'), fact]).encode()).hexdigest() if fact else None
+        described = [place, info.get('size'), fact, *self._web_choices(info)]
+        return hashlib.sha256(repr(described).encode()).hexdigest() if fact else None
+
+    def _web_choices(self, info: Mapping[str, Any]) -> list[str]:
+        """What chose a web page beside its URL: headers, and a redirect. Two pages may have one size and one time."""
+        if _protocol_of(self.url) not in _WEB:
+            return []
+        asked, reached = (unquote(urlsplit(url).path) for url in (self.url, info.get('url', self.url)))
+        return _choices_in(self._given) + ([] if reached == asked else [reached])
 
     def _file(self, name: str, path: str, info: Mapping[str, Any]) -> Remote:
         size = info.get('size')
+        may_be_alias = self.url != self.name or bool(self._web_choices(info))
         download = partial(self._download, name, path, size)
-        return Remote(name, self._version(name, info), download, size=size, has_secrets=self.url != self.name)
+        return Remote(name, self._version(name, info), download, size=size, may_be_alias=may_be_alias)
 
     def _download(self, name: str, path: str, size: int | None, target: Path) -> None:
         with self.explaining('read', name):
@@ -210,10 +230,15 @@ def _options_for(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """fsspec gives each link of a chain the options under its protocol's name, and the first link the rest too."""
     options = {name: dict(value) if isinstance(value, Mapping) else value for name, value in given.items()}
     protocol = _protocol_of(_links(url)[-1])
-    if protocol not in ('http', 'https'):
+    if protocol not in _WEB:
         return options
+    from fsspec.utils import infer_compression
+
     from bucketdata.files.http import http_options
 
+    if _protocol_of(url) == 'tar' and 'compression' not in options.setdefault('tar', {}):
+        # fsspec tells it by the end of the URL, where a query would be.
+        options['tar']['compression'] = infer_compression(without_secrets(url))
     own = options.pop(protocol, {})
     return {**options, protocol: http_options(own)} if '::' in url else http_options({**own, **options})
 
@@ -222,6 +247,10 @@ def _explained(error: Exception, name: str, verb: str) -> OSError:
     error = _http_failure(error) or error
     status = getattr(error, 'status', None) if type(error).__module__.startswith('aiohttp') else None
     found = f'HTTP status {status}' if status else scrubbed(str(error))
+    if _is_from_proxy(error):
+        return ConnectionError(
+            f'{name} could not be {verb} through the proxy ({found}). Check http_proxy and https_proxy.'
+        )
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(f'{name} cannot be {verb}: no such file or bucket. Check the URL.')
     if isinstance(error, PermissionError) or status in (401, 403):
@@ -238,7 +267,12 @@ def _http_failure(error: Exception) -> Exception | None:
     """fsspec reports every failure to reach a web page as a missing file. This is the true one, unless that is 404."""
     cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
     is_failure = type(cause).__module__.startswith('aiohttp') or isinstance(cause, asyncio.TimeoutError)
-    return cast(Exception, cause) if is_failure and getattr(cause, 'status', None) != 404 else None
+    is_missing = getattr(cause, 'status', None) == 404 and not _is_from_proxy(cause)
+    return cast(Exception, cause) if is_failure and not is_missing else None
+
+
+def _is_from_proxy(error: BaseException | None) -> bool:
+    return 'Proxy' in type(error).__name__ or getattr(error, 'status', None) == 407
 
 
 def _unless_secret(error: Exception) -> Exception | None:

@@ -5,8 +5,10 @@ from typing import Any
 
 _URL = re.compile(r'(\w+::)*[A-Za-z][\w+.-]+://')
 # On the web a user name alone is often a token. Elsewhere it may name a container, and ? is a wildcard.
-_SECRETS = re.compile(r'(?<=://)[^/@]*:[^/@]*@|\?[^/]*=.*')
-_WEB_SECRETS = re.compile(r'(https?://)(?:[^/?\s]*@)?([^?\s]*)(?:\?\S*)?', re.IGNORECASE)
+_WEB_SECRETS = re.compile(r'(https?://)(?:[^/?\s]*@)?([^?#\s]*)(?:[?#]\S*)?', re.IGNORECASE)
+_SECRET_QUERY = re.compile(r'\?[^/]*=.*')
+# What follows the colon is a password, which may hold a slash, unless it is a port or the next link of a chain.
+_PASSWORD = re.compile(r'(?<=://)[^/@:\s\[]*:(?!:|\d+(?:[/?]|::))[^@\s]*@')
 _QUERY = re.compile(r'\?[^\s=]+=\S+')
 # By the parameter that holds a signature, those that say only who has signed and for how long.
 _SIGNING = {
@@ -25,12 +27,12 @@ def without_secrets(name: str) -> str:
     """A URL without its password and its query, for messages and manifests. Any other name stays as it is."""
     if not is_url(name):
         return name
-    return _WEB_SECRETS.sub(r'\1\2', _SECRETS.sub('', name))
+    return _WEB_SECRETS.sub(r'\1\2', _SECRET_QUERY.sub('', _PASSWORD.sub('', name)))
 
 
 def scrubbed(text: str) -> str:
     """Another library's message, without the secrets of any URL in it."""
-    return _QUERY.sub('', _WEB_SECRETS.sub(r'\1\2', text))
+    return _QUERY.sub('', _WEB_SECRETS.sub(r'\1\2', _PASSWORD.sub('', text)))
 
 
 def unsigned(url: str) -> str:

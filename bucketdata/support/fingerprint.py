@@ -209,7 +209,12 @@ class Fingerprinter:
 
     def _note_holder(self, value: Any) -> None:
         is_outermost = len(self._holders) < _MOST_HOLDERS and self._holders.keys().isdisjoint(self._open)
-        if is_outermost and type(value).__dictoffset__ and not type(value).__module__.startswith('bucketdata.'):
+        if (
+            is_outermost
+            and type(value).__dictoffset__
+            and vars(value)
+            and not type(value).__module__.startswith('bucketdata.')
+        ):
             self._holders[id(value)] = value
 
     def _function_parts(self, function: FunctionType) -> list[Any]:

@@ -1,6 +1,7 @@
 """Gets objects to processes that are not forked, also objects that hold lambdas or local classes."""
 
 import copyreg
+import io
 import os
 import pickle
 import shutil
@@ -10,6 +11,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import EnumMeta
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -34,8 +36,14 @@ def by_dill(value: Any) -> bytes:
     """Functions of the main script take the globals that they use along, since a worker may have other values."""
     import dill
 
+    class Pickler(dill.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            # dill cannot rebuild an enum of the main script, so that goes by its name.
+            return value.__qualname__ if isinstance(value, EnumMeta) else NotImplemented
+
     with _decided():
-        return bytes(dill.dumps(value, recurse=True))
+        Pickler(buffer := io.BytesIO(), recurse=True).dump(value)
+    return buffer.getvalue()
 
 
 def for_worker(value: Any) -> bytes:

@@ -51,7 +51,9 @@ class Trainer:
         self.epoch_tokens = sum(map(len, self.train.build(10**9)))
         # A small treebank needs small batches, or an epoch is too few updates to learn from.
         batch_size = args.batch_size or min(1000, max(100, self.epoch_tokens // 50))
-        self.train.build(batch_size, n_buckets=32, shuffle=True, distributed=True, n_workers=args.workers, seed=args.seed)
+        self.train.build(
+            batch_size, n_buckets=32, shuffle=True, distributed=True, n_workers=args.workers, seed=args.seed
+        )
         self.transform.eval()
         self.dev.build(2000, n_buckets=32, distributed=True, even=False)
 

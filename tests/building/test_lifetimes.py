@@ -79,7 +79,9 @@ class Analysis:
 def test_a_memo_is_freed_with_its_field(sample, refers_back):
     def entry():
         memo = {}
-        field = Field('stems', fn=lambda words: [memo.setdefault(word, Analysis(word, Field('x'))).stem for word in words])
+        field = Field(
+            'stems', fn=lambda words: [memo.setdefault(word, Analysis(word, Field('x'))).stem for word in words]
+        )
         with_vocabs(Dataset(CoNLL(FORM=field), sample, cache=True)).build(99)
         first = next(iter(memo.values()))
         first.field = field if refers_back else None

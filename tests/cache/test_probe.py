@@ -269,7 +269,11 @@ def test_a_views_own_rows_are_tried(tmp_path, is_whole_built, use_vocab):
     def first_tags(spelling):
         lexicon.write_text(spelling)
         spell = str if use_vocab else int
-        field = Field('tags', use_vocab=use_vocab, fn=lambda tags: [spell(lexicon.read_text() if tag == 'N' else 0) for tag in tags])
+        field = Field(
+            'tags',
+            use_vocab=use_vocab,
+            fn=lambda tags: [spell(lexicon.read_text() if tag == 'N' else 0) for tag in tags],
+        )
         field.vocab = {'0': 0, '1': 1, '2': 2}
         data = Dataset(Columns({0: field}), path, cache=True)
         if is_whole_built:
@@ -345,7 +349,8 @@ def test_an_attribute_that_makes_every_run_a_miss_is_named_and_the_remedy_works(
 
 def test_so_is_one_that_a_fields_cache_key_does_not_cover(tmp_path, caplog):
     for arguments in (types.SimpleNamespace(n=2, out=f'runs/{run}') for run in range(2)):
-        field = Field('w', fn=lambda words, arguments=arguments: words[: arguments.n], cache_key='v1')
+        fn = functools.partial(lambda arguments, words: words[: arguments.n], arguments)
+        field = Field('w', fn=fn, cache_key='v1')
         field.build(Dataset(Columns({0: field}), write(tmp_path / 'x', TEXT), cache=True))
     assert 'SimpleNamespace.out,' in caplog.text
 

@@ -201,5 +201,7 @@ def test_dask_workers_in_slurm_jobs_build_the_layers_that_the_pool_would(project
         script.result()
     (text,) = project.folder.glob('.bucketdata/text-*')
     shards = {path.name: path.read_bytes() for path in text.glob('*.pt')}
-    assert shards == {path.name: path.read_bytes() for path in (unbroken.folder / '.bucketdata' / text.name).glob('*.pt')}
+    assert shards == {
+        path.name: path.read_bytes() for path in (unbroken.folder / '.bucketdata' / text.name).glob('*.pt')
+    }
     assert shards and len(project.layers()) == 3

@@ -8,7 +8,9 @@ STORED = Path(__file__).with_name('format_2') / 'tables'
 
 
 def table(**options):
-    return Dataset(Arrow({'ids': Field('ids', use_vocab=False), 'tags': RawField('tags')}), STORED / 'x.parquet', **options)
+    return Dataset(
+        Arrow({'ids': Field('ids', use_vocab=False), 'tags': RawField('tags')}), STORED / 'x.parquet', **options
+    )
 
 
 def loaders(**options):

@@ -1,6 +1,7 @@
 """Web addresses, against servers and proxies on loopback."""
 
 import asyncio
+import gzip
 import io
 import logging
 import os
@@ -10,6 +11,7 @@ import threading
 import time
 import traceback
 import zipfile
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -17,7 +19,7 @@ import aiohttp
 import fsspec
 import pytest
 
-from bucketdata import CoNLL, Dataset, Embedding, RawField, Text
+from bucketdata import CoNLL, Dataset, Embedding, FormatError, RawField, Text
 from bucketdata.cli.main import main
 from tests.helpers import Pairs, conll, pairs
 
@@ -211,14 +213,15 @@ def test_a_query_that_chooses_the_file_is_never_taken_for_a_signature(server):
         words_of(f'{server.root}/get.conllu?id=c&signature=1', cache=True)
 
 
-@pytest.mark.parametrize('failure', ['down', 403, 503])
+@pytest.mark.parametrize('failure', ['down', 202, 403, 503])
 @pytest.mark.parametrize('etag', ['"1"', None])
-@pytest.mark.parametrize('url', ['{}/x.conllu', 'tar://*.conllu::{}/x.tar'])
+@pytest.mark.parametrize('url', ['{}/x.conllu', 'tar://*.conllu::{}/x.tar', 'tar://x.conllu::{}/x.tar.gz?sig=1'])
 def test_a_cached_url_opens_without_its_server_and_warns(server, failure, etag, url, caplog):
     url = url.format(server.root)
     for word in ('old', 'new'):
         server.etag = etag and f'"{word}"'
         server.files = {'/x.conllu': conll(word).encode(), '/x.tar': archive('tar', conll(word))}
+        server.files['/x.tar.gz'] = gzip.compress(server.files['/x.tar'])
         assert words_of(url, cache=True) == [word]
     assert not caplog.text
     server.is_up = failure != 'down'
@@ -228,6 +231,39 @@ def test_a_cached_url_opens_without_its_server_and_warns(server, failure, etag, 
     for options in ({}, {'cache': True, 'binarize': True}):
         with pytest.raises(PermissionError if failure == 403 else ConnectionError):
             words_of(url, **options)
+
+
+@pytest.mark.parametrize('answer', [b'<html>Log in\n', b''])
+def test_an_answer_without_sentences_does_not_become_the_offline_copy(server, answer):
+    url = f'{server.root}/x.conllu'
+    words_of(url, cache=True)
+    server.files['/x.conllu'] = answer
+    with pytest.raises(FormatError) if answer else nullcontext():
+        words_of(url, cache=True)
+    server.is_up = False
+    assert words_of(url, cache=True) == ['a']
+
+
+def test_a_redirect_to_another_file_of_the_same_size_and_version_is_followed(server, tmp_path):
+    server.files = {f'/{folder}/x.conllu': conll(word).encode() for folder, word in ('1a', '2b', '3b')}
+    for folder, word in ('1a', '2b', '3b', '3b'):
+        server.files['/latest.conllu'] = [f'/{folder}/x.conllu?sig={len(server.requests)}']
+        assert words_of(f'{server.root}/latest.conllu', cache=True) == [word]
+    assert (len(server.downloads), len(copies(tmp_path))) == (2 * 3, 2)
+
+
+def test_a_header_may_choose_the_file_unless_it_is_a_credential(server):
+    for word, token in ('a1', 'a2', 'b2'):
+        server.files['/x.conllu'] = conll(word).encode()
+        options = {'headers': {'Accept-Language': word, 'Authorization': token}}
+        assert words_of(f'{server.root}/x.conllu', cache=True, storage_options=options) == [word]
+    assert len(server.downloads) == 2
+
+
+def test_a_proxys_refusal_is_blamed_on_the_proxy(start, monkeypatch):
+    monkeypatch.setenv('https_proxy', start().root)
+    with pytest.raises(ConnectionError, match=r'through the proxy \(HTTP status 501'):
+        words_of(f'{start().root.replace("http", "https")}/x.conllu')
 
 
 def test_offline_is_an_error_where_the_file_is_gone_or_its_copy_is(server, tmp_path):
@@ -243,7 +279,9 @@ def test_offline_is_an_error_where_the_file_is_gone_or_its_copy_is(server, tmp_p
 
 
 def test_lists_and_aligned_files_open_offline_in_their_order(server, tmp_path, monkeypatch, capsys):
-    server.files = {f'/{name}': text.encode() for name, text in {'a.de': 'ja', 'a.en': 'yes', 'b.conllu': conll('b')}.items()}
+    server.files = {
+        f'/{name}': text.encode() for name, text in {'a.de': 'ja', 'a.en': 'yes', 'b.conllu': conll('b')}.items()
+    }
     (tmp_path / 'c.conllu').write_text(conll('c'))
     for server.is_up in (True, False):
         listed = [tmp_path / 'c.conllu', f'{server.root}/b.conllu?sig=1', f'{server.root}/b.conllu?sig=2']
@@ -274,11 +312,18 @@ def opened_by_fsspec(url):
     return words_of(file, cache=True)
 
 
+SECRET_URLS = {
+    'signed': f'http://{{}}/x.conllu?a=b/c&sig={SECRET}',
+    'tokens': f'http://{SECRET}@{{}}/x.conllu?{SECRET}',
+    'a slash in a password': f'http://user:a/{SECRET}@{{}}/x.conllu#{SECRET}',
+}
 USES = {
     'in memory': words_of,
     'cached': lambda url: words_of(url, cache=True),
     'in a list': lambda url: words_of([url, url], cache=True),
     'in an archive': lambda url: words_of(f'zip://x.conllu::{url}', cache=True),
+    'mistyped': lambda url: words_of(f' {url}'),
+    'one too many': lambda url: main(['stats', 'x', url]),
     'open': opened_by_fsspec,
     'vectors': Embedding,
     'a custom load': lambda url: Dataset(pairs(Fetching), url, cache=False),
@@ -290,7 +335,7 @@ USES = {
 
 
 @pytest.mark.parametrize('use', USES)
-@pytest.mark.parametrize('url', [f'http://{{}}/x.conllu?a=b/c&sig={SECRET}', f'http://{SECRET}@{{}}/x.conllu?{SECRET}'])
+@pytest.mark.parametrize('url', list(SECRET_URLS.values()), ids=SECRET_URLS)
 def test_no_secret_reaches_an_error_a_log_or_the_cache(server, use, url, tmp_path, caplog, capsys):
     caplog.set_level(logging.DEBUG)
     url = url.format(server.root.removeprefix('http://'))
@@ -299,7 +344,7 @@ def test_no_secret_reaches_an_error_a_log_or_the_cache(server, use, url, tmp_pat
         server.is_up = server.status is not None
         try:
             said.append(repr(USES[use](url)))
-        except Exception:
+        except (Exception, SystemExit):
             said.append(traceback.format_exc())
     stored = [f'{path}{path.read_bytes() if path.is_file() else ""}' for path in tmp_path.glob('user-cache/**/*')]
     everything = '\n'.join([*said, caplog.text, *capsys.readouterr(), *stored])

@@ -1,5 +1,6 @@
 """Serves data that holds lambdas and local classes through workers that are not forked. It prints what differs."""
 
+import enum
 import multiprocessing
 import sys
 
@@ -22,6 +23,10 @@ from bucketdata import (
 from tests.helpers import with_vocabs
 
 CUT = 9
+
+
+class Step(enum.Enum):
+    BACKWARDS = -1
 
 
 class Counted:
@@ -60,7 +65,7 @@ def with_ops(n_workers):
     field.vocab = first.transform.FORM.vocab
     mixture = Mixture({'a': first, 'b': Dataset(FormatTransform(Lines(), {'words': field}), 'x.txt')})
     ops = [
-        SentenceOp(lambda sentence: setattr(sentence, 'words', sentence.words[::-1])),
+        SentenceOp(lambda sentence: setattr(sentence, 'words', sentence.words[:: Step.BACKWARDS.value])),
         BatchOp(lambda batch: batch.fields.update(words=batch.fields['words'] + CUT)),
     ]
     with Pipeline(mixture, batch_size=8, ops=ops, n_workers=n_workers)('train') as loader:
@@ -70,7 +75,9 @@ def with_ops(n_workers):
 def with_own_collate(n_workers):
     data = words().build(8)
     options = {'batch_sampler': data.loader.batch_sampler, 'collate_fn': lambda rows: collate_fn(rows)}
-    return ids(DataLoader(data.transform, dataset=data, num_workers=n_workers, worker_init_fn=lambda _: None, **options))
+    return ids(
+        DataLoader(data.transform, dataset=data, num_workers=n_workers, worker_init_fn=lambda _: None, **options)
+    )
 
 
 def through_the_pool(n_workers):

@@ -67,7 +67,8 @@ if __name__ == '__main__':
     # The tracker of semaphores is Python's own, and is safe only once it runs.
     multiprocessing.Lock()
     scheduler = f'while kill -TERM -- -{{os.getpid()}} && kill -0 {{os.getpid()}}; do sleep 0.02; done'
-    subprocess.Popen(['bash', '-c', scheduler], start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    quiet = dict.fromkeys(('stdout', 'stderr'), subprocess.DEVNULL)
+    subprocess.Popen(['bash', '-c', scheduler], start_new_session=True, **quiet)
     assert epoch(loader) == epoch(loader) == expected
     data = Dataset(CoNLL(FORM=Field('n', use_vocab=False, fn=lengths)), {str(SAMPLE)!r}, n_jobs=2)
     assert len(data.build(99, chunk_size=10)) == 300

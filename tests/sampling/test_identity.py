@@ -24,7 +24,10 @@ CELLS = {
     'bool lists': (pa.list_(pa.bool_()), lambda n: [bit == '1' for bit in f'{n:b}']),
     'lengths alone': (pa.list_(pa.list_(pa.int8())), lambda n: [[0] * (n % 7), [0] * (7 - n % 7)]),
     'fixed lists': (pa.list_(pa.float64(), 2), lambda n: [n, 0]),
-    'struct': (pa.struct({'a': pa.string(), 'b': pa.list_(pa.int32())}), lambda n: {'a': None, 'b': [n]} if n % 3 else None),
+    'struct': (
+        pa.struct({'a': pa.string(), 'b': pa.list_(pa.int32())}),
+        lambda n: {'a': None, 'b': [n]} if n % 3 else None,
+    ),
     'map': (pa.map_(pa.string(), pa.int32()), lambda n: [('k', n)]),
     'date': (pa.date32(), lambda n: datetime.date(2000 + n, 1, 1)),
     'decimal': (pa.decimal128(5, 1), decimal.Decimal),
@@ -51,7 +54,9 @@ def test_a_tables_checksum_follows_its_values_and_not_how_they_are_stored(kind, 
     pq.write_table(table, tmp_path / 'whole.parquet')
     pq.write_table(table.select([1, 0]), tmp_path / 'groups.parquet', row_group_size=7, compression='zstd')
     expected = content(table)
-    assert content(table_of(kind, [99, *numbers]).slice(1)) == content(tmp_path / 'whole.parquet', cache=True) == expected
+    assert (
+        content(table_of(kind, [99, *numbers]).slice(1)) == content(tmp_path / 'whole.parquet', cache=True) == expected
+    )
     monkeypatch.setattr('bucketdata.formats.arrow._ROWS_PER_CHUNK', 9)
     assert content(tmp_path / 'groups.parquet') == content(tmp_path / 'groups.parquet', cache=True) == expected
 
@@ -67,7 +72,9 @@ def shards(tmp_path):
     return [tmp_path / '1.parquet', tmp_path / '2.parquet']
 
 
-@pytest.mark.parametrize('shape', [lambda data: data, lambda data: data.select([3, 1]), lambda data: Mixture({'a': data})])
+@pytest.mark.parametrize(
+    'shape', [lambda data: data, lambda data: data.select([3, 1]), lambda data: Mixture({'a': data})]
+)
 def test_a_state_loads_into_its_own_table_only(shards, mode, shape):
     state = json.loads(json.dumps(shape(dataset(shards[0])).build(8).loader.state_dict()))
     shape(dataset(shards[0], **mode)).build(8).loader.load_state_dict(state)
@@ -108,3 +115,13 @@ def test_a_custom_loads_numbers_tell_its_corpora_apart(tmp_path, mode):
     loader('1 2 ||| 3\n', **mode).load_state_dict(state)
     with pytest.raises(StateError, match='other data'):
         loader('1 2 ||| 4\n', **mode).load_state_dict(state)
+
+
+def test_so_do_the_numbers_of_copied_sentences():
+    def loader(label):
+        table = Dataset(Arrow({'words': RawField('words'), 'ids': RawField('ids')}), [{'words': ['a'], 'ids': [label]}])
+        return Dataset(table.transform, table).build(8).loader
+
+    loader(1).load_state_dict(loader(1).state_dict())
+    with pytest.raises(StateError, match='other data'):
+        loader(2).load_state_dict(loader(1).state_dict())
