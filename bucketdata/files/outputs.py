@@ -14,8 +14,9 @@ from typing import IO, Any, BinaryIO
 from xopen import xopen
 
 from bucketdata.files.archives import COMPRESSIONS
+from bucketdata.files.fetching import Url
 from bucketdata.files.paths import is_open_file, local_name
-from bucketdata.files.remote import Url, name_of
+from bucketdata.files.remote import name_of
 from bucketdata.files.urls import is_url
 
 _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV)

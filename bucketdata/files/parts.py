@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from bucketdata.files.fetching import Url
 from bucketdata.files.nfs import names_in, refresh
 from bucketdata.files.outputs import Output
 from bucketdata.files.paths import local_name
-from bucketdata.files.remote import Url
 from bucketdata.files.urls import is_url
 
 _FOLDER = re.compile(r'\.(.+)\.[0-9a-f-]+\.parts(\.[0-9a-f]+)?')

@@ -16,9 +16,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+from bucketdata.files.fetching import Url, is_elsewhere, request_digest
 from bucketdata.files.nfs import refresh
 from bucketdata.files.reading import File, content_suffix, unchanged
-from bucketdata.files.remote import Remote, Url, is_elsewhere, request_digest
+from bucketdata.files.remote import Remote
 from bucketdata.files.urls import is_url, scrubbed, without_secrets
 
 logger = logging.getLogger(__name__)

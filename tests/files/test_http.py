@@ -252,6 +252,12 @@ def test_a_redirect_to_another_file_of_the_same_size_and_version_is_followed(ser
     assert (len(server.downloads), len(copies(tmp_path))) == (2 * 3, 2)
 
 
+def test_a_query_that_is_given_as_an_option_chooses_the_file_too(server):
+    server.files = {f'/get.conllu?key={word}': conll(word).encode() for word in 'ab'}
+    for word in 'ab':
+        assert words_of(f'{server.root}/get.conllu', cache=True, storage_options={'params': {'key': word}}) == [word]
+
+
 def test_a_header_may_choose_the_file_unless_it_is_a_credential(server):
     for word, token in ('a1', 'a2', 'b2'):
         server.files['/x.conllu'] = conll(word).encode()
