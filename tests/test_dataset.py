@@ -237,12 +237,13 @@ def test_a_pool_works_from_any_thread(sample, chunk_bytes):
 
 def test_a_script_needs_no_main_guard_and_exits_in_the_middle_of_a_pass(sample, tmp_path):
     script = f"""
-import sys
+import multiprocessing, sys
 from bucketdata import CoNLL, Dataset, Field
 assert not {{'pandas', 'pathos', 'nltk', 'transformers'}} & set(sys.modules)
 field = Field('words', fn=lambda words: words[::-1])
 dataset = Dataset(CoNLL(FORM=field), {str(sample)!r}, cache=True, n_jobs=2)
 field.build(dataset)
+multiprocessing.set_start_method('fork')  # For the loader's workers, which Python 3.14 would not fork.
 batches = iter(dataset.build(100, n_workers=1, chunk_size=50).loader)
 print(len(next(batches)) > 0)
 """

@@ -40,7 +40,15 @@ def _with_workers(loader: torch.utils.data.DataLoader[Any]) -> Iterator[Any]:
         sent = ByFile({name: getattr(loader, name) for name in _SENT}, for_worker)
         vars(loader).update({name: _Entry(sent, name) for name in _SENT})
     with held_for_children(method, resource_tracker):
-        return iter(loader)
+        try:
+            return iter(loader)
+        except (ConnectionError, EOFError) as error:
+            if method == 'forkserver':
+                raise RuntimeError(
+                    'The fork server failed, with the error shown above. It runs the main script again, so put the '
+                    "script's work under `if __name__ == '__main__':`, or pass n_workers=0."
+                ) from error
+            raise
 
 
 class _Entry:

@@ -47,7 +47,10 @@ def process_pool(function: Callable[[bytes], bytes], size: int) -> Iterator[Subm
             # The workers take no lock that another of our threads may hold.
             warnings.filterwarnings('ignore', message='.*fork', category=DeprecationWarning)
             # `ProcessPool` itself is cached by size, and would reuse workers that hold stale state.
-            pool = mp.get_context(method).Pool(size, initializer=_start_worker, initargs=(sent,))
+            try:
+                pool = mp.get_context(method).Pool(size, initializer=_start_worker, initargs=(sent,))
+            except (ConnectionError, EOFError) as error:  # The fork server has failed in the main script.
+                raise _death(1, method) from error
             stack.callback(_stop, pool)
         workers = list(pool._pool)
 

@@ -111,7 +111,8 @@ def test_a_fn_that_numbers_tokens_runs_every_time(sample, make, caplog):
 
         data = Dataset(CoNLL(FORM=Field('w', use_vocab=False, fn=number)), sample, cache=True).build(99)
         assert ids_of(data) == [{'w': [dict(ids)[word] for word in words]} for words in data.w]
-    assert 'numbers tokens' in caplog.text
+    # Python 3.14 no longer shows the state of a `count`.
+    assert 'numbers tokens' in caplog.text or 'a count object' in caplog.text
 
 
 CALLS = types.SimpleNamespace(n=0)

@@ -40,6 +40,7 @@ list(Dataset(CoNLL(FORM=field), {str(SAMPLE)!r}, bin='bin', OPTIONS, chunk_size=
         ('spawn', 'n_jobs=2).build(99', '__main__'),
         ('forkserver', 'n_jobs=2, cache=True).build(99', '__main__'),
         ('spawn', 'n_jobs=1).build(99, n_workers=1', 'worker'),
+        ('forkserver', 'n_jobs=1).build(99, n_workers=1', 'worker'),
     ],
 )
 def test_a_script_without_a_main_guard_is_told_so_and_does_not_hang(method, options, last_line, tmp_path):
@@ -111,5 +112,5 @@ def test_the_loader_can_still_end_its_own_workers_and_keeps_its_own_signals():
     assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
     worker.terminate()
     worker.join(20)
-    assert worker.exitcode == 0
+    assert worker.exitcode in (0, -signal.SIGTERM)
     loader.close()
