@@ -50,7 +50,8 @@ def build(sample, stop_at=None, error=None, **options):
 
 
 def held(sample, count=1):
-    wait_until(lambda: len(list(sample.parent.glob('held-*'))) >= count)
+    # In the NFS tests' guest, a Dask worker takes most of a minute to import torch.
+    wait_until(lambda: len(list(sample.parent.glob('held-*'))) >= count, 150, pause=0.02)
     return [int(path.name[5:]) for path in sample.parent.glob('held-*')]
 
 
