@@ -137,7 +137,8 @@ def test_a_dataset_pickles_with_lambdas_and_predictions(sample, mode, copier, fn
     twin = copier(dataset)
     assert (epoch(twin.loader), list(twin.rels)) == (epoch(dataset.loader), list(dataset.rels))
     assert twin[0].transform is twin.transform
-    assert not mode or len(pickle.dumps(dataset)) - len(dill.dumps(transform)) < 6000
+    # Paths and sizes take about 6 kB, by the length of tmp_path. One field's ids would add over 4 kB.
+    assert not mode or len(pickle.dumps(dataset)) - len(dill.dumps(transform)) < 8000
 
 
 def test_a_sentence_pickles_without_its_corpus(sample):
