@@ -112,7 +112,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     def __del__(self) -> None:
         if '_rows' in vars(self):
-            self._rows.release()
+            for member in self._rows.members:
+                member.release()
 
     def __repr__(self) -> str:
         parts = [*(repr(member.corpus.name) for member in self._rows.members), f'n_sentences={len(self)}']

@@ -34,6 +34,11 @@ class Member:
     numericalizer: Numericalizer
     columns: Mapping[str, Any] = field(default_factory=dict)
 
+    def release(self) -> None:
+        """Free what the corpus holds only for numericalising, or for builds that are gone."""
+        self.numericalizer.forget_types()
+        self.corpus.release_ids()
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -83,8 +88,7 @@ class Rows:
             member.corpus.check_edits(fields, rows)
             missing = [field for field in fields if field.name not in member.columns]
             columns = {field.name: member.numericalizer.column(field, rows, chunk_size) for field in missing}
-            member.numericalizer.forget_types()
-            member.corpus.release_ids()
+            member.release()
             members.append(replace(member, columns={**member.columns, **columns}))
         return Rows(tuple(members), self.index)
 
@@ -139,12 +143,6 @@ class Rows:
         corpus = self.members[member].corpus
         if link.row in corpus.sentences:
             corpus.with_ids.add(link.row)
-
-    def release(self) -> None:
-        """Free what the corpora hold only for datasets and builds that are gone."""
-        for member in self.members:
-            member.corpus.release_ids()
-            member.numericalizer.forget_types()
 
     def raw_values(self, name: str) -> list[Any]:
         return self.picks().in_order(member.corpus.values(name, rows) for member, _, rows in self.by_member())

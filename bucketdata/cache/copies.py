@@ -69,7 +69,7 @@ class Copies:
     def _may_have(self, remotes: list[Remote], key: Key) -> bool:
         """Whether the same files may be here under another query, such as one with a token of an unknown kind."""
         sizes = {shard['size'] for layer in self._store.neighbours(key).layers for shard in layer.shards}
-        return bool(sizes) and all(remote.size in (None, *sizes) for remote in remotes)
+        return bool(sizes) and all(remote.size is None or remote.size in sizes for remote in remotes)
 
     def _by_content(self, remote: Remote) -> _Copy:
         """Download a file, and store it unless these bytes are here already."""

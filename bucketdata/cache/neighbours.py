@@ -33,8 +33,8 @@ class Neighbours:
 
         Its `cache_key` and its answers on a sample are the same, so those attributes may well decide nothing.
         """
+        own = content.get('reached', {})
         for layer in self.layers:
-            own = content.get('reached', {})
             other = layer.manifest.get('reached', {})
             entries = _differing(content['description'], layer.manifest['description'])
             attributes = [_differing(own[entry], other[entry]) for entry in entries if entry in own and entry in other]

@@ -51,7 +51,7 @@ class Url:
         """Whether this is a folder, and the files that it holds, matches or is, by name."""
         with self.explaining('read'):
             try:
-                info = self._info()
+                info = self._info
             except FileNotFoundError as error:
                 if not glob.has_magic(self.name) or http_failure(error):
                     raise
@@ -91,9 +91,10 @@ class Url:
         # Asked here, since fsspec takes a query for a pattern, and any failure for one that matches nothing.
         if _protocol_of(url) in _WEB and _protocol_of(self.url) in ('tar', 'zip'):
             with under.explaining('read', self.name):
-                under._info()
+                _ = under._info
         return under
 
+    @cached_property
     def _info(self) -> Mapping[str, Any]:
         # fsspec remembers listings, in which a changed file would keep its old version.
         self.fs.invalidate_cache()
@@ -104,7 +105,7 @@ class Url:
     def _archive_version(self) -> object:
         if self._next is None:
             return file_signature(Path(self.fs.of.path))
-        return self._next._version(self._next.name, self._next._info())
+        return self._next._version(self._next.name, self._next._info)
 
     def _version(self, name: str, info: Mapping[str, Any]) -> str | None:
         url = unsigned(self.url)
