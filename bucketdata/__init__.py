@@ -23,6 +23,7 @@ from bucketdata.formats.columns.transform import Columns
 from bucketdata.formats.conll.transform import CoNLL
 from bucketdata.formats.custom import FormatTransform
 from bucketdata.formats.jsonl.format import JSONLines
+from bucketdata.formats.segments.transform import Segments
 from bucketdata.formats.text import Text
 from bucketdata.formats.tree.transform import Tree
 from bucketdata.loading.loader import DataLoader
@@ -75,6 +76,7 @@ __all__ = [
     'RawField',
     'RepeatSchedule',
     'Sampler',
+    'Segments',
     'Sentence',
     'SentenceOp',
     'Sometimes',

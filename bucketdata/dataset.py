@@ -30,6 +30,9 @@ from bucketdata.files.paths import local_path
 from bucketdata.files.urls import is_url
 from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.options import BuildOptions
+from bucketdata.regrouping.corpus import Regrouped, rows_of, sentences_in
+from bucketdata.regrouping.documents import WholeDocuments
+from bucketdata.regrouping.predicates import Predicates
 from bucketdata.support.checks import overrides, reraise_from_property, whole_number
 from bucketdata.support.parallel import Executor, Workers
 from bucketdata.support.pickling import DillFallback
@@ -37,6 +40,7 @@ from bucketdata.transforms.overlay import Link
 from bucketdata.transforms.sentence import Sentence
 from bucketdata.transforms.transform import Transform, slots_of
 from bucketdata.writing.merging import merge
+from bucketdata.writing.request import Request
 from bucketdata.writing.saving import save
 from bucketdata.writing.writer import Writer
 
@@ -78,6 +82,11 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     `dataset.<name>` gives an active field's raw values, with any predictions: a list or, if cached, a lazy sequence.
     """
+
+    # Whether the rows were chosen by document.
+    _by_document = False
+    # The datasets whose sentences these rows regroup, and whose writers take their batches.
+    _parents: tuple[Dataset, ...] = ()
 
     def __init__(
         self,
@@ -242,7 +251,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         self._rebuild(options)
         for name in ('sizes', 'buckets'):
             vars(self).pop(name, None)
-        self._ranks = options.rank or 0, options.world_size or 1
+        self._note_ranks(options)
         self._shown.build = self._latest('loader')[0]
         return self
 
@@ -266,8 +275,31 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         `fractions` sum to 1, or are counts that sum to the length. `by_document` keeps each document in one view,
         and the views' sizes then only approximate `fractions`.
         """
-        documents = self._current_rows().documents() if by_document else None
-        return list(map(self._view, views.split_positions(len(self), fractions, seed, documents)))
+        documents = self._current_rows().document_numbers() if by_document else None
+        parts = list(map(self._view, views.split_positions(len(self), fractions, seed, documents)))
+        for part in parts:
+            part._by_document |= by_document
+        return parts
+
+    @_unless_a_field
+    def by_predicate(self, frames: str | RawField) -> Dataset:
+        """Return a view with a row for each word whose value in the field `frames` is not `_` or empty.
+
+        The field that is bound to `rest` has that predicate's column alone, `[B, L]`. `batch.predicates` is `[B]`, and
+        counts words from 0, without any `bos`. What is assigned goes to this dataset, whose writer takes the batches.
+        """
+        return self._regrouped(Predicates(self._unbuilt_rows(), frames if isinstance(frames, str) else frames.name))
+
+    @_unless_a_field
+    def by_document(self) -> Dataset:
+        """Return a view with a row for each document, whose sentences lie end to end. Heads and charts are refused.
+
+        `batch.sentence_lens` is `[B, sentences]`, with each sentence's words, and 0 as padding. What is assigned goes
+        to this dataset, whose writer takes the batches.
+        """
+        view = self._regrouped(WholeDocuments(self._unbuilt_rows()))
+        view._by_document = True
+        return view
 
     @_unless_a_field
     @staticmethod
@@ -282,6 +314,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             raise ValueError(f'The datasets have different values of max_len, {limits}. Set their max_len alike.')
         joined = copy.copy(datasets[0])
         joined.data = None
+        joined._parents = tuple(parent for dataset in datasets for parent in dataset._parents)
+        joined._by_document = any(dataset._by_document for dataset in datasets)
         joined.cache = any(dataset.cache for dataset in datasets)
         joined._storage_options = dict(ChainMap(*(dataset._storage_options for dataset in datasets)))
         joined._start(Rows.concat([dataset._unbuilt_rows() for dataset in datasets]))
@@ -293,24 +327,28 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         *,
         storage_options: Mapping[str, Any] | None = None,
         parts: str | os.PathLike[str] | None = None,
+        blank: bool = False,
     ) -> None:
         """Write the sentences in order to a path, URL or open file, changing only what was assigned.
 
         A suffix of `.gz`, `.bz2`, `.xz` or `.zst` compresses. `parts` is the folder that a `writer` left when it
         could not make its file. The predictions are then taken from there. For `Text`, `path` may be a dict by key.
-        """
-        output = self._output(path, storage_options)
-        if parts is None:
-            save(self._rows, self._current_rows(), output)
-        else:
-            merge(self._rows, self._current_rows(), output, Parts(parts, self._options_for(parts, storage_options)))
 
-    def writer(self, path: Any, *, storage_options: Mapping[str, Any] | None = None) -> Writer:
+        `blank` leaves no gold labels for a scorer to find: all becomes `_` but the words, the model's inputs and what
+        was assigned. Comments, ranges and `SpaceAfter` stay.
+        """
+        request = self._request(self._output(path, storage_options), bool(blank))
+        if parts is None:
+            save(request)
+        else:
+            merge(request, Parts(parts, self._options_for(parts, storage_options)))
+
+    def writer(self, path: Any, *, storage_options: Mapping[str, Any] | None = None, blank: bool = False) -> Writer:
         """Open a writer of predictions: a context manager whose `write(batch)` takes any rank's batches in any order.
 
         Every rank of the latest `build` or pipeline must enter it. On leaving, there is one file, as from `save`.
         """
-        return Writer(self._rows, self._current_rows(), self._output(path, storage_options), *self._ranks)
+        return Writer(self._request(self._output(path, storage_options), bool(blank)), *self._ranks)
 
     def verify(self) -> None:
         """Read every cached byte that this dataset uses, and raise `CacheError` if one has changed."""
@@ -336,14 +374,11 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         return [layer for cache in caches if cache is not None for layer in cache.store.layers]
 
     def _n_edits(self) -> int:
-        overlays = [member.corpus.overlay for member in self._rows.members]
-        for overlay in overlays:
-            overlay.settle()
-        return sum(overlay.n_edits.total() for overlay in overlays)
+        return sum(member.corpus.n_edits() for member in self._rows.members)
 
     def _serve(self, build: Build, options: BuildOptions) -> None:
         """Note that a pipeline serves this, so that `writer` knows its rank and `batch.indices` are positions here."""
-        self._ranks = options.rank or 0, options.world_size or 1
+        self._note_ranks(options)
         if self._built is None or not np.array_equal(self._built[0].is_kept, build.is_kept):
             self._built = build, options
             self._shown.build = build
@@ -369,6 +404,23 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         view._start(self._unbuilt_rows().select(positions))
         view._shown.build = self._shown.build
         return view
+
+    def _regrouped(self, corpus: Regrouped) -> Dataset:
+        if taken := corpus.batched.keys() & slots_of(self.transform).keys():
+            raise ValueError(f'The batches of this view have their own {min(taken)!r}. Give that field another name.')
+        view = copy.copy(self)
+        view._start(rows_of(corpus, self._rows))
+        view._parents = (self,)
+        return view
+
+    def _note_ranks(self, options: BuildOptions) -> None:
+        for dataset in (self, *self._parents):
+            dataset._ranks = options.rank or 0, options.world_size or 1
+
+    def _request(self, output: Output, blank: bool) -> Request:
+        sentences = sentences_in(self._rows)
+        rows, served = (self._rows, self._current_rows()) if sentences is None else (sentences, sentences)
+        return Request(rows, served, output, blank, self._by_document)
 
     def _output(self, path: Any, storage_options: Mapping[str, Any] | None) -> Output:
         if isinstance(path, Mapping) and path:

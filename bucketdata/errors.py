@@ -15,3 +15,11 @@ class CacheError(BucketDataError, OSError):
 
 class StateError(BucketDataError, ValueError):
     """Raised when saved state does not fit, ranks disagree, or a step that had to come first was left out."""
+
+
+class LineError(ValueError):
+    """A fault in one `line` of a sentence, counted from 0. Whoever knows the file makes a `FormatError` of it."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -145,6 +145,31 @@ def select_rows(column: TextColumn, rows: Array) -> TextColumn:
     if column.corners is None or column.sides is None:
         return selected
     return replace(selected, corners=column.corners[entries], sides=column.sides[rows])
+
+
+def with_cells(column: TextColumn, cells: Mapping[int, Sequence[str]]) -> TextColumn:
+    """A column of tokens in which some rows have other cells, each as long as before."""
+    new = TextColumn.of_tokens(list(chain.from_iterable(cells.values())), [])
+    types, (of_old, of_new) = merge_tables([column.types, new.types])
+    rows = np.fromiter(cells, np.int64, len(cells))
+    ids = of_old.take(column.ids)
+    ids[spread(column.offsets[rows], np.diff(column.offsets)[rows])] = of_new.take(new.ids)
+    return select_rows(TextColumn(ids, column.offsets, types), np.arange(len(column.offsets) - 1))
+
+
+def zipped(columns: Sequence[TextColumn | None]) -> TextColumn | None:
+    """One column whose tokens are those of all, with tabs between. `None` unless they are strings that line up."""
+    first, *others = columns
+    for other in others:
+        if first is None or other is None or {first.kind, other.kind} != {'text'}:
+            return None
+        if not np.array_equal(first.offsets, other.offsets):
+            return None
+        pairs, ids = np.unique(first.ids.astype(np.int64) * len(other.types) + other.ids, return_inverse=True)
+        left, right = np.divmod(pairs, max(len(other.types), 1))
+        types = map('\t'.join, zip(first.types.take(left), other.types.take(right), strict=True))
+        first = TextColumn(narrow(ids), first.offsets, Strings.of(types))
+    return first
 
 
 class Census(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from bucketdata.arrays.ids import Column
 from bucketdata.arrays.packing import Packing
@@ -38,6 +39,8 @@ class Batch(HoldsTensors):
     Where a `Sampler` planned the batch, `step_tokens` and `step_sentences` count those of all ranks' batches in this
     step of the optimizer, and `ends_step` is true for this rank's last of them. `packing` is a `Packing`, or `None`.
     `device` is where its tensors are or, before `compose`, will be.
+
+    A batch of `by_predicate` also has `predicates`, `[B]`, and one of `by_document` has `sentence_lens`.
     """
 
     fields: dict[str, Any]
@@ -78,6 +81,10 @@ class Batch(HoldsTensors):
             first = self._selection.first()
             if name in self._composed or (first is not None and name in first.fields):
                 return self._selection.taken(self._composed.get(name) or RawField(name)).values()
+            if first is not None and (attribute := vars(first).get('_batched', {}).get(name)):
+                values = [torch.tensor(getattr(each, attribute)) for each in self._selection.sentences]
+                tensor = pad_sequence(values, batch_first=True) if values[0].dim() else torch.stack(values)
+                return tensor if self._lens is None else tensor.to(self._lens.device)
             is_known = hasattr(type(first), name) or hasattr(first, name)
             if first is not None and is_known and name not in _SENTENCE_INTERFACE:
                 return [getattr(sentence, name) for sentence in self._selection.sentences]

@@ -94,7 +94,8 @@ class Build(DillFallback):
 
     @cached_property
     def has_repeats(self) -> bool:
-        return self.rows.index is not None and len(np.unique(self.rows.index)) < len(self)
+        are_repeated = self.rows.index is not None and len(np.unique(self.rows.index)) < len(self)
+        return are_repeated or any(member.corpus.repeats_sentences for member in self.rows.members)
 
     def prepare(self, fields: Sequence[RawField]) -> None:
         """Numericalise those of the fields that were not active before, as targets are not in eval mode."""

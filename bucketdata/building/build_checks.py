@@ -106,7 +106,7 @@ def unserved_predictions(rows: Rows) -> Iterator[str]:
     for member, _, own in rows.by_member():
         corpus = member.corpus
         slots = slots_of(corpus.transform)
-        for name in member.columns:
+        for name in member.columns.keys() & slots.keys():
             predicted = corpus.overlay.predictions.get(slots[name])
             if predicted and not predicted.keys().isdisjoint(own.tolist()) and not corpus.has_labels(slots[name], own):
                 yield (

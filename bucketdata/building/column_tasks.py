@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows
+from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows, zipped
 from bucketdata.arrays.ragged import Array, Shard, by_segment
 from bucketdata.cache.layer import ChunkAddress, MappedChunks, read_chunks_at
 from bucketdata.cache.stage import Spool, Stage
@@ -29,16 +29,16 @@ _FEWEST_WORKERS = 8
 
 
 class ChunkRows(NamedTuple):
-    """Chunk `number` has a column's cells under `name`. Of its sentences, `n_rows` are wanted: `rows`, or all."""
+    """Chunk `number` has some slots' cells under `names`. Of its sentences, `n_rows` are wanted: `rows`, or all."""
 
     number: int
     format: Format
-    name: str
+    names: Sequence[str]
     rows: Array | None
     n_rows: int
 
     def column_in(self, chunk: Chunk) -> TextColumn | None:
-        column = chunk.columns.get(self.name)
+        column = zipped([chunk.columns.get(name) for name in self.names])
         return column if column is None or self.rows is None else select_rows(column, self.rows)
 
 
@@ -54,11 +54,11 @@ _Task = list[tuple[ChunkRows, ChunkAddress]]
 
 
 class ColumnJob:
-    """One slot of some ascending `rows` of a corpus, or of all. The results are the same wherever the work is done."""
+    """Some slots as one column, in ascending `rows` of a corpus or in all. Any worker gives the same results."""
 
-    def __init__(self, corpus: ChunkCorpus, slot: int, rows: Array | None, workers: Workers) -> None:
+    def __init__(self, corpus: ChunkCorpus, slots: Sequence[int], rows: Array | None, workers: Workers) -> None:
         self._readers = readers = corpus.readers
-        self._slot = slot
+        self._slots = slots
         self._workers = workers
         found: list[tuple[ChunkInfo, Array | None, int]]
         if rows is None:
@@ -67,7 +67,9 @@ class ColumnJob:
             found = [(corpus.infos[number], local, len(local)) for number, _, local in by_segment(corpus.bounds, rows)]
         names = corpus.transform._column_names
         self._chunks = [
-            ChunkRows(info.number, info.origin.format, names(info.origin.format)[slot], local, count)
+            ChunkRows(
+                info.number, info.origin.format, [names(info.origin.format)[slot] for slot in slots], local, count
+            )
             for info, local, count in found
         ]
         self._tasks: list[_Task] = []
@@ -76,9 +78,9 @@ class ColumnJob:
             self._tasks = [[(wanted, readers.address(wanted.number)) for wanted in run] for run in runs]
 
     def require_column(self, field_name: str) -> None:
-        for number, format, name, _, _ in self._chunks:
+        for number, format, (name,), _, _ in self._chunks:
             names = format.column_names()
-            if names is not None and name not in names and self._readers[number].column(self._slot) is None:
+            if names is not None and name not in names and self._readers[number].column(self._slots[0]) is None:
                 is_training = self._readers[number].transform.training
                 remedy = 'To predict that column, call transform.eval() first' if is_training else 'Add it to the file'
                 raise FormatError(
@@ -125,19 +127,20 @@ class ColumnJob:
             for task in self._tasks
         )
         make = partial(_ids, type_ids.of_chunk)
-        label = f'Numericalising {self._chunks[0].name}'
+        label = f'Numericalising {self._chunks[0].names[0]}'
         with closing(stage.run(self._workers, make, named, label, len(self._tasks))) as shards:
             for arrays, _ in shards:
                 stage.spool.append(arrays)
 
     def _on_workers(self, function: Callable[[_Opened], Result], verb: str) -> Generator[Result, None, None]:
-        label = f'{verb} {self._chunks[0].name}'
+        label = f'{verb} {self._chunks[0].names[0]}'
         return self._workers.map(partial(_run, function), self._tasks, label, len(self._tasks))
 
     def _opened(self) -> _Opened:
         for wanted in self._chunks:
             reader = self._readers[wanted.number]
-            reader.column(self._slot)  # In memory, this parses a column that had no field.
+            for slot in self._slots:
+                reader.column(slot)  # In memory, this parses a column that had no field.
             yield wanted, reader.chunk
 
     def _columns(self) -> Iterator[TextColumn]:

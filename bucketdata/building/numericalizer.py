@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, cast
@@ -47,8 +47,8 @@ class Numericalizer:
         self.codec = cache.codec if cache else TaggedJSON()
         self.memory = Store()
         self.remarks = Remarks(logger)
-        # By slot, the text column of the rows that were asked for last, with their digest.
-        self._merged: dict[int, tuple[str | None, MergedColumn | None]] = {}
+        # By slots, the text column of the rows that were asked for last, with their digest.
+        self._merged: dict[tuple[int, ...], tuple[str | None, MergedColumn | None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), '_merged': {}}
@@ -68,18 +68,23 @@ class Numericalizer:
         has_context = kind.windows is not None and kind.windows.context > 0
         return _FieldWork(self, bound, kind, None if has_context else rows).column(chunk_size)
 
-    def column_job(self, slot: int, rows: Array | None) -> ColumnJob | None:
-        """The work on a slot's text column, if it has one."""
-        if isinstance(self.corpus, ChunkCorpus) and slot < self.corpus.n_slots:
-            return ColumnJob(self.corpus, slot, rows, self.workers)
+    def check(self, field: RawField, rows: Array | None) -> None:
+        """Raise for a cell that this corpus's field of that name cannot read."""
+        bound = field_named(self.corpus.transform, field.name)
+        _FieldWork(self, bound, kind_of(bound), rows).check()
+
+    def column_job(self, slots: Sequence[int], rows: Array | None) -> ColumnJob | None:
+        """The work on the text columns of some slots, if they have any."""
+        if isinstance(self.corpus, ChunkCorpus) and max(slots) < self.corpus.n_slots:
+            return ColumnJob(self.corpus, slots, rows, self.workers)
         return None
 
-    def merged(self, slot: int, rows: Array | None) -> MergedColumn | None:
+    def merged(self, slots: tuple[int, ...], rows: Array | None) -> MergedColumn | None:
         digest = None if rows is None else rows_digest(rows)
-        known = self._merged.get(slot)
+        known = self._merged.get(slots)
         if known is None or known[0] != digest:
-            job = self.column_job(slot, rows)
-            known = self._merged[slot] = digest, job.merged() if job else None
+            job = self.column_job(slots, rows)
+            known = self._merged[slots] = digest, job.merged() if job else None
         return known[1]
 
     def forget_types(self) -> None:
@@ -120,7 +125,7 @@ class _FieldWork:
 
     def check(self) -> list[str]:
         """Raise `FormatError` for a cell that the field cannot read. Returns what the user should be told."""
-        jobs = [] if self._version else [self._owner.column_job(slot, self._rows) for slot in self._slots]
+        jobs = [] if self._version else [self._owner.column_job([slot], self._rows) for slot in self._slots]
         for job in filter(None, jobs):
             job.require_column(self._field.name)
         if not jobs or jobs[0] is None:
@@ -229,7 +234,7 @@ class _FieldWork:
         if column is not None and type_ids is not None:
             meta = type_ids.meta
             unseen += [Unseen.of(tally, column.first_place(self._kind.types_giving(column, tally)))] if tally else []
-            cast(ColumnJob, self._owner.column_job(self._slots[0], self._rows)).numericalize(column, type_ids, stage)
+            cast(ColumnJob, self._owner.column_job(self._slots, self._rows)).numericalize(column, type_ids, stage)
         else:
             with self._locating_errors(None):
                 meta = self._job(codec).numericalize(self._listed(), chunk_size, self._owner.workers, stage, unseen)
@@ -243,7 +248,7 @@ class _FieldWork:
 
     def _text_column(self, kinds: Collection[str]) -> MergedColumn | None:
         """The field's column, if it is as in the source and of one of these kinds."""
-        column = self._owner.merged(self._slots[0], self._rows) if kinds and not self._version else None
+        column = self._owner.merged(tuple(self._slots), self._rows) if kinds and not self._version else None
         return column if column is not None and column.kind in kinds else None
 
     def _job(self, codec: TaggedJSON | None) -> SentenceJob:

@@ -15,10 +15,11 @@ from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.taken import Picks, Taken
 from bucketdata.building.numericalizer import Numericalizer, rows_digest
-from bucketdata.corpus.corpus import Corpus
+from bucketdata.corpus.corpus import Corpus, Excerpt
 from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
 from bucketdata.fields.kind import kind_of
 from bucketdata.fields.raw import RawField
+from bucketdata.sources.documents import Document
 from bucketdata.sources.source import IN_MEMORY
 from bucketdata.support.parallel import Workers
 from bucketdata.transforms.overlay import HasIds, Link, Overlay
@@ -100,6 +101,8 @@ class Rows:
 
     def token_counts(self, field: RawField) -> TokenCounts:
         self.promote([field])
+        for member, _, rows in self.by_member():
+            member.corpus.transform._after_counting(field, member.corpus, rows)
         if self.index is None:
             return self.members[0].numericalizer.count(field, None)
         results = [member.numericalizer.count(field, np.sort(rows)) for member, _, rows in self.by_member()]
@@ -109,6 +112,16 @@ class Rows:
         """Which member one of `numbers` is in, and its row there."""
         member = bisect_right(self.bounds, number) - 1
         return member, number - self.bounds[member]
+
+    def corpus_of(self, number: int) -> tuple[Corpus, int]:
+        """The corpus that one of `numbers` is in, and its row there."""
+        member, row = self.place(number)
+        return self.members[member].corpus, row
+
+    def first_excerpt(self) -> Excerpt | None:
+        """To see which format the rows are in."""
+        corpus = next((member.corpus for member in self.members if len(member.corpus)), None)
+        return corpus.excerpt(0) if corpus else None
 
     def place_at(self, position: int) -> tuple[int, int]:
         """Which member the row at a position is in, and its row there."""
@@ -147,11 +160,13 @@ class Rows:
     def raw_values(self, name: str) -> list[Any]:
         return self.picks().in_order(member.corpus.values(name, rows) for member, _, rows in self.by_member())
 
-    def documents(self) -> Array:
-        """A number for each row's document. They count from 0, in the order in which they first occur."""
-        keys = ([(each.corpus, key) for key in each.corpus.documents(rows)] for each, _, rows in self.by_member())
+    def documents(self) -> list[Document]:
+        return self.picks().in_order(member.corpus.documents(rows) for member, _, rows in self.by_member())
+
+    def document_numbers(self) -> Array:
+        """They count from 0, in the order in which the documents first occur."""
         numbers: dict[Any, int] = {}
-        return np.array([numbers.setdefault(key, len(numbers)) for key in self.picks().in_order(keys)], np.int64)
+        return np.array([numbers.setdefault(each.key, len(numbers)) for each in self.documents()], np.int64)
 
     def taken(self, name: str, picks: Picks | None = None) -> Taken:
         """A field's ids. Several fields may share their `picks`."""

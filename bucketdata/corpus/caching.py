@@ -99,7 +99,7 @@ class Cache:
         readers = MappedChunks(layer, partial(_reader_of, transform, infos))
         if infos[0].doubts is None:  # The first release stored none. Most show at the start of a source.
             infos[0].doubts = doubts_of(infos[0].origin.format, readers[0].chunk, 0 not in source.spelled)
-        report(transform, source, infos)
+        report(transform, source, infos, readers)
         return self._noted(ChunkCorpus(transform, source, infos, readers, self._is_cached))
 
     def open_objects(self, transform: Transform, data: Any, keywords: Mapping[str, Any]) -> Corpus:

@@ -4,27 +4,28 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.interned import cells_of, select_rows
+from bucketdata.arrays.interned import cells_of
 from bucketdata.arrays.ragged import Array, by_segment, offsets_of
 from bucketdata.arrays.tensors import as_lists
-from bucketdata.corpus.corpus import Corpus, NewCells
+from bucketdata.corpus.corpus import Corpus, Excerpt, NewCells
+from bucketdata.corpus.own_documents import named_document
 from bucketdata.errors import FormatError
 from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.files.reading import file_signature
 from bucketdata.sources.class_labels import agreed_names
-from bucketdata.sources.documents import Documents
+from bucketdata.sources.documents import Document, Documents
 from bucketdata.sources.format import miscounted
 from bucketdata.sources.source import ChunkInfo, Source, adler_of, table_sums
 from bucketdata.support.checksums import joined_adler, joined_crcs, spelled
 from bucketdata.transforms.cells import ChunkSentence
 from bucketdata.transforms.chunk_transform import ChunkTransform
-from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay
-from bucketdata.transforms.reader import ChunkReader
+from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay, is_cell
+from bucketdata.transforms.reader import ChunkReader, overlapping_slots
 from bucketdata.transforms.sentence import Sentence, restore
 from bucketdata.transforms.transform import field_named, slots_of, slots_read
 
@@ -47,6 +48,7 @@ class ChunkCorpus(Corpus):
         self.readers = readers
         self.bounds: list[int] = offsets_of([info.n_sentences for info in infos]).tolist()
         self.n_slots = len(transform._column_names(source.format))
+        self._overlapping = overlapping_slots(source.format, transform._column_names(source.format))
         self._is_text = source.format._is_text
         is_one_table = not self._is_text and len(source.files) == 1
         self.table_file = (source.files[0], file_signature(source.files[0].path)) if is_one_table else None
@@ -68,25 +70,26 @@ class ChunkCorpus(Corpus):
 
     def values(self, name: str, rows: Array) -> list[Any]:
         slot = slots_of(self.transform).get(name)
-        if slot is None or slot >= self.n_slots:
+        if slot is None or not self._are_columns([slot]):
             return super().values(name, rows)
         pairs = zip(rows.tolist(), self._in_source(slot, rows), strict=True)
         return [self.overlay.shown(row, slot, repeat(cell).__next__) for row, cell in pairs]
 
     def cells(self, kind: Kind, rows: Array) -> list[tuple[Any, ...]]:
         slots = slots_read(self.transform, kind)
-        if max(slots) >= self.n_slots:
+        if not self._are_columns(slots):
             return super().cells(kind, rows)
         return list(zip(*(self._with_edits(slot, rows) for slot in slots), strict=True))
 
     def snapshot(self, kind: Kind) -> Callable[[int], tuple[Any, ...]]:
         slots = slots_read(self.transform, kind)
-        if max(slots) >= self.n_slots:
+        if not self._are_columns(slots):
             return super().snapshot(kind)
         return partial(self._cells_in, [(slot, dict(self.overlay.edits.get(slot, {}))) for slot in slots])
 
     def addresses_read(self, kind: Kind) -> Collection[Address]:
-        return [*slots_read(self.transform, kind), kind.field.name]
+        slots = slots_read(self.transform, kind)
+        return [*slots, *self._overlapping_any(slots), kind.field.name]
 
     def check_edits(self, fields: Sequence[RawField], rows: Array | None) -> set[int]:
         """Fields that line up in the source must still do so, or in a batch words would get each other's labels."""
@@ -123,14 +126,21 @@ class ChunkCorpus(Corpus):
     def raw_lengths(self) -> Array:
         return np.concatenate([np.zeros(0, np.int64), *(reader.chunk.lengths for reader in self.readers)])
 
-    def documents(self, rows: Array) -> list[Any]:
+    def documents(self, rows: Array) -> list[Document]:
         if 'document' in slots_of(self.transform):
-            return self.values('document', rows)
-        found = np.empty(len(rows), object)
+            return super().documents(rows)
+        numbers = np.zeros(len(rows), np.int64)
         for number, where, local in by_segment(self.bounds, rows):
-            found[where] = self._documents.of_chunk(number)[local]
-        assigned = (self.overlay.latest(row, 'document') for row in rows.tolist())
-        return [each.value if each else document for each, document in zip(assigned, found.tolist(), strict=True)]
+            numbers[where] = self._documents.of_chunk(number)[local]
+        documents = self._documents.numbered(numbers.tolist())
+        assigned = self.overlay.edits.get('document', {}) | self.overlay.predictions.get('document', {})
+        for position, row in enumerate(rows.tolist()) if assigned else ():
+            if row in assigned:
+                value = assigned[row].value
+                # Beside sentences that keep their documents' numbers, a number is one of those.
+                is_ours = type(value) is int and len(assigned) < len(self)
+                documents[position] = self._documents.numbered([value])[0] if is_ours else named_document(value)
+        return documents
 
     def locate(self, row: int, token: int | None = None) -> str:
         reader, local = self.place(row)
@@ -146,25 +156,29 @@ class ChunkCorpus(Corpus):
         return spelled(joined_adler([]), joined_crcs(info.sums or {} for info in self.infos))
 
     def writes(self, address: Address) -> bool:
-        return isinstance(address, int)
+        return is_cell(address)
 
     def has_labels(self, slot: int, rows: Array) -> bool:
-        for number, _, local in by_segment(self.bounds, rows) if slot < self.n_slots else ():
-            reader = self.readers[number]
-            column = None if reader.names[slot] in reader.format._made_columns else reader.column(slot)
-            if column is not None and not {'_', 'null'}.issuperset(select_rows(column, local).types.tolist()):
-                return True
-        return False
+        shares = by_segment(self.bounds, rows) if slot < self.n_slots else ()
+        return any(self.readers[number].has_labels(slot, local) for number, _, local in shares)
+
+    def excerpt(self, row: int) -> Excerpt:
+        reader, local = self.place(row)
+        spaces = reader.spaces(local) if reader.info.is_plain else None
+        return Excerpt(reader.format, reader.text(local), reader.names, spaces)
+
+    def may_be_plain(self) -> bool:
+        return any(info.is_plain for info in self.infos)
 
     def patch(self, row: int, sentence: Sentence, assigned: Mapping[Address, Any]) -> tuple[NewCells, bytes | None]:
         if not assigned:
             return {}, None
         reader, local = self.place(row)
-        cells, patch = reader.writable(local, cast(Mapping[int, Any], assigned))
+        cells, patch = reader.writable(local, assigned)
         return cells, patch.encode()
 
     def cell_key(self, row: int, address: Address) -> Any:
-        return self.place(row)[0].names[cast(int, address)]
+        return self.place(row)[0].name_of(address)
 
     def patch_of(self, row: int, cells: NewCells) -> bytes:
         reader, local = self.place(row)
@@ -173,12 +187,22 @@ class ChunkCorpus(Corpus):
     def _linked(self, link: Link) -> Sentence:
         sentence = ChunkSentence._at(*self.place(link.row), self._documents, link)
         for address, each in link.overlay.assigned(link.row).items():
-            if isinstance(address, str):
+            if not is_cell(address):
                 restore(sentence, address, each.value)
         return sentence
 
     def _watch(self, sentence: Sentence, overlay: Overlay, row: int) -> None:
         """A cell is watched only once it is read."""
+
+    def _are_columns(self, slots: Sequence[int]) -> bool:
+        """Whether these slots' cells are those of their own columns, with whatever was assigned to them."""
+        if max(slots) >= self.n_slots:
+            return False
+        others = self._overlapping_any(slots)
+        return not others or self.overlay.addresses().isdisjoint(others)
+
+    def _overlapping_any(self, slots: Sequence[int]) -> list[Address]:
+        return [address for slot in slots if slot < self.n_slots for address in self._overlapping[slot]]
 
     def _in_source(self, slot: int, rows: Array) -> list[Any]:
         values = np.empty(len(rows), object)

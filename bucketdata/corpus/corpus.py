@@ -6,18 +6,21 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.tensors import as_lists
+from bucketdata.corpus.own_documents import named_document, named_documents
 from bucketdata.errors import FormatError
 from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
+from bucketdata.sources.documents import Document
+from bucketdata.sources.format import Format
 from bucketdata.support.checksums import spelled
-from bucketdata.transforms.cells import Cells, DetachedSentence
-from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay
+from bucketdata.transforms.cells import ChunkSentence, DetachedSentence
+from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay, is_cell
 from bucketdata.transforms.sentence import Sentence, cells_for, restore, scratch_copy
 from bucketdata.transforms.transform import Transform, field_named, slots_of, slots_read
 
@@ -27,11 +30,31 @@ logger = logging.getLogger(__name__)
 NewCells = dict[Any, Any]
 
 
+class Excerpt(NamedTuple):
+    """A sentence as a format has read it. `names` are the slots' columns. If it was plain text, it has `spaces`."""
+
+    format: Format
+    text: str
+    names: Sequence[str]
+    spaces: Sequence[str] | None
+    # The cells in which a copy differs from that text.
+    changed: Mapping[str, Any] = {}
+
+    def with_patch(self, patch: bytes | None) -> str:
+        """The sentence's output, without any gap after it."""
+        if patch is not None:
+            return patch.decode().rstrip('\n')
+        return self.format.render(self.text, self.changed) if self.changed else self.text
+
+
 class Corpus:
     """Sentences by row. In memory, a row always gives the same object.
 
     This class is for sentences that hold their own values, and in which any attribute may decide what a field reads.
     """
+
+    # Whether several rows may stand for one sentence of a file.
+    repeats_sentences = False
 
     def __init__(self, transform: Transform, name: str, is_cached: bool = False) -> None:
         self.transform = transform
@@ -114,20 +137,28 @@ class Corpus:
         """0 while what a field reads is as in the source, and higher with every edit."""
         return sum(self.overlay.n_edits[address] for address in self.addresses_read(kind))
 
+    def n_edits(self) -> int:
+        self.overlay.settle()
+        return self.overlay.n_edits.total()
+
     def promote(self, name: str, rows: Array) -> None:
         """Turn the predictions that a field reads into edits."""
         self.overlay.settle()
         if not self.overlay.predictions or name not in slots_of(self.transform):
             return
         kind = kind_of(field_named(self.transform, name))
-        addresses: list[Address] = [*slots_read(self.transform, kind), name]
+        addresses: list[Address] = [
+            *slots_read(self.transform, kind),
+            *self._overlapping_any(slots_read(self.transform, kind)),
+            name,
+        ]
         if sum(self.overlay.promote(address, rows) for address in addresses):
             logger.warning(
                 f'{self.name}: field {name!r} is built from predictions that were assigned to batches, which '
                 "turns them into edits. To keep the source's values, predict on a copy: Dataset(transform, dataset)."
             )
         for address in list(self.overlay.predictions):
-            if isinstance(address, str) and self.writes(address):
+            if not is_cell(address) and self.writes(address):
                 self.overlay.promote(address, rows)
 
     def require_one_value(self, row: int, assigned: Assigned) -> None:
@@ -169,19 +200,15 @@ class Corpus:
         """Each sentence's number of tokens."""
         return np.array([sentence._raw_length() for sentence in self.sentences.values()], np.int64)
 
-    def documents(self, rows: Array) -> list[Any]:
-        """What tells each row's document from the others of this corpus."""
-        try:
-            return self.values('document', rows)
-        except AttributeError as error:
-            raise ValueError(
-                f'The sentences of {self.name} do not say which document they are in. Set sentence.document in your '
-                'load or, if it passes on the sentences of a built-in format, rebuild its cache with binarize=True.'
-            ) from error
+    def documents(self, rows: Array) -> list[Document]:
+        if 'document' in slots_of(self.transform):
+            documents = named_documents(self.values('document', np.arange(rows.max(initial=-1) + 1)))
+            return [documents[row] for row in rows.tolist()]
+        return [self._document_of(self.sentence(row)) for row in rows.tolist()]
 
     def neighbourhoods(self) -> list[Any]:
         """For each row, a value that it shares with the rows beside it if they are its context."""
-        return self.documents(np.arange(len(self)))
+        return [document.key for document in self.documents(np.arange(len(self)))]
 
     def locate(self, row: int, token: int | None = None) -> str:
         """The place that an error names."""
@@ -197,7 +224,25 @@ class Corpus:
 
     def has_labels(self, slot: int, rows: Array) -> bool:
         """Whether the output is known to keep any of the source's values in that slot."""
-        return False
+        origins = (vars(self.served(row)).get('_origin') for row in rows.tolist())
+        cells = (origin['values'][slot] for origin in origins if origin and slot < len(origin['values']))
+        return any(isinstance(cell, tuple | list) and any(each != '_' for each in cell) for cell in cells)
+
+    def excerpt(self, row: int) -> Excerpt | None:
+        """`None` for a sentence of the user's own class."""
+        sentence = self.served(row)
+        if isinstance(sentence, ChunkSentence):
+            reader = sentence.values.reader
+            spaces = reader.spaces(sentence.values.row) if reader.info.is_plain else None
+        elif isinstance(sentence, DetachedSentence):
+            spaces = sentence._origin.get('spaces')
+        else:
+            return None
+        return Excerpt(*sentence._source(), spaces, sentence._new_cells())
+
+    def may_be_plain(self) -> bool:
+        """Whether any of the sentences may have been plain text."""
+        return True
 
     def patch(self, row: int, sentence: Sentence, assigned: Mapping[Address, Any]) -> tuple[NewCells, bytes | None]:
         """What was assigned as new cells, and the sentence's output. That is `None` if it is as in the source."""
@@ -216,6 +261,25 @@ class Corpus:
         for address, value in cells.items():
             restore(sentence, address, value)
         return str(sentence).encode()
+
+    def _overlapping_any(self, slots: Sequence[int]) -> list[Address]:
+        """The other addresses whose new values change the cells of these slots."""
+        return []
+
+    def _document_of(self, sentence: Sentence) -> Document:
+        if isinstance(sentence, ChunkSentence) and 'document' not in vars(sentence):
+            return sentence.values.document()
+        if isinstance(sentence, DetachedSentence) and 'document' not in vars(sentence):
+            if 'in_document' in sentence._origin:
+                return Document(*sentence._origin['in_document'])
+            if 'document' in sentence._origin:
+                return Document(f'{self.name} {self.checksum()} {sentence._origin["document"]}')
+        if not hasattr(sentence, 'document'):
+            raise ValueError(
+                f'The sentences of {self.name} do not say which document they are in. Set sentence.document in your '
+                'load or, if it passes on the sentences of a built-in format, rebuild its cache with binarize=True.'
+            )
+        return named_document(sentence.document)
 
     def _linked(self, link: Link) -> Sentence:
         self.overlay.settle([link.row])  # The link's may be a batch's overlay, which settles only its own watches.
@@ -241,7 +305,7 @@ class Corpus:
 
 def _n_references(sentences: Mapping[int, Any], row: int) -> tuple[int, int]:
     """Those to a sentence and to its `fields`, which the cells of a format's sentence also refer to."""
-    is_shared = isinstance(sentences[row].values, Cells)
+    is_shared = hasattr(sentences[row].values, 'link')
     return sys.getrefcount(sentences[row]), sys.getrefcount(sentences[row].fields) - is_shared
 
 

@@ -22,6 +22,7 @@ from bucketdata.support.checks import Remarks, overrides
 from bucketdata.support.fingerprint import Unfingerprintable
 from bucketdata.support.parallel import Workers
 from bucketdata.transforms.chunk_transform import ChunkTransform, read_chunks
+from bucketdata.transforms.overlay import is_cell
 from bucketdata.transforms.sentence import Sentence, link_of
 from bucketdata.transforms.transform import Transform
 from bucketdata.transforms.watch import snapshot
@@ -88,7 +89,7 @@ def _copies(sentences: Iterable[Sentence], transform: Transform) -> Iterator[Sen
     remarks = Remarks(logger)
     for sentence in sentences:
         link = link_of(sentence)
-        if link is not None and any(isinstance(address, int) for address in link.overlay.predicted(link.row)):
+        if link is not None and any(map(is_cell, link.overlay.predicted(link.row))):
             remarks.say(
                 'The copied sentences hold predictions, which the copy turns into edits, and serves as its labels. '
                 "To keep the source's values, copy them before you predict."

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from bucketdata.arrays.ids import Sequences
 from bucketdata.arrays.interned import MergedColumn, TextColumn
 from bucketdata.arrays.ragged import Array, Shard, narrow
 from bucketdata.arrays.taken import Taken
 from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
 from bucketdata.fields.field import Field, between_ends, ids_of, numbers_of, numeric_specials
 from bucketdata.fields.id_kind import TypeIds
-from bucketdata.fields.kind import kind_for
+from bucketdata.fields.kind import GetCells, kind_for
 from bucketdata.fields.placing import Placed, Placing
 from bucketdata.fields.tokens import TokensKind
 from bucketdata.fields.vocab import Vocab
@@ -46,6 +47,15 @@ class ChartField(Field):
 
     def _pretrained_tokens(self, tokens: list[str]) -> list[Any]:
         return [token.lower() for token in tokens] if self.lower else tokens
+
+
+class ChartColumn(tuple[Any, ...]):
+    """One column of a chart, such as a predicate's roles. Its ids have one axis."""
+
+    __slots__ = ()
+
+    def as_chart(self) -> list[list[Any]]:
+        return [[label] for label in self]
 
 
 class SparseChart(NamedTuple):
@@ -112,7 +122,16 @@ class ChartKind(TokensKind):
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
         if self._form is not None and self._form.has_labels:
             return self._form.of_cell(cell).cells.values()
-        return (label for row in self.field.preprocess(cell) for label in row if label is not None)
+        chart = self.field.preprocess(cell.as_chart() if type(cell) is ChartColumn else cell)
+        return (label for row in chart for label in row if label is not None)
+
+    def ids(self, cell: Any, *others: Any) -> Any:
+        return super().ids(cell.as_chart())[:, 0] if type(cell) is ChartColumn else super().ids(cell)
+
+    def to_cell(self, value: Any, get_cells: GetCells) -> Any:
+        cell = super().to_cell(value, get_cells)
+        is_flat = type(cell) in (list, tuple) and all(isinstance(label, str | None) for label in cell)
+        return ChartColumn(cell) if is_flat and type(get_cells()[0]) is ChartColumn else cell
 
     def n_tokens(self, cell: Any) -> int | None:
         return self._form.of_cell(cell).shape[0] if self._form else super().n_tokens(cell)
@@ -181,7 +200,8 @@ class ChartKind(TokensKind):
         return {name: narrow(array) for name, array in arrays.items()}, meta
 
     def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
-        return Placed(ids.gather(placing.extras))
+        are_columns = all(isinstance(column, Sequences) for column in ids.columns.values())
+        return super().place_arrays(ids, placing) if are_columns else Placed(ids.gather(placing.extras))
 
 
 def _charts(chunk: TextColumn, ids: Array) -> dict[str, Array]:

@@ -24,6 +24,10 @@ class Countable:
         """The counts of each dataset that this is or holds."""
         raise NotImplementedError
 
+    def _binding(self, name: str) -> list[Any]:
+        """Those of the datasets that this is or holds which have a field of that name."""
+        raise NotImplementedError
+
     def _class_names(self, field: Any) -> list[str] | None:
         """What the field's column calls the numbers in it, if it is a Hugging Face `ClassLabel`."""
         raise NotImplementedError

@@ -36,6 +36,7 @@ class IdKind(Kind):
     has_ids = True
     is_packable = True
     # The kinds of text column that can be counted, and that can be encoded, once for each type.
+    # For a kind that `reads` other columns, a type is a token of each, with tabs between.
     counted_by_type: tuple[str, ...] = ()
     encoded_by_type: tuple[str, ...] = ()
     # Whether the ids come from code that is not ours or Python's, so that the cache must try it on a sample.

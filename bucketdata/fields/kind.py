@@ -20,6 +20,11 @@ Maker = TypeVar('Maker', bound=Callable[..., Any])
 # Gives a field's own cell in one sentence, and then those of the columns that it `reads`.
 GetCells = Callable[[], tuple[Any, ...]]
 
+# The column that says of each word whether a space comes before it, and its two values.
+SPACES = '<spaces>'
+SPACE = 'space'
+NO_SPACE = 'none'
+
 _KINDS: dict[type, Callable[[Any, frozenset[str]], Any]] = {}
 
 

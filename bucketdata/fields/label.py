@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 import torch
 
+from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Shard
 from bucketdata.arrays.taken import Taken
 from bucketdata.errors import FormatError
-from bucketdata.fields.counting import Countable, datasets_in, summed, token_counts
+from bucketdata.fields.counting import Countable, TokenCounts, datasets_in, sorted_counts, summed, token_counts
 from bucketdata.fields.encoder.encoding import IGNORED
 from bucketdata.fields.field import Field, ids_of, require_vocab
 from bucketdata.fields.kind import Beside, GetCells, has_length, kind_for
@@ -30,16 +32,27 @@ class LabelField(Field):
     order, which may also be a Hugging Face `ClassLabel`. Otherwise `build` takes the names of the column's
     `ClassLabel`, or else the labels that it finds, sorted. Where classes have names, a whole number is a class's id.
 
+    `ignore` is a label, or a list of them, that stands for none, such as `'_'`. It is no class, and is -100.
+
     >>> tags = LabelField('tags', ['O', 'B'])
     >>> next(tags.transform([['B', 'O']])), tags.decode([[1, 0, 0]], [2])
     (tensor([1, 0]), [['B', 'O']])
     """
 
-    def __init__(self, name: str, labels: Any = None, *, fn: Any = None) -> None:
+    _ignored: tuple[Any, ...] = ()
+
+    def __init__(self, name: str, labels: Any = None, *, fn: Any = None, ignore: Any = None) -> None:
         super().__init__(name, fn=fn)
+        # Only where it is set, since a field's attributes are part of a cache's key.
+        if ignore is not None:
+            self._ignored = tuple(sorted(ignore, key=repr)) if isinstance(ignore, list | tuple | Set) else (ignore,)
+        if not all(type(label) in (str, int) for label in self._ignored):
+            raise TypeError(f"ignore takes a label, such as '_', or a list of them; got {ignore!r}.")
         if labels is not None:
             feature = getattr(labels, 'feature', labels)
             self.vocab = _vocab_of(getattr(feature, 'names', feature))
+            if both := [label for label in self._ignored if label in self.labels]:
+                raise ValueError(f'{both[0]!r} is among the labels, and is also to be ignored. Leave it out of one.')
 
     @property
     def pad_index(self) -> int:
@@ -70,11 +83,12 @@ class LabelField(Field):
     def build(self, data: Any, min_freq: int = 1, embed: Any = None, norm: Any = None) -> LabelField:
         """Find the classes in a dataset, a `Mixture`, or a list or dict of those, unless there are some already.
 
-        `min_freq` applies to the counts of all the datasets together.
+        `min_freq` applies to the counts of all the datasets together. One that lacks this field is passed over.
         """
         if embed is not None or norm is not None:
             raise ValueError('A LabelField has no vectors. Leave out embed and norm.')
         if getattr(self, 'vocab', None) is None:
+            data = [own for each in datasets_in(data) for own in _binding(each, self.name)] or data
             found = (each._class_names(self) for each in datasets_in(data) if isinstance(each, Countable))
             names = next(filter(None, found), None)
             totals = summed(token_counts(data, self) if names is None else ())
@@ -118,11 +132,19 @@ class LabelField(Field):
             ) from None
 
     def _spellings(self, tokens: Any) -> Any:
+        tokens = self._as_names(tokens)
+        return [IGNORED if token in self._ignored else token for token in tokens] if self._ignored else tokens
+
+    def _as_names(self, tokens: Any) -> Any:
         if not any(type(token) is int for token in tokens):
             return tokens
         classes = self.vocab.itos if isinstance(self.vocab, Vocab) else list(self.vocab)
         is_id = (
-            type(token) is int and 0 <= token < len(classes) and isinstance(classes[token], str) for token in tokens
+            type(token) is int
+            and token not in self._ignored
+            and 0 <= token < len(classes)
+            and isinstance(classes[token], str)
+            for token in tokens
         )
         return [classes[token] if is_named else token for token, is_named in zip(tokens, is_id, strict=True)]
 
@@ -150,7 +172,11 @@ class LabelKind(TokensKind):
         return class_names() if self.field.fn is None else None
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
-        return _listed(self.field.preprocess(cell))
+        return filter(self._is_class, _listed(self.field.preprocess(cell)))
+
+    def count_types(self, column: MergedColumn) -> TokenCounts | None:
+        counts = summed((group.tokens, group.counts) for group in self.groups(column))
+        return sorted_counts(self.field, Counter({label: counts[label] for label in filter(self._is_class, counts)}))
 
     def n_tokens(self, cell: Any) -> int | None:
         labels = self.field.preprocess(cell)
@@ -196,12 +222,19 @@ class LabelKind(TokensKind):
         """Packed labels get a place for each root, without which they would drift away from the encoder's words."""
         return place_tokens(ids, placing, placing.n_roots)
 
+    def _is_class(self, label: Any) -> bool:
+        return label != IGNORED and label not in self.field._ignored
+
     def _as_ids(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return list(map(self._as_ids, value))
         return (
             self.field.vocab[value] if isinstance(value, str) and value in getattr(self.field, 'vocab', ()) else value
         )
+
+
+def _binding(data: Any, name: str) -> list[Any]:
+    return data._binding(name) if isinstance(data, Countable) else [data]
 
 
 def _vocab_of(labels: Iterable[Any]) -> Vocab:

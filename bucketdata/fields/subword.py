@@ -110,12 +110,9 @@ class SubwordKind(TokensKind):
             seen = np.bincount(code_points) > 0
             tokens = [chr(point).lower() if field.lower else chr(point) for point in np.flatnonzero(seen).tolist()]
             pieces = narrow(np.cumsum(seen) - seen).take(code_points)
-            words = types
+            words: list[Any] = types
         else:
-            if isinstance(field.tokenize, GivesKnownPieces) and field.tokenize._splits_in_bulk() and not field.lower:
-                words = field.tokenize.split_words(types if field.fn is None else map_located(field.fn, types, first))
-            else:
-                words = map_located(lambda token: list(field.preprocess(token)), types, first)
+            words = self.split_types(types, first)
             flat = list(chain.from_iterable(words))
             tokens = list(dict.fromkeys(flat))
             numbers = {piece: number for number, piece in enumerate(tokens)}
@@ -123,6 +120,12 @@ class SubwordKind(TokensKind):
         lengths = np.fromiter(map(len, words), np.int64, len(words))
         totals = np.bincount(pieces, np.repeat(counts, lengths), len(tokens)).astype(np.int64)
         return TypeGroup(tokens, totals, pieces, lengths)
+
+    def split_types(self, types: list[Any], first: int) -> list[list[Any]]:
+        field = self.field
+        if isinstance(field.tokenize, GivesKnownPieces) and field.tokenize._splits_in_bulk() and not field.lower:
+            return field.tokenize.split_words(types if field.fn is None else map_located(field.fn, types, first))
+        return map_located(lambda token: list(field.preprocess(token)), types, first)
 
     def type_ids(self, meta: dict[str, Any], ids: Array, lengths: list[Any]) -> TypeIds:
         table, widths = _piece_table(self.field, ids, joined(lengths))

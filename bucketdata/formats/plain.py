@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from bucketdata.errors import FormatError
+from bucketdata.fields.kind import NO_SPACE, SPACE
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, head_of, member_suffix, open_text
 from bucketdata.formats import diagnosis
 from bucketdata.sources.format import MAX_LINE_BYTES, Format
@@ -15,35 +16,50 @@ from bucketdata.sources.source import Source
 from bucketdata.transforms.chunk_transform import ChunkTransform, are_files
 
 Tokenizer = Callable[[str], Iterable[str]]
+# How far ahead in its line a token is looked for, past white space and tokens that were respelled.
+_MOST_SKIPPED = 100
 
 
-class PlainFile(Sequence[int]):
-    """As a sequence, it gives each sentence's line. Those are noted as it is read or, after a cache hit, on demand."""
+class Tokenized(list[Any]):
+    """The tokens that were made of a `line`."""
 
-    def __init__(self, file: File, encoding: str) -> None:
-        self._file, self._encoding, self._numbers = file, encoding, array('q')
+    def __init__(self, tokens: Iterable[Any], line: str) -> None:
+        super().__init__(tokens)
+        self.line = line
+
+    def spaces(self) -> list[str]:
+        """Whether a space comes before each token. One is assumed around a token that the tokenizer has respelled."""
+        spaces = []
+        position = 0
+        for token in self:
+            word = token if isinstance(token, str) else token[0]
+            is_next = self.line.startswith(word, position)
+            spaces.append(NO_SPACE if is_next and position else SPACE)
+            if (found := self.line.find(word, position, position + len(word) + _MOST_SKIPPED)) >= 0:
+                position = found + len(word)
+        return spaces
+
+
+class NumberedItems(Sequence[int]):
+    """The line of each item that `read` yields. Those are noted as it is read or, after a cache hit, on demand."""
+
+    def __init__(self, read: Callable[[], Iterator[tuple[int, Any]]]) -> None:
+        self._read = read
+        self._numbers = array('q')
 
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, sentence: Any) -> Any:
-        if sentence >= len(self._numbers):
-            self._numbers = array('q', (number for number, _ in self._lines()))
-        return self._numbers[sentence]
+    def __getitem__(self, item: Any) -> Any:
+        if item >= len(self._numbers):
+            self._numbers = array('q', (number for number, _ in self._read()))
+        return self._numbers[item]
 
-    def sentences(self, tokenizer: Tokenizer | None) -> Iterator[tuple[int, list[str]]]:
+    def items(self) -> Iterator[tuple[int, Any]]:
         self._numbers = numbers = array('q')
-        for number, line in self._lines():
+        for number, item in self._read():
             numbers.append(number)
-            yield number, split_line(line, tokenizer)
-
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        with open_text(self._file, self._encoding) as stream:
-            for number, line in stream.lines(MAX_LINE_BYTES):
-                if '\r' in line:
-                    raise FormatError(f'{stream.name}:{number}: {LONE_CARRIAGE_RETURN}')
-                if line := line.strip(' \t'):
-                    yield number, line
+            yield number, item
 
 
 class TreebankTransform(ChunkTransform):
@@ -62,15 +78,21 @@ class TreebankTransform(ChunkTransform):
     ) -> Source:
         """`others` are the keywords that are not reader options."""
         if not are_files(data) and callable(tokenizer):
-            data = (list(tokenizer(item)) if isinstance(item, str) else item for item in data)
+            data = (Tokenized(tokenizer(item), item) if isinstance(item, str) else item for item in data)
         source = self._open(data, format, encoding, on_error)
+        if (
+            tokenizer is not None
+            and source.files
+            and not any(member_suffix(file) in format.suffixes for file in source.files)
+        ):
+            source = replace(source, remedy='tokenizer= takes a file for plain text only if its name ends in .txt.')
         heads = {n: head_of(file, encoding) for n, file in enumerate(source.files) if _may_be_plain(file, tokenizer)}
         heads = {number: head for number, head in heads.items() if not self._own_text.search(head)}
         if (heads or not source.files) and others.get('lang') is not None and tokenizer is None:
             raise ValueError('lang= does not load a tokenizer. Pass tokenizer=, a function from a line to its words.')
         if not heads:
-            return source
-        texts = {number: PlainFile(source.files[number], encoding) for number in heads}
+            return replace(source, plain=[0]) if callable(tokenizer) and not source.files else source
+        texts = {number: NumberedItems(partial(_filled_lines, source.files[number], encoding)) for number in heads}
         warnings = [] if tokenizer else plain_warnings({source.files[n].name: head for n, head in heads.items()})
         return replace(
             source,
@@ -78,10 +100,26 @@ class TreebankTransform(ChunkTransform):
             options={'sentence_per_line': [n in texts for n in range(len(source.files))], 'tokenizer': tokenizer},
             sentence_lines=texts,
             warnings=warnings,
+            plain=list(texts),
+            remedy='',
         )
 
-    def _spell_lines(self, text: PlainFile, name: str, tokenizer: Tokenizer | None) -> Iterator[bytes]:
-        return self._spell_numbered(text.sentences(tokenizer), name)
+    def _spell_lines(self, text: NumberedItems, name: str, tokenizer: Tokenizer | None) -> Iterator[bytes]:
+        split = partial(split_line, tokenizer=tokenizer)
+        sentences = ((n, Tokenized(split(line), line) if tokenizer else split(line)) for n, line in text.items())
+        return self._spell_numbered(sentences, name)
+
+
+def lines_of(file: File, encoding: str) -> Iterator[tuple[int, str]]:
+    with open_text(file, encoding) as stream:
+        for number, line in stream.lines(MAX_LINE_BYTES):
+            if '\r' in line:
+                raise FormatError(f'{stream.name}:{number}: {LONE_CARRIAGE_RETURN}')
+            yield number, line
+
+
+def _filled_lines(file: File, encoding: str) -> Iterator[tuple[int, str]]:
+    return ((number, text) for number, line in lines_of(file, encoding) if (text := line.strip(' \t')))
 
 
 def split_line(line: str, tokenizer: Tokenizer | None) -> list[str]:

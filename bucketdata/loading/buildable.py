@@ -40,6 +40,9 @@ class Buildable(Countable):
     def _token_counts(self, field: RawField) -> list[TokenCounts]:
         return [dataset._rows.token_counts(field) for dataset in self._datasets()]
 
+    def _binding(self, name: str) -> list[Any]:
+        return [dataset for dataset in self._datasets() if name in slots_of(dataset.transform)]
+
     def _class_names(self, field: RawField) -> list[str] | None:
         for corpus in (member.corpus for dataset in self._datasets() for member in dataset._rows.members):
             kind = kind_of(field_named(corpus.transform, field.name)).around(kind_of(field))

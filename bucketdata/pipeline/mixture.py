@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,16 @@ from bucketdata.building.build import Build
 from bucketdata.building.rows import Rows
 from bucketdata.dataset import Dataset
 from bucketdata.fields.keys import vocab_digest
-from bucketdata.fields.kind import Counts
+from bucketdata.fields.kind import Counts, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.options import BuildOptions
+from bucketdata.pipeline.unbound import transform_of, with_ignored_labels
 from bucketdata.sampling.plan import Plan, PlanSettings, apportion, seeded
 from bucketdata.sampling.planner import Planner
 from bucketdata.support.checks import whole_number
 from bucketdata.support.pickling import DillFallback
-from bucketdata.transforms.transform import all_fields
+from bucketdata.transforms.transform import Transform, all_fields
 
 _CYCLE = 0xC7C1E
 
@@ -131,31 +132,38 @@ class _Proportions:
 
 
 class _MixedBuild(Build):
-    """The builds of several datasets, end to end. The first one's transform says which fields a batch has."""
+    """The builds of several datasets, end to end. `transform` says which fields a batch has."""
 
-    def __init__(self, builds: list[Build], proportions: _Proportions) -> None:
+    def __init__(self, transform: Transform, builds: list[Build], proportions: _Proportions) -> None:
         is_kept = np.concatenate([build.is_kept for build in builds])
         counts = Counts(*map(np.concatenate, zip(*((b.lens, b.sizes, b.tokens) for b in builds), strict=True)))
         all_rows = Rows.concat([build.all_rows for build in builds])
         first = builds[0]
         super().__init__(all_rows, is_kept, counts, first.shaping, first.chunk_size)
+        self.transform = transform
         self._builds = builds
         self._proportions = proportions
         self._bounds = offsets_of(list(map(len, builds)))
         self._compared: set[str] = set()
 
     def prepare(self, fields: Sequence[RawField]) -> None:
-        if new := [field for field in fields if field.name not in self._compared]:
-            names = self._proportions.names
-            for field, (name, build) in product(new, zip(names, self._builds, strict=True)):
-                own = next((each for each in all_fields(build.transform) if each.name == field.name), None)
-                if own is None or (own is not field and _identity(own) != _identity(field)):
-                    raise ValueError(
-                        f'Corpus {name!r} lacks the field {field.name!r} of {names[0]!r}, or gives it other ids. '
-                        'Bind the same field objects in every transform of a Mixture.'
-                    )
-            super().prepare(new)
-            self._compared.update(field.name for field in new)
+        for field in (each for each in fields if each.name not in self._compared):
+            if sum(self._binds(number, field) for number in range(len(self._builds))) < len(self._builds):
+                members = with_ignored_labels(self.rows, self.lens, field, self.chunk_size).members
+                self.all_rows = Rows(members, self.all_rows.index)
+                self.rows = Rows(members, self.rows.index)
+            super().prepare([field])
+            self._compared.add(field.name)
+
+    def _binds(self, number: int, field: RawField) -> bool:
+        """Whether a corpus has that field. Only labels may be missing."""
+        own = next((each for each in all_fields(self._builds[number].transform) if each.name == field.name), None)
+        if own is field or (kind_of(field).is_label if own is None else _identity(own) == _identity(field)):
+            return own is not None
+        raise ValueError(
+            f'Corpus {self._proportions.names[number]!r} lacks the field {field.name!r}, or gives it other ids. '
+            'Bind the same field objects in every transform of a Mixture. Only a LabelField may be left out of some.'
+        )
 
     def planner(self, n_buckets: int, chosen: Array | None) -> MixedPlanner:
         chosen = np.arange(len(self)) if chosen is None else chosen
@@ -173,6 +181,8 @@ class _MixedBuild(Build):
 
 class Mixture(Buildable, DillFallback):
     """Serves several named datasets in proportion. Their transforms must share their fields.
+
+    Only a `LabelField` may be missing from some. It is -100 there.
 
     Args:
         weights: Each corpus's share of an epoch's sentences, by name or in order.
@@ -215,7 +225,7 @@ class Mixture(Buildable, DillFallback):
         epoch_size = None if epoch_size is None else whole_number('epoch_size', epoch_size)
         numbers = None if pattern is None else [names.index(name) for name in pattern]
         self._proportions = _Proportions(names, weights, temperature, epoch_size, numbers)
-        self.transform = self.datasets[names[0]].transform
+        self.transform = transform_of({name: dataset.transform for name, dataset in self.datasets.items()})
 
     def __repr__(self) -> str:
         return f'Mixture({", ".join(f"{name}={len(dataset)}" for name, dataset in self.datasets.items())})'
@@ -250,7 +260,8 @@ class Mixture(Buildable, DillFallback):
     def _make_build(self, options: BuildOptions) -> Build:
         for dataset in self._datasets():
             dataset._warn_if_bypassed()
-        build = _MixedBuild([dataset._make_build(options) for dataset in self._datasets()], self._proportions)
+        builds = [dataset._make_build(options) for dataset in self._datasets()]
+        build = _MixedBuild(self.transform, builds, self._proportions)
         build.prepare(self.transform.flattened_fields)
         return build
 

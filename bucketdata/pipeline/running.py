@@ -42,13 +42,13 @@ class _Change:
     ) -> None:
         self.field = field
         self._kind = kind = kind_of(field)
-        # In a mixture, each sentence's own transform has a field of this name.
-        transforms = {id(each.transform): each.transform for each in originals}
+        # In a mixture, each sentence's own transform has a field of this name, unless its labels are -100.
+        transforms = {id(each.transform): each.transform for each in originals if field.name in each}
         kinds = {key: kind_of(field_named(transform, field.name)) for key, transform in transforms.items()}
         self.ids: dict[int, Any] = {}
         for row, (twin, original) in enumerate(zip(copies, originals, strict=True)):
-            own = kinds[id(twin.transform)]
-            if _may_differ(twin, original, own):
+            own = kinds.get(id(twin.transform))
+            if own is not None and _may_differ(twin, original, own):
                 self.ids[row] = own.ids(*cells_for(twin, own))
         taken = selection.taken(field)
         self._values = taken.values() if self.ids else []
@@ -179,5 +179,5 @@ def _most_cells(batch: Any, size_by: tuple[str, ...]) -> int:
 def _may_differ(twin: Sentence, original: Sentence, kind: Kind) -> bool:
     """Whether an op may have changed what a field reads in a scratch copy."""
     if isinstance(twin.values, Cells):
-        return not twin.values.assigned().keys().isdisjoint(slots_read(twin.transform, kind))
+        return twin.values.are_assigned(slots_read(twin.transform, kind))
     return bool(outline(cells_for(twin, kind)) != outline(cells_for(original, kind)))

@@ -17,7 +17,7 @@ from bucketdata.sampling.budget import Budget
 from bucketdata.sampling.cursor import Cursor
 from bucketdata.sampling.plan import PlanSettings
 from bucketdata.sampling.planner import PlannedBatch, Planner, Totals
-from bucketdata.support.checks import whole_number
+from bucketdata.support.checks import Remarks, whole_number
 from bucketdata.support.ranks import group_size, resolve_rank
 
 logger = logging.getLogger(__name__)
@@ -86,6 +86,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self._ranks = [self.rank]
         self._found_no_ranks = distributed and self.world_size == 1 and not group_size()
         self._progress = _Progress(Cursor(1))
+        self._remarks = Remarks(logger)
         self._planner.warn_of_oversize(budget)
 
     @property
@@ -176,6 +177,11 @@ class Pass:
         *earlier, (settings, done) = cursor.legs
         self._sampler, self._plan, self._cursor, self._taken = sampler, plan, cursor, 0
         self._first, self._done, has_batch = sum(leg.steps for leg in earlier), done, plan.stops > plan.starts
+        if len(plan) and not earlier and len(idle := np.flatnonzero(~has_batch.any(axis=0))):
+            sampler._remarks.say(
+                f'With even=False, rank(s) {idle.tolist()} of {sampler.world_size} get no batch, since there are only '
+                f'{has_batch.sum()}. If every rank needs one, as for a metric, lower batch_size or pass even=True.'
+            )
         # The step and the rank of each batch that this pass serves.
         numbers, columns = np.nonzero(has_batch[done:, sampler._ranks])
         self._numbers, self._ranks = (numbers + done).tolist(), np.array(sampler._ranks)[columns].tolist()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,23 @@ _KEY_AND_VALUE = re.compile(r'^#+ *([^\s=][^\t\n=]*?) *= *(.*?)[ \t\r]*$', re.MU
 _BLANK_LINES = re.compile(rb'(\s*\n)?')
 
 
+class Blanks(NamedTuple):
+    """The columns that decide what `blank=True` leaves of a sentence. No target is among the inputs."""
+
+    inputs: Collection[str]
+    targets: Collection[str]
+    assigned: Collection[str]
+
+
+class Annotation(NamedTuple):
+    """What a format's sentences have beside their slots, and `render` takes as the column `<name>`."""
+
+    # Takes the format and a sentence's text.
+    read: Callable[[Any, str], Any]
+    # Tells such a value from what a user keeps on a sentence under the same name.
+    fits: Callable[[Any], bool]
+
+
 class Format:
     """Parses and writes one kind of file. A subclass needs only `parse`, and `spell` to write.
 
@@ -67,6 +84,10 @@ class Format:
     _keyed_options: ClassVar[tuple[str, ...]] = ()
     # The columns that are made from another. They are never written, and are hidden in eval mode.
     _made_columns: ClassVar[tuple[str, ...]] = ()
+    _annotations: ClassVar[Mapping[str, Annotation]] = {}
+    # The line that opens a document which has none of its own, if the format knows of documents.
+    _document_mark: ClassVar[str] = ''
+    _can_blank: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get('name', cls.__name__)
@@ -188,6 +209,22 @@ class Format:
     def _sentence_attribute(self, sentence: Any, name: str) -> Any:
         """What this format's sentences offer under that name, or `None`."""
         return None
+
+    def _overlapping(self, column: str) -> Collection[str]:
+        """The other columns whose new cells change this one's."""
+        return ()
+
+    def _blanked(self, text: str, blanks: Blanks) -> str:
+        """A sentence with `_` for all that a model has neither read nor been assigned, if the format `_can_blank`."""
+        raise NotImplementedError
+
+    def _kept_beside(self, patch: bytes, columns: Collection[str]) -> Sequence[str]:
+        """What a sentence keeps of its source's annotation in these columns, whatever is assigned to them."""
+        return ()
+
+    def _completed(self, text: str, suffix: str, number: int, spaces: Sequence[str]) -> str:
+        """A sentence that was plain text, with what a file of that suffix needs. `spaces` are its `<spaces>`."""
+        return text
 
     def _column_classes(self, chunk: Chunk) -> dict[str, list[str]]:
         """For each column that numbers its classes, their names."""

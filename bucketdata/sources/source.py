@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+from bucketdata.arrays.interned import TextColumn
 from bucketdata.errors import FormatError
 from bucketdata.files.nfs import refresh
 from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, open_text
@@ -22,6 +23,17 @@ IN_MEMORY = '<sentences>'
 PlacedDoubt = tuple[int, int, str | None, str]
 # A block of any size takes about as long to parse as this many bytes of a large one.
 _LEAST_WEIGHT = 1 << 15
+
+
+class Spelled(bytes):
+    """A sentence's text, with the `cells` of further columns that the text does not hold."""
+
+    cells: Mapping[str, Sequence[str]]
+
+    def __new__(cls, text: bytes, cells: Mapping[str, Sequence[str]]) -> 'Spelled':
+        spelled = super().__new__(cls, text)
+        spelled.cells = cells
+        return spelled
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,7 @@ class ChunkInfo:
     first_in_file: int = 0
     # Each sentence's line in the file, where the chunk's text is not the file's own.
     sentence_lines: Sequence[int] | None = None
+    is_plain: bool = False
 
     def line(self, number: int, line: int) -> int:
         """The line in the file, for a sentence's place among those found, and a line counted from 0 in the chunk."""
@@ -82,6 +95,8 @@ class Block:
     opens_file: bool = False
     # What other kind of file the head of this one looks like.
     guess: str | None = None
+    # By column, the cells that came with the sentences, each under the place in `data` where its sentence ends.
+    cells: Mapping[str, Mapping[int, Sequence[str]]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.data) if isinstance(self.data, bytes) else self.data[2] - self.data[1]
@@ -90,6 +105,9 @@ class Block:
         format = self.origin.format
         text = self._read()
         chunk = format.parse_chunk(text, wanted)
+        for name, by_stop in self.cells.items():
+            places = zip(chunk.stops.tolist(), chunk.lengths.tolist(), strict=True)
+            chunk.columns[name] = TextColumn.of_cells([by_stop.get(stop, ['_'] * length) for stop, length in places])
         failed = {row: (line, message) for check in self.checks for row, line, message in format.check(chunk, check)}
         faults = list(chunk.faults)
         if failed:
@@ -121,7 +139,8 @@ class Source:
 
     With `skip`, faulty sentences are left out, and so are those that fail `checks`. Where the format's text is not a
     file's own, `spelled` gives it by the file's number, and `sentence_lines` may say where each sentence came from.
-    `options` is whatever else decides the blocks, and `warnings` are for the user.
+    `options` is whatever else decides the blocks. `warnings` are for the user, and a `remedy` follows any fault.
+    `plain` numbers the files that are plain text.
     """
 
     format: Format
@@ -133,6 +152,8 @@ class Source:
     options: Mapping[str, Any] = field(default_factory=dict)
     sentence_lines: Mapping[int, Sequence[int]] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    remedy: str = ''
+    plain: Collection[int] = ()
 
     @property
     def names(self) -> list[str]:
@@ -149,9 +170,9 @@ class Source:
                 yield from (Block(Origin(self.format, number), self.checks, data) for data in tables)
             elif number in self.spelled:
                 origin = None
-                for data in _in_blocks(self.spelled[number]()):
+                for data, cells in _in_blocks(self.spelled[number]()):
                     origin = origin or Origin(self._settled(data, name), number)
-                    yield Block(origin, self.checks, data)
+                    yield Block(origin, self.checks, data, cells=cells)
             else:
                 with open_text(self.files[number], self.encoding) as stream:
                     yield from self._cut_text(stream, number)
@@ -169,6 +190,7 @@ class Source:
         """Tell a chunk where it lies, given the one before it. Raises its first fault, unless faults are skipped."""
         info.name = self.files[info.origin.file].name if self.files else IN_MEMORY
         info.sentence_lines = self.sentence_lines.get(info.origin.file) if self.files else range(1, sys.maxsize)
+        info.is_plain = info.origin.file in self.plain
         if previous is not None:
             info.number = previous.number + 1
             info.first_index = previous.first_index + previous.n_found
@@ -176,7 +198,7 @@ class Source:
                 info.first_line = previous.first_line + previous.n_lines
                 info.first_in_file = previous.first_in_file + previous.n_found
         if info.faults and not self.skip:
-            raise FormatError(info.messages()[0])
+            raise FormatError(f'{info.messages()[0]} {self.remedy}'.rstrip())
         return info
 
     def _cut_text(self, stream: TextStream, number: int) -> Iterator[Block]:
@@ -241,11 +263,15 @@ def _block_data(head: bytes, stream: TextStream, format: Format, path: Path) -> 
     return cut_stream(head, stream, format, CHUNK_BYTES)
 
 
-def _in_blocks(sentences: Iterable[bytes]) -> Iterator[bytes]:
+def _in_blocks(sentences: Iterable[bytes]) -> Iterator[tuple[bytes, dict[str, dict[int, Sequence[str]]]]]:
     block = bytearray()
+    cells: dict[str, dict[int, Sequence[str]]] = {}
     for sentence in sentences:
+        for name, cell in sentence.cells.items() if isinstance(sentence, Spelled) else ():
+            cells.setdefault(name, {})[len(block) + len(sentence.rstrip())] = cell
         block += sentence
         if len(block) >= CHUNK_BYTES:
-            yield bytes(block)
+            yield bytes(block), cells
             block.clear()
-    yield bytes(block)
+            cells = {}
+    yield bytes(block), cells

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
 from bucketdata.arrays.tensors import as_lists
-from bucketdata.sources.documents import Documents
+from bucketdata.errors import FormatError, LineError
+from bucketdata.sources.documents import Document, Documents
 from bucketdata.sources.format import Format, known_formats, with_options
-from bucketdata.transforms.overlay import Link, Overlay
+from bucketdata.transforms.overlay import Address, Link, Overlay, is_cell
 from bucketdata.transforms.reader import ChunkReader
 from bucketdata.transforms.sentence import Sentence, link_of
 
@@ -41,10 +42,16 @@ class Cells(Sequence[Any]):
             return [self[position] for position in slot]
         if self.reader.hides(slot) and not self.link.overlay.latest(self.link.row, slot):
             return None
+        if others := self.reader.overlapping[slot]:
+            assigned = self.assigned()
+            if not assigned.keys().isdisjoint(others):
+                return self.reader.remade(
+                    self.row, slot, {at: assigned[at] for at in (slot, *others) if at in assigned}
+                )
         return self.link.overlay.shown(self.link.row, slot, partial(self.reader.cell, self.row, slot))
 
-    def __setitem__(self, slot: int, value: Any) -> None:
-        self.link.assign(range(len(self))[slot], value)
+    def __setitem__(self, slot: Address, value: Any) -> None:
+        self.link.assign(slot if isinstance(slot, str) else range(len(self))[slot], value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Cells:
         scratch = Cells(self.reader, self.row, self._documents, Link(Overlay(), self.row))
@@ -58,9 +65,18 @@ class Cells(Sequence[Any]):
             return self.reader.line(self.row)
         return int(self._documents.of_chunk(self.reader.info.number)[self.row])
 
-    def assigned(self) -> dict[int, Any]:
+    def document(self) -> Document:
+        return self._documents.numbered([self.place('document')])[0]
+
+    def are_assigned(self, slots: Iterable[int]) -> bool:
+        """Whether anything was assigned that changes one of these cells."""
+        return (
+            not self.assigned().keys().isdisjoint(at for each in slots for at in (each, *self.reader.overlapping[each]))
+        )
+
+    def assigned(self) -> dict[Address, Any]:
         assigned = self.link.overlay.assigned(self.link.row)
-        return {slot: each.value for slot, each in assigned.items() if isinstance(slot, int)}
+        return {slot: each.value for slot, each in assigned.items() if is_cell(slot)}
 
 
 class _FormatSentence(Sentence):
@@ -83,10 +99,26 @@ class _FormatSentence(Sentence):
 
     def _offered(self, name: str) -> Any:
         format, text, bound = self._source()
+        if name in format._annotations:
+            return self._annotation(name, partial(self._read_annotation, name))
         if name != 'meta':
             return format._sentence_attribute(self, name)
         comments, record = format._sentence_meta(text)
         return comments | {key: value for key, value in record.items() if key not in bound}
+
+    def _read_annotation(self, name: str) -> Any:
+        format, text, _ = self._source()
+        try:
+            return format._annotations[name].read(format, text)
+        except LineError as error:
+            raise FormatError(f'{self._locate(error.line)}: {error}') from error
+
+    def _annotation(self, name: str, read: Callable[[], Any]) -> Any:
+        """What was assigned, or else what `read` gives. That may be changed in place."""
+        raise NotImplementedError
+
+    def _locate(self, line: int) -> str:
+        raise NotImplementedError
 
     def _source(self) -> tuple[Format, str, Sequence[str]]:
         """The format, the sentence's text in the source, and each slot's column."""
@@ -114,6 +146,10 @@ class ChunkSentence(_FormatSentence):
         return sentence
 
     def __setattr__(self, name: str, value: Any) -> None:
+        annotation = self.values.reader.format._annotations.get(name)
+        if annotation and name not in self.maps and name not in vars(self) and annotation.fits(value):
+            self.values[f'<{name}>'] = value
+            return
         if name == 'values' and link_of(self) is None:
             # A subclass's `load` may give it any values, also for slots that it adds.
             vars(self).update(self._detached())
@@ -132,6 +168,12 @@ class ChunkSentence(_FormatSentence):
     def _source(self) -> tuple[Format, str, Sequence[str]]:
         return self.values.reader.format, self.values.reader.text(self.values.row), self.values.reader.names
 
+    def _annotation(self, name: str, read: Callable[[], Any]) -> Any:
+        return self.values.link.overlay.shown(self.values.link.row, f'<{name}>', read)
+
+    def _locate(self, line: int) -> str:
+        return self.values.reader.locate(self.values.row, line)
+
     def _new_cells(self) -> dict[str, Any]:
         assigned = self.values.assigned()
         return self.values.reader.writable(self.values.row, assigned)[0] if assigned else {}
@@ -148,8 +190,11 @@ class ChunkSentence(_FormatSentence):
             'values': [None if reader.hides(slot) else reader.cell(row, slot) for slot in range(len(reader.names))],
             **{name: self.values.place(name) for name in _PLACES},
             **({'class_names': reader.class_names} if reader.class_names else {}),
+            'in_document': list(self.values.document()),
+            **({'spaces': reader.spaces(row)} if reader.info.is_plain else {}),
         }
-        return {**vars(self), 'values': list(self.values), '_origin': origin}
+        annotations = {at.strip('<>'): value for at, value in self.values.assigned().items() if isinstance(at, str)}
+        return {**annotations, **vars(self), 'values': list(self.values), '_origin': origin}
 
 
 class DetachedSentence(_FormatSentence):
@@ -166,7 +211,15 @@ class DetachedSentence(_FormatSentence):
 
     def _new_cells(self) -> dict[str, Any]:
         triples = zip(self._origin['columns'], as_lists(self.values), as_lists(self._origin['values']), strict=False)
-        return {column: new for column, new, old in triples if repr(new) != repr(old)}
+        cells = {column: new for column, new, old in triples if repr(new) != repr(old)}
+        annotations = ((name, each) for name, each in self._source()[0]._annotations.items() if name in vars(self))
+        return cells | {f'<{name}>': vars(self)[name] for name, each in annotations if each.fits(vars(self)[name])}
+
+    def _annotation(self, name: str, read: Callable[[], Any]) -> Any:
+        return vars(self).setdefault(name, read())
+
+    def _locate(self, line: int) -> str:
+        return f'line {self._origin.get("line", 1) + line}'
 
     def _class_names(self, slot: int) -> list[str] | None:
         column = dict(enumerate(self._origin['columns'])).get(slot)

@@ -64,6 +64,10 @@ class ChunkTransform(Transform):
     def _column_names(self, format: Format) -> list[str]:
         return list(self._keys)
 
+    def _after_reading(self, readers: Sequence[ChunkReader]) -> Iterable[str]:
+        """Take note of a source that has been opened. Returns what the user should be told."""
+        return ()
+
     def _lines_up(self, field: RawField) -> bool:
         """Whether a field's cells have an item for each token of the sentence, if they are lists."""
         return True
@@ -175,7 +179,7 @@ def read_chunks(transform: ChunkTransform, source: Source, threads: int = 1) -> 
         for reader in _parsed(transform, source, threads):
             readers.append(reader)
             show(len(readers), None)
-    report(transform, source, [reader.info for reader in readers])
+    report(transform, source, [reader.info for reader in readers], readers)
     return readers
 
 
@@ -222,7 +226,9 @@ def _columns_read(transform: ChunkTransform, format: Format) -> set[str]:
     return {name for slot, name in enumerate(transform._column_names(format)) if slot in slots}
 
 
-def report(transform: ChunkTransform, source: Source, infos: Sequence[ChunkInfo]) -> None:
+def report(
+    transform: ChunkTransform, source: Source, infos: Sequence[ChunkInfo], readers: Sequence[ChunkReader]
+) -> None:
     """Log what was left out or is in doubt, and give the transform the attributes that reading found."""
     for doubt in doubts_in(source, infos, transform)[:FAULTS_SHOWN]:
         logger.warning(doubt)
@@ -233,6 +239,8 @@ def report(transform: ChunkTransform, source: Source, infos: Sequence[ChunkInfo]
         logger.warning('%s: left out %d %s.', source.name, count, what)
     if source.files and not any(info.n_found for info in infos):
         logger.warning('%s holds no sentences.', source.name)
+    for doubt in transform._after_reading(readers) if any(info.n_sentences for info in infos) else ():
+        logger.warning('%s: %s', source.name, doubt)
     for info in reversed(infos):
         vars(transform).update(info.attributes)
 

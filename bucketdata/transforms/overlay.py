@@ -14,12 +14,17 @@ from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
 from bucketdata.transforms.watch import Watch
 
-# A slot, or the name of an attribute that no slot has.
+# A slot, a format's annotation such as '<ranges>', or the name of an attribute that no slot has.
 Address = int | str
 ABSENT: Any = object()
 
 # A cached corpus watches at least so many of the rows that it gave out last.
 _LEAST_WATCHED = 1024
+
+
+def is_cell(address: Address) -> bool:
+    """Whether a sentence keeps what is assigned there in its `values`, and not as an attribute."""
+    return isinstance(address, int) or address.startswith('<')
 
 
 class Assigned(NamedTuple):
@@ -32,6 +37,8 @@ class Assigned(NamedTuple):
     by_field: Mapping[str, Any]
     # In a user's own sentence, which holds its values itself, what a prediction took the place of.
     replaced: Any = ABSENT
+    # The places on the value's last axis that were predicted, unless all were.
+    places: frozenset[int] | None = None
 
 
 class Overlay:
@@ -73,10 +80,16 @@ class Overlay:
         self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
     ) -> None:
         """`name` is the field to which the value was assigned, if any."""
-        if isinstance(address, int) and (row in self.watches or not is_prediction):
+        if is_cell(address) and (row in self.watches or not is_prediction):
             self.settle([row])
             self.watch(row, {}).note(address, value)
         self._record(row, address, value, is_prediction, name, replaced)
+
+    def confine(self, row: int, slot: int, place: int, earlier: Assigned | None) -> None:
+        """Note that a cell's new prediction is only for one place of its last axis, beside the `earlier` ones."""
+        if earlier is None or earlier.places is not None:
+            places = frozenset([place]).union((earlier and earlier.places) or ())
+            self.predictions[slot][row] = self.predictions[slot][row]._replace(places=places)
 
     def latest(self, row: int, address: Address) -> Assigned | None:
         edit = self.edits.get(address, {}).get(row)
@@ -115,7 +128,7 @@ class Overlay:
     def is_on_batch(self, address: Address, rows: Array) -> bool:
         return bool(np.isin(rows, np.flatnonzero(np.frombuffer(bytes(self.on_batches[address]), bool))).any())
 
-    def shown(self, row: int, slot: int, read: Callable[[], Any]) -> Any:
+    def shown(self, row: int, slot: Address, read: Callable[[], Any]) -> Any:
         """A cell of our own sentences. One that may be changed in place is watched, and stays the same object."""
         assigned = self.latest(row, slot)
         if assigned is not None:

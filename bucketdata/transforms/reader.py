@@ -7,15 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from bucketdata.arrays.interned import TextColumn
+from bucketdata.arrays.interned import TextColumn, select_rows
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.tensors import as_lists
-from bucketdata.errors import FormatError
+from bucketdata.errors import FormatError, LineError
+from bucketdata.fields.kind import SPACE, SPACES
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, miscounted
+from bucketdata.sources.format import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format, miscounted
 from bucketdata.sources.source import ChunkInfo
 from bucketdata.support.checks import shorten
+from bucketdata.transforms.overlay import Address
 from bucketdata.transforms.transform import Transform, fields_in
+
+# As text, and as JSON.
+_NO_LABELS = {'_', '', '"_"', 'null'}
 
 
 @dataclass(eq=False)
@@ -39,7 +44,9 @@ class ChunkReader:
             # In memory, a column without a field is parsed only now that somebody asks for it.
             whole = self.format.parse_chunk(self.chunk.text[:], self.names)
             left_out = set(whole.numbers.tolist()).difference(self.chunk.numbers.tolist())
-            self.chunk.columns = whole.without(whole.numbers.searchsorted(list(left_out)).tolist()).columns
+            self.chunk.columns = (
+                whole.without(whole.numbers.searchsorted(list(left_out)).tolist()).columns | self.chunk.columns
+            )
             self.parsed = None
         return self.chunk.columns.get(name)
 
@@ -61,10 +68,15 @@ class ChunkReader:
     def text(self, row: int) -> str:
         return self.format._sentence_text(self.chunk, row)
 
-    def writable(self, row: int, values: Mapping[int, Any]) -> tuple[dict[str, Any], str]:
+    def spaces(self, row: int) -> Sequence[str]:
+        """For a sentence of plain text, whether a space came before each word."""
+        column = self.chunk.columns.get(SPACES)
+        return column.cell(row) if column else (SPACE,) * int(self.chunk.lengths[row])
+
+    def writable(self, row: int, values: Mapping[Address, Any]) -> tuple[dict[str, Any], str]:
         """Values by slot as cells by column, and the sentence's patch. A `FormatError` names the row and the field."""
         try:
-            cells = {self.names[slot]: self._checked(row, slot, as_lists(value)) for slot, value in values.items()}
+            cells = {self.name_of(at): self._checked(row, at, as_lists(value)) for at, value in values.items()}
             patch = self.format._sentence_patch(self.chunk, row, cells)
             if len(patch.encode()) > MAX_SENTENCE_BYTES:
                 raise ValueError(TOO_LONG)
@@ -74,10 +86,28 @@ class ChunkReader:
             *others, slot = values
             if others:
                 self.writable(row, {other: values[other] for other in others})
-            name = next((field.name for field in fields_in(self.transform[slot])), self.names[slot])
-            raise FormatError(
-                f'{self.locate(row)}: the assigned value cannot be written to {name!r}: {error}'
-            ) from error
+            fields = fields_in(self.transform[slot]) if isinstance(slot, int) else ()
+            name = next((field.name for field in fields), self.name_of(slot).strip('<>'))
+            where = self.locate(row, error.line if isinstance(error, LineError) else 0)
+            raise FormatError(f'{where}: the assigned value cannot be written to {name!r}: {error}') from error
+
+    def name_of(self, address: Address) -> str:
+        return self.names[address] if isinstance(address, int) else address
+
+    def remade(self, row: int, slot: int, values: Mapping[Address, Any]) -> Any:
+        """A cell as it would be read back after these values were written."""
+        patch = self.writable(row, values)[1].encode()
+        return self.format.cell(self.format.parse_chunk(patch, [self.names[slot]]), 0, self.names[slot])
+
+    def has_labels(self, slot: int, rows: Array | None = None) -> bool:
+        column = None if self.names[slot] in self.format._made_columns else self.column(slot)
+        if column is None:
+            return False
+        return not _NO_LABELS.issuperset((column if rows is None else select_rows(column, rows)).types.tolist())
+
+    @cached_property
+    def overlapping(self) -> list[list[Address]]:
+        return overlapping_slots(self.format, self.names)
 
     @cached_property
     def class_names(self) -> dict[str, list[str]]:
@@ -87,12 +117,12 @@ class ChunkReader:
     def _first_lines(self) -> Array:
         return self.format._first_line_numbers(self.chunk)
 
-    def _checked(self, row: int, slot: int, value: Any) -> Any:
+    def _checked(self, row: int, slot: Address, value: Any) -> Any:
         """Refuse a value that the format could write, but that the fields could not read back."""
         if isinstance(value, list) and len(value) > MAX_SENTENCE_TOKENS:
             raise ValueError(TOO_LONG)
-        for kind, name, *other in self.checks[slot]:
-            if kind == 'present' and value is None and name == self.names[slot]:
+        for kind, name, *other in self.checks[slot] if isinstance(slot, int) else ():
+            if kind == 'present' and value is None and name == self.name_of(slot):
                 raise ValueError(f'{name!r} needs a value, found None.')
             if kind == 'list' and (not isinstance(value, list) or None in value):
                 raise ValueError(f'{name!r} needs a list without None, found {shorten(repr(value))}.')
@@ -100,3 +130,8 @@ class ChunkReader:
             if isinstance(value, list) and isinstance(tokens, list | tuple) and len(value) != len(tokens):
                 raise ValueError(f'{name!r} {miscounted(len(value), len(tokens))}')
         return value
+
+
+def overlapping_slots(format: Format, names: Sequence[str]) -> list[list[Address]]:
+    """For each slot, the other addresses whose new values change its cells, as FEATS does those of FEATS.Case."""
+    return [[names.index(each) if each in names else each for each in format._overlapping(name)] for name in names]

@@ -10,7 +10,7 @@ from typing import Any, cast
 from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.support.checks import reraise_from_property
-from bucketdata.transforms.overlay import ABSENT, Address, Link, Loan
+from bucketdata.transforms.overlay import ABSENT, Address, Link, Loan, is_cell
 from bucketdata.transforms.transform import Transform, field_named, length_fields, slots_of
 from bucketdata.transforms.watch import outline, put
 
@@ -103,6 +103,10 @@ class Sentence:
     def _raw_length(self) -> int:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
 
+    def _stands_for(self) -> Sequence[Sentence]:
+        """The sentences of a file that this one stands for, and that get what is assigned to it."""
+        return [self]
+
 
 # A sentence's attributes are its user's to name, so what follows are functions.
 
@@ -141,18 +145,18 @@ def predict(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> 
 
 def restore(sentence: Sentence, address: Address, value: Any) -> None:
     """Give a sentence a value that was assigned earlier, without recording that again."""
-    if isinstance(address, int):
+    if is_cell(address):
         if isinstance(sentence.values, tuple):
             vars(sentence)['values'] = list(sentence.values)
         put(sentence.values, address, value)
     elif value is ABSENT:
-        vars(sentence).pop(address, None)
+        vars(sentence).pop(str(address), None)
     else:
-        vars(sentence)[address] = value
+        vars(sentence)[str(address)] = value
 
 
 def _assign_field(sentence: Sentence, slot: int, kind: Kind, value: Any) -> None:
-    _assign_slot(sentence, slot, kind.to_cell(value, partial(cells_for, sentence, kind)), kind.field.name)
+    assign_slot(sentence, slot, kind.to_cell(value, partial(cells_for, sentence, kind)), kind.field.name)
 
 
 def _assign_values(sentence: Sentence, values: list[Any]) -> None:
@@ -162,10 +166,10 @@ def _assign_values(sentence: Sentence, values: list[Any]) -> None:
         raise ValueError(f'values needs one value for each of {len(sentence.values)} slots, and got {len(values)}.')
     for slot, value in enumerate(values):
         if slot >= len(sentence.values) or outline(value) != outline(sentence.values[slot]):
-            _assign_slot(sentence, slot, value)
+            assign_slot(sentence, slot, value)
 
 
-def _assign_slot(sentence: Sentence, slot: int, value: Any, name: str = '') -> None:
+def assign_slot(sentence: Sentence, slot: int, value: Any, name: str = '') -> None:
     link = link_of(sentence)
     if link is None:
         restore(sentence, slot, value)

@@ -144,6 +144,13 @@ class Transform:
             )
         return self.fields.index(column)
 
+    def _after_counting(self, field: RawField, corpus: Any, rows: Any) -> None:
+        """Take note that a field's vocabulary is being built on these rows of a corpus."""
+
+    def _converted(self, sentences: Iterable[bytes], name: str) -> Iterator[bytes] | None:
+        """The pieces of the file `name`, if that is not in the format in which the sentences are held."""
+        return None
+
 
 def all_fields(transform: Transform) -> list[RawField]:
     return [field for slot in transform for field in fields_in(slot)]

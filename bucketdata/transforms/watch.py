@@ -16,7 +16,7 @@ class Watch:
         self.values = values
         self._before = {slot: (values[slot], snapshot(values[slot])) for slot in self._slots()}
 
-    def note(self, slot: int, value: Any) -> None:
+    def note(self, slot: Any, value: Any) -> None:
         """Watch this value from now on."""
         put(self.values, slot, value)
         self._before[slot] = value, snapshot(value)
@@ -43,7 +43,7 @@ class Watch:
         return list(self.values) if isinstance(self.values, dict) else range(len(self.values))
 
 
-def put(values: Any, slot: int, value: Any) -> None:
+def put(values: Any, slot: Any, value: Any) -> None:
     """A user's list of values may be shorter than the slots."""
     if isinstance(values, list):
         values += [None] * (slot + 1 - len(values))

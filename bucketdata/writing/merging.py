@@ -11,7 +11,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
-from typing import IO, Any, cast
+from operator import itemgetter
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -26,8 +27,10 @@ from bucketdata.support.checksums import may_be_same
 from bucketdata.support.tagged_json import TaggedJSON
 from bucketdata.transforms.overlay import Address, Assigned, Link
 from bucketdata.transforms.sentence import Sentence
+from bucketdata.writing.gold import Gold, NewCell, require_blankable, with_places
 from bucketdata.writing.patches import Patcher
-from bucketdata.writing.saving import is_on_batches, kept_in, report_kept_labels
+from bucketdata.writing.request import Request
+from bucketdata.writing.saving import is_on_batches, kept_in
 from bucketdata.writing.splicing import write_rows
 
 logger = logging.getLogger(__name__)
@@ -40,12 +43,14 @@ _CODEC = TaggedJSON()
 class PartWriter:
     """Appends an entry to `file` for each sentence, and keeps only their places in memory."""
 
-    def __init__(self, rows: Rows, file: IO[bytes]) -> None:
+    def __init__(self, rows: Rows, file: IO[bytes], is_blank: bool) -> None:
         self.patcher = Patcher(rows)
         # Whether a written batch may hold the same sentence as another, without knowing what that one was assigned.
         self.has_repeats = False
         self._rows = rows
         self._file = file
+        self._is_blank = is_blank
+        self._has_places = False
         # The number, the offset, and the lengths of the patch and of the cells of each entry.
         self._places = array('q')
         # By address, whether each row's prediction has been written.
@@ -74,8 +79,7 @@ class PartWriter:
             for number in numbers[~self._is_written[address][numbers]].tolist():
                 unwritten[number].add(address)
         for number, addresses in unwritten.items():
-            member, row = self._rows.place(number)
-            corpus = self._rows.members[member].corpus
+            corpus, row = self._rows.corpus_of(number)
             assigned = corpus.overlay.assigned(row)
             self._append(number, corpus.sentence(row), {address: assigned[address] for address in addresses})
         predicted |= {each.address for each in kept if each.are_predictions}
@@ -86,6 +90,8 @@ class PartWriter:
             'places': len(self._places),
             'written': n_written,
             'repeats': self.has_repeats,
+            'blank': self._is_blank,
+            'in part': self._has_places,
             'slots': sorted({at for at in (*predicted, *(each.address for each in kept)) if isinstance(at, int)}),
             'predicted': sorted(at for at in predicted if isinstance(at, int)),
         }
@@ -94,18 +100,28 @@ class PartWriter:
 
     def _append(self, number: int, sentence: Sentence, assigned: Mapping[Address, Assigned]) -> None:
         """The entry answers for these cells. Its patch also shows any others that were assigned."""
-        member, row = self._rows.place(number)
-        corpus = self._rows.members[member].corpus
+        corpus, row = self._rows.corpus_of(number)
         cells, patch = self.patcher.patch(corpus, sentence)
-        own = {corpus.cell_key(row, at): each.clock for at, each in assigned.items() if corpus.writes(at)}
+        own = {corpus.cell_key(row, at): each for at, each in assigned.items() if corpus.writes(at)}
         keys = list(cells)
-        clocks = list(map(own.get, keys))
+        clocks = [own[key].clock if key in own else None for key in keys]
+        places = [[keys.index(key), sorted(each.places)] for key, each in own.items() if each.places is not None]
+        self._has_places |= bool(places)
         try:
-            text = b'' if patch is None else _CODEC.dumps([keys, clocks, list(cells.values())])
+            text = b'' if patch is None else _CODEC.dumps([keys, clocks, list(cells.values()), *places])
         except CacheError:  # The values are not plain data.
             text = _CODEC.dumps([keys, clocks, None])
         self._places.extend((number, self._file.tell(), _UNCHANGED if patch is None else len(patch), len(text)))
         self._file.write((patch or b'') + text)
+
+
+class _Entry(NamedTuple):
+    """`cells` are all that its patch shows, or `None` if they are not plain data. It answers for those in `own`."""
+
+    keys: list[Any]
+    cells: NewCells | None
+    # By key: what orders the assignments of one cell, and the places that were assigned unless all were.
+    own: dict[Any, tuple[tuple[bool, int], list[int] | None]]
 
 
 class _Entries:
@@ -127,41 +143,61 @@ class _Entries:
         first, stop = self._bounds[number : number + 2].tolist()
         if first == stop:
             return None
-        places = self._places[first:stop].tolist()
-        offset, length, n_bytes = places[-1]
+        offset, length, n_bytes = self._places[stop - 1].tolist()
         last_patch = self._texts[offset : offset + length]
         # Format 1 has no cells.
-        if not n_bytes or (len(places) == 1 and not placeholders):
+        if not n_bytes or (stop - first == 1 and not placeholders):
             return last_patch
-        entries = [_CODEC.loads(self._texts[at + size : at + size + n]) for at, size, n in places if n]
-        if any(values is None for _, _, values in entries):
-            own = {key for keys, clocks, _ in entries for key, clock in zip(keys, clocks, strict=True) if clock}
-            if not own.issubset(entries[-1][0]):
+        entries = self._entries(number)
+        if any(entry.cells is None for entry in entries):
+            if not {key for entry in entries for key in entry.own}.issubset(entries[-1].keys):
                 self.unmerged.add(number)
             return last_patch
-        merged = dict(placeholders)
-        written: NewCells = {}
-        precedence: dict[Any, tuple[bool, int]] = {}
-        for (keys, clocks, values), is_written in zip(entries, self._is_written[first:stop], strict=False):
-            cells = dict(zip(keys, values, strict=True))
-            for key, clock in zip(keys, clocks, strict=True):
-                if clock is None:
-                    continue
-                if (is_written, clock) >= precedence.get(key, (False, 0)):
-                    precedence[key] = is_written, clock
-                    merged[key] = cells[key]
-                if is_written and _differ(written.setdefault(key, cells[key]), cells[key]):
-                    self.overwritten.add(number)
-        if not any(key not in cells or _differ(cells[key], value) for key, value in merged.items()):
+        last = entries[-1].cells or {}
+        merged = placeholders | {key: cell.value for key, cell in self._merged(number, entries).items()}
+        if not any(key not in last or _differ(last[key], value) for key, value in merged.items()):
             return last_patch
-        member, row = self._rows.place(number)
-        return self._rows.members[member].corpus.patch_of(row, merged)
+        corpus, row = self._rows.corpus_of(number)
+        return corpus.patch_of(row, merged)
+
+    def cells(self, number: int) -> dict[Any, NewCell]:
+        entries = self._entries(number)
+        if any(entry.cells is None for entry in entries):
+            return dict.fromkeys(entries[-1].keys, NewCell(None))
+        return self._merged(number, entries)
+
+    def _entries(self, number: int) -> list[_Entry]:
+        span = slice(*self._bounds[number : number + 2].tolist())
+        entries = []
+        for (at, size, n_bytes), is_written in zip(self._places[span].tolist(), self._is_written[span], strict=True):
+            if n_bytes:
+                keys, clocks, values, *in_part = _CODEC.loads(self._texts[at + size : at + size + n_bytes])
+                places = dict(in_part)
+                own = {keys[n]: ((is_written, clock), places.get(n)) for n, clock in enumerate(clocks) if clock}
+                entries.append(_Entry(keys, None if values is None else dict(zip(keys, values, strict=True)), own))
+        return entries
+
+    def _merged(self, number: int, entries: list[_Entry]) -> dict[Any, NewCell]:
+        assignments = [(*own, key, (entry.cells or {})[key]) for entry in entries for key, own in entry.own.items()]
+        merged: dict[Any, NewCell] = {}
+        written: NewCells = {}
+        for (is_written, _), places, key, value in sorted(assignments, key=itemgetter(0)):
+            if places is not None and key in merged:
+                before, earlier = merged[key]
+                merged[key] = NewCell(with_places(before, value, places), earlier and {*earlier, *places})
+            else:
+                merged[key] = NewCell(value, places)
+            if is_written and places is None and _differ(written.setdefault(key, value), value):
+                self.overwritten.add(number)
+        return merged
 
 
-def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
+def merge(request: Request, parts: Parts) -> None:
     """Write the file, with one part open at a time. The parts are removed only once it exists."""
     if not parts.exists():
         raise FileNotFoundError(f'{parts.name} holds no parts. Name the folder that the failed writer reported.')
+    rows = request.rows
+    output = request.output
     identity = _identity_of(rows)
     all_facts: list[dict[str, Any]] = []
     all_places = []
@@ -183,14 +219,14 @@ def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
         flags = (np.arange(len(own)) < facts['written'] for own, facts in zip(all_places, all_facts, strict=True))
         is_written = np.concatenate(list(flags))
         slots = {slot for facts in all_facts for slot in facts['slots']}
+        predicted = {slot for facts in all_facts for slot in facts['predicted']}
+        request = _as_the_parts_ask(request, all_facts)
         with mmap.mmap(joined.fileno(), 0, access=mmap.ACCESS_READ) as texts:
             entries = _Entries(rows, places, is_written, texts)
-            write_rows(rows, output, entries.patch, slots)
+            gold = Gold(request, slots, predicted, entries.cells, any(facts.get('in part') for facts in all_facts))
+            write_rows(request, entries.patch, slots, gold)
     parts.remove()
-    if predicted := {slot for facts in all_facts for slot in facts['predicted']}:
-        report_kept_labels(rows, served, output, slots, predicted)
-    if missing := np.count_nonzero(~np.isin(served.numbers, places[is_written, 0])):
-        logger.warning('%s: %d sentence(s) were in no batch that was written.', output.name, missing)
+    gold.report(places[is_written, 0], 'were in no batch that was written')
     if entries.overwritten and any(facts['repeats'] for facts in all_facts):
         problem = 'are in several batches, which gave one cell different values. Assign all of a cell in one batch'
         _report(rows, output, entries.overwritten, problem)
@@ -199,14 +235,22 @@ def merge(rows: Rows, served: Rows, output: Output, parts: Parts) -> None:
         _report(rows, output, entries.unmerged, problem)
 
 
+def _as_the_parts_ask(request: Request, all_facts: list[dict[str, Any]]) -> Request:
+    if not request.blank and not any(facts.get('blank') for facts in all_facts):
+        return request
+    if any(facts['format'] == 1 for facts in all_facts):
+        raise StateError('These parts are from a release that did not record what was assigned. Leave blank=True out.')
+    require_blankable(request)
+    return request._replace(blank=True)
+
+
 def _report(rows: Rows, output: Output, numbers: set[int], problem: str) -> None:
-    member, row = rows.place(min(numbers))
-    first = rows.members[member].corpus.locate(row)
+    corpus, row = rows.corpus_of(min(numbers))
     logger.warning(
         '%s: only the last write counts for %d sentence(s), from %s. They %s.',
         output.name,
         len(numbers),
-        first,
+        corpus.locate(row),
         problem,
     )
 

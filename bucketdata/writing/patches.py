@@ -11,6 +11,7 @@ from bucketdata.fields.kind import kind_of
 from bucketdata.transforms.overlay import Link
 from bucketdata.transforms.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.transforms.transform import all_fields, slots_of
+from bucketdata.writing.gold import NewCell
 
 logger = logging.getLogger(__name__)
 
@@ -48,12 +49,17 @@ class Patcher:
 
     def kept_patch(self, number: int, placeholders: NewCells) -> bytes | None:
         """The patch of one of the rows, from what its corpus's overlay keeps."""
-        member, row = self._rows.place(number)
-        corpus = self._rows.members[member].corpus
+        corpus, row = self._rows.corpus_of(number)
         if not corpus.overlay.assigned(row):
             return None
         cells, patch = self.patch(corpus, corpus.sentence(row))
         return patch if placeholders.keys() <= cells.keys() else corpus.patch_of(row, placeholders | cells)
+
+    def kept_cells(self, number: int) -> dict[Any, NewCell]:
+        """The new cells of one of the rows, from what its corpus's overlay keeps."""
+        corpus, row = self._rows.corpus_of(number)
+        assigned = ((at, each) for at, each in corpus.overlay.assigned(row).items() if corpus.writes(at))
+        return {corpus.cell_key(row, at): NewCell(each.value, each.places) for at, each in assigned}
 
     def report(self) -> None:
         corpora = [member.corpus for member in self._rows.members]
@@ -62,9 +68,10 @@ class Patcher:
         if strays := names - {*self._slots, *OWN_ATTRIBUTES, 'document'}:
             logger.warning(
                 'Values were assigned to %s, which no field is called, so they are not written. '
-                'To write predictions, assign them to one of %s.',
+                'To write predictions, assign them to one of %s.%s',
                 ', '.join(map(repr, sorted(strays))),
                 list(self._slots),
+                " Multiword tokens are a list such as [(1, 2, 'du')]." if 'ranges' in strays else '',
             )
         for name, (first, sentences) in self._misused.items():
             logger.warning(

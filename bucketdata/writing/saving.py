@@ -1,7 +1,5 @@
-"""Writes what a dataset's overlays keep, and says where a file of predictions still has the source's labels."""
+"""Writes what a dataset's overlays keep."""
 
-import logging
-from collections.abc import Collection
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -9,13 +7,11 @@ import numpy as np
 from bucketdata.arrays.ragged import Array
 from bucketdata.building.rows import Rows
 from bucketdata.errors import StateError
-from bucketdata.files.outputs import Output
 from bucketdata.transforms.overlay import Address
-from bucketdata.transforms.transform import fields_in, slots_of
+from bucketdata.writing.gold import Gold, require_blankable
 from bucketdata.writing.patches import Patcher
+from bucketdata.writing.request import Request
 from bucketdata.writing.splicing import write_rows
-
-logger = logging.getLogger(__name__)
 
 
 class Kept(NamedTuple):
@@ -49,46 +45,30 @@ def is_on_batches(rows: Rows) -> bool:
     )
 
 
-def save(rows: Rows, served: Rows, output: Output) -> None:
-    """`served` are those of the rows that `max_len` kept."""
+def save(request: Request) -> None:
+    rows = request.rows
     if is_on_batches(rows):
         raise StateError(
             'A cached dataset does not keep what is assigned to its batches, so save() would lose it. '
             'Write each batch through `with dataset.writer(path) as writer: writer.write(batch)`.'
         )
+    if request.blank:
+        require_blankable(request)
     kept = [each for each in kept_in(rows) if isinstance(each.address, int)]
     slots = {cast(int, each.address) for each in kept}
+    predicted = {cast(int, each.address) for each in kept if each.are_predictions}
+    has_places = has_cells_in_part(rows)
     patcher = Patcher(rows)
-    write_rows(rows, output, patcher.kept_patch, slots)
+    gold = Gold(request, slots, predicted, patcher.kept_cells, has_places)
+    write_rows(request, patcher.kept_patch, slots, gold)
     patcher.report()
-    if predicted := {each.address for each in kept if each.are_predictions}:
-        report_kept_labels(rows, served, output, slots, predicted)
-        changed = np.concatenate([each.numbers for each in kept if each.address in predicted])
-        if missing := np.count_nonzero(~np.isin(served.numbers, changed)):
-            logger.warning("%s: %d sentence(s) got no prediction, and keep the source's labels.", output.name, missing)
+    changed = [each.numbers for each in kept if each.address in predicted]
+    gold.report(
+        np.concatenate(changed) if changed else request.served.numbers,
+        "got no prediction, and keep the source's labels",
+    )
 
 
-def report_kept_labels(
-    rows: Rows, served: Rows, output: Output, assigned: Collection[int], predicted: Collection[Address]
-) -> None:
-    """For a file in which the `predicted` slots, among those `assigned` to, got predictions. The rest would score."""
-    if left_out := len(rows) - len(served):
-        logger.warning("%s: the %d sentence(s) that max_len left out keep the source's labels.", output.name, left_out)
-    transform = rows.members[0].corpus.transform
-    slots = slots_of(transform)
-    targets = {
-        slots[field.name]: field.name for slot in transform.tgt for field in fields_in(slot) if field.name in slots
-    }
-    if transform.training and targets.keys().isdisjoint(predicted):
-        return
-    shares = rows.by_member()
-    unassigned = (slot for slot in targets if slot not in assigned)
-    if names := [
-        targets[slot] for slot in unassigned if any(each.corpus.has_labels(slot, own) for each, _, own in shares)
-    ]:
-        logger.warning(
-            "%s: nothing was predicted for the target(s) %s, so they keep the source's labels. Before you score the "
-            'file, predict them too, or assign them a placeholder such as "_".',
-            output.name,
-            ', '.join(map(repr, names)),
-        )
+def has_cells_in_part(rows: Rows) -> bool:
+    predictions = (by_row for member in rows.members for by_row in member.corpus.overlay.predictions.values())
+    return any(each.places is not None for by_row in predictions for each in by_row.values())

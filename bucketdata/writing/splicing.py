@@ -16,7 +16,7 @@ import numpy as np
 from bucketdata.arrays.tensors import as_lists
 from bucketdata.building.rows import Rows
 from bucketdata.corpus.chunks import ChunkCorpus
-from bucketdata.corpus.corpus import NewCells
+from bucketdata.corpus.corpus import Excerpt, NewCells
 from bucketdata.errors import FormatError
 from bucketdata.files.archives import ARCHIVES
 from bucketdata.files.outputs import Output, create_together
@@ -25,6 +25,9 @@ from bucketdata.sources.format import EditedChunk, Format, TableFormat, known_fo
 from bucketdata.sources.source import ChunkInfo, Origin
 from bucketdata.transforms.cells import DetachedSentence
 from bucketdata.transforms.reader import ChunkReader
+from bucketdata.writing.document_marks import documents_to_mark, with_marks
+from bucketdata.writing.gold import Gold, require_blankable
+from bucketdata.writing.request import Request
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +55,10 @@ class _ChunkAt(NamedTuple):
         return self.corpus.readers[self.number], {row: patch for row, patch in found if patch is not None}
 
 
-def write_rows(rows: Rows, output: Output, patch_with: PatchesWith, slots: Collection[int]) -> None:
+def write_rows(request: Request, patch_with: PatchesWith, slots: Collection[int], gold: Gold) -> None:
     """`slots` are those that the patches may assign to."""
+    rows = request.rows
+    output = request.output
     chunks = _chunks_of(rows)
     origin = _checked_origin(rows, output)
     format = origin.format
@@ -61,12 +66,19 @@ def write_rows(rows: Rows, output: Output, patch_with: PatchesWith, slots: Colle
     assigned = {slot: names[slot] for slot in slots if slot in names}
     known = format.column_names()
     added = {slot: name for slot, name in assigned.items() if known is not None and name not in known}
-    patches = partial(_with_placeholders, rows, patch_with, list(added))
+    suffix = content_suffix(output.name)
+    is_plain = any(member.corpus.may_be_plain() for member in rows.members)
+
+    def patches(number: int) -> bytes | None:
+        patch = _with_placeholders(rows, patch_with, list(added), number)
+        patch = _completed(rows, suffix, number, patch) if is_plain else patch
+        return gold.treated(number, patch)
+
     outputs = format._outputs_by_key(output, assigned.values())
     with create_together(list(outputs.values())) as files:
         for (key, target), file in zip(outputs.items(), files, strict=True):
             if format._is_text:
-                texts = map(partial(format._text_for_key, key), _texts(rows, chunks, patches, list(added.values())))
+                texts = map(partial(format._text_for_key, key), _texts(request, chunks, patches, list(added.values())))
                 _write_text(file, texts, Origin(format, 0) if target.takes_text else origin)
             else:
                 edited = _EditedChunks(chunks, patches)
@@ -78,10 +90,15 @@ def write_rows(rows: Rows, output: Output, patch_with: PatchesWith, slots: Colle
         )
 
 
-def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str]) -> Iterator[bytes]:
+def _texts(request: Request, chunks: list[_ChunkAt], patches: Patches, added: list[str]) -> Iterator[bytes]:
     """The file's pieces: the header of the first file, which gains the `added` columns, and then the rest."""
+    rows = request.rows
+    if converted := rows.members[0].corpus.transform._converted(_sentences(rows, patches), request.output.name):
+        return converted
     if not chunks:
-        return (sentence + b'\n' for sentence in _sentences(rows, patches))
+        first_excerpt = rows.first_excerpt()
+        texts = (_with_gap(sentence, first_excerpt) for sentence in _sentences(rows, patches))
+        return _marked(request, first_excerpt.format, texts, b'\n') if first_excerpt else texts
     corpus = chunks[0].corpus
     file = chunks[0].info.origin.file
     first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
@@ -94,7 +111,26 @@ def _texts(rows: Rows, chunks: list[_ChunkAt], patches: Patches, added: list[str
     else:
         newline = b'\r\n' if head.partition(b'\n')[0].endswith(b'\r') else b'\n'
         pieces = format.join((sentence.rstrip(b'\n') for sentence in _sentences(rows, patches)), newline)
+        pieces = _marked(request, format, pieces, newline)
     return chain([format.render_header(header.decode(), added).encode() if header and added else header], pieces)
+
+
+def _with_gap(sentence: bytes, excerpt: Excerpt | None) -> bytes:
+    """A user's own sentence lacks only its last line feed."""
+    return sentence + b'\n' if excerpt is None else sentence.rstrip(b'\n') + b'\n' * excerpt.format.gap
+
+
+def _marked(request: Request, format: Format, pieces: Iterator[bytes], newline: bytes) -> Iterator[bytes]:
+    documents = documents_to_mark(request, format)
+    return with_marks(pieces, documents, newline) if documents else pieces
+
+
+def _completed(rows: Rows, suffix: str, number: int, patch: bytes | None) -> bytes | None:
+    corpus, row = rows.corpus_of(number)
+    excerpt = corpus.excerpt(row)
+    if excerpt is None or excerpt.spaces is None:
+        return patch
+    return excerpt.format._completed(excerpt.with_patch(patch), suffix, number + 1, excerpt.spaces).encode()
 
 
 def _is_spliced(rows: Rows, chunks: list[_ChunkAt]) -> bool:
@@ -108,8 +144,7 @@ def _with_placeholders(rows: Rows, patch_with: PatchesWith, added: list[int], nu
     """Where assigned values add a column, every sentence needs it, or the file could not be read."""
     if not added:
         return patch_with(number, {})
-    member, row = rows.place(number)
-    corpus = rows.members[member].corpus
+    corpus, row = rows.corpus_of(number)
     if not isinstance(corpus, ChunkCorpus):
         return patch_with(number, {})
     reader, local = corpus.place(row)
@@ -117,10 +152,13 @@ def _with_placeholders(rows: Rows, patch_with: PatchesWith, added: list[int], nu
     return patch_with(number, placeholders) or corpus.patch_of(row, placeholders)
 
 
-def require_writable(rows: Rows, output: Output) -> None:
+def require_writable(request: Request) -> None:
     """Raise before a pass what would be raised after it, whatever is predicted."""
-    if _checked_origin(rows, output).format.boundary is None:
-        deque(_texts(rows, _chunks_of(rows), lambda number: None, []), maxlen=0)
+    if request.blank:
+        require_blankable(request)
+    if _checked_origin(request.rows, request.output).format.boundary is None:
+        unmarked = request._replace(by_document=False)
+        deque(_texts(unmarked, _chunks_of(request.rows), lambda number: None, []), maxlen=0)
 
 
 def _checked_origin(rows: Rows, output: Output) -> Origin:
@@ -194,8 +232,7 @@ def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
 
 def _sentences(rows: Rows, patches: Patches) -> Iterator[bytes]:
     for number in rows.numbers.tolist():
-        member, row = rows.place(number)
-        owner = rows.members[member].corpus
+        owner, row = rows.corpus_of(number)
         patch = patches(number)
         if isinstance(owner, ChunkCorpus):
             reader, local = owner.place(row)

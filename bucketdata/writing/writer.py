@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from bucketdata.batches.batch import Batch
-from bucketdata.building.rows import Rows
 from bucketdata.cache.digests import json_digest
 from bucketdata.errors import BucketDataError, StateError
 from bucketdata.files.nfs import wait_for
-from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.support.ranks import announce, exchange, group_size, launch_name
 from bucketdata.transforms.sentence import link_of
 from bucketdata.writing.merging import PartWriter, merge
+from bucketdata.writing.request import Request
 from bucketdata.writing.splicing import require_writable
 
 logger = logging.getLogger(__name__)
@@ -59,10 +58,10 @@ class Writer:
     Each rank appends its sentences' output to a part. The file also has all that `save` would write.
     """
 
-    def __init__(self, rows: Rows, served: Rows, output: Output, rank: int, world_size: int) -> None:
-        self._rows = rows
-        self._served = served
-        self._output = output
+    def __init__(self, request: Request, rank: int, world_size: int) -> None:
+        self._request = request
+        self._rows = rows = request.rows
+        self._output = request.output
         self._rank = rank
         self._world_size = world_size
         self._in_group = 1 < world_size == group_size()
@@ -71,7 +70,7 @@ class Writer:
         self._part: PartWriter | None = None
 
     def __enter__(self) -> Writer:
-        require_writable(self._rows, self._output)
+        require_writable(self._request)
         self._launch = uuid.uuid4().hex[:12]
         number = 1
         if self._in_group:
@@ -82,7 +81,8 @@ class Writer:
             number = self._passes.begin(self._rank)
         self._parts = Parts.beside(self._output, f'{self._launch}-{number}', self._world_size)
         self._stack = ExitStack()
-        self._part = PartWriter(self._rows, self._stack.enter_context(self._parts.begin(self._rank)))
+        file = self._stack.enter_context(self._parts.begin(self._rank))
+        self._part = PartWriter(self._rows, file, self._request.blank)
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -120,7 +120,7 @@ class Writer:
                 f'{self._world_size}. Before writer(), build this dataset for those ranks or open its pipeline. '
                 "For a view's batches, you can also use the view's writer."
             )
-        for sentence in selection.sentences:
+        for sentence in (source for each in selection.sentences for source in each._stands_for()):
             link = link_of(sentence)
             start = None if link is None else self._starts.get(link.overlay.parent or link.overlay)
             if link is None or start is None:
@@ -189,7 +189,7 @@ class Writer:
 
     def _merge(self) -> None:
         try:
-            merge(self._rows, self._served, self._output, self._parts)
+            merge(self._request, self._parts)
         except (BucketDataError, OSError, ValueError) as error:
             kind = type(error) if type(error).__module__ in ('builtins', 'bucketdata.errors') else OSError
             raise (ValueError if isinstance(error, UnicodeError) else kind)(

@@ -82,7 +82,7 @@ def test_a_split_by_document_keeps_documents_whole(seed, tmp_path, mode, chunk_b
 
 def test_documents_of_other_corpora_and_of_ones_own(tmp_path):
     transform, path = CoNLL(), write(tmp_path / 'x', conll('a', 'b'))
-    one, other = Dataset(transform, path), Dataset(transform, path)
+    one, other = Dataset(transform, path), Dataset(transform, write(tmp_path / 'y', conll('a', 'b')))
     assert list(map(len, Dataset.concat([one, other]).split([0.5, 0.5], by_document=True))) == [2, 2]
     with pytest.raises(ValueError, match='1 document.*sentence.document'):
         one.split([0.5, 0.5], by_document=True)

@@ -16,6 +16,7 @@ import numpy as np
 from bucketdata.arrays.windows import Frame, Windows
 from bucketdata.fields.encoder.field import EncoderField
 from bucketdata.fields.encoder.rules import digest_of, digest_of_rules
+from bucketdata.fields.encoder.spaced import SpacedEncoderField, split_unmarked
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
@@ -129,6 +130,7 @@ class TransformerTokenizer(GivesKnownPieces):
         stride: int | None = None,
         context: int = 0,
         root: bool = False,
+        spaces: bool = False,
     ) -> EncoderField:
         """Make a field whose batches are `Encoding` objects. It takes a list of words, or a string as running text.
 
@@ -138,6 +140,7 @@ class TransformerTokenizer(GivesKnownPieces):
             stride: About how many pieces two windows share. The default is a quarter of a row, and at most 128.
             context: Add up to this many pieces of the sentence's document on each side, as far as a row has room.
             root: Make the model's first special token word 0.
+            spaces: In CoNLL-U, give no start mark to a word after `SpaceAfter=No`, or inside a multiword token.
         """
         frame = self._frame()
         limit = self._piece_limit()
@@ -156,7 +159,11 @@ class TransformerTokenizer(GivesKnownPieces):
             warnings.warn(f'max_pieces={max_pieces} is over the limit of {self.name}, {limit}.', stacklevel=2)
         windows = Windows(frame, max_pieces, stride, whole_number('context', context, 0), bool(root))
         first_special = self.tokenizer.convert_ids_to_tokens(specials[0]) if root else None
-        field = EncoderField(name, self, windows, self.unk, first_special)
+        if spaces and (not hasattr(self.tokenizer, 'backend_tokenizer') or split_unmarked(self, ['a']) == [self('a')]):
+            raise ValueError(
+                f'{self.name} has no mark for the start of a word that could be left off. Leave spaces out.'
+            )
+        field = (SpacedEncoderField if spaces else EncoderField)(name, self, windows, self.unk, first_special)
         field.vocab = self.vocab
         return field
 

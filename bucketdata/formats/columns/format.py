@@ -18,7 +18,7 @@ from bucketdata.formats.lines.delimited import DelimitedGrid
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs, SpacedGrid
 from bucketdata.formats.lines.line import Line, chart_rows, token_values, with_plain_cells
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import TOO_LONG, Doubt, Format
+from bucketdata.sources.format import TOO_LONG, Blanks, Doubt, Format
 from bucketdata.support.checks import shorten
 
 DOCUMENT_START = re.compile(rb'"?-DOCSTART-"?($|[ \t,;|])')
@@ -40,6 +40,8 @@ class ColumnsFormat(Format):
     vectorised = True
     _splices_files = True
     _keyed_options = ('sep', 'comments', 'width')
+    _document_mark = '-DOCSTART-'
+    _can_blank = True
 
     sep: str | None = None
     comments: bool | str | None = field(default=None, compare=False)
@@ -165,6 +167,15 @@ class ColumnsFormat(Format):
     def _gap_between_files(self, last: bytes, first: bytes) -> bytes:
         joined, _ = self.join([last, first], b'\n')
         return joined[len(last) :]
+
+    def _blanked(self, text: str, blanks: Blanks) -> str:
+        tokens = self.token_lines(text)
+        kept = {*blanks.inputs, *blanks.assigned}
+        kept.update([] if self.sentence_by is None else [self.column_names()[self._id_position]])
+        edits: dict[str, Any] = {name: ['_'] * len(tokens) for name in self.column_names() if name not in kept}
+        if REST in edits:
+            edits[REST] = [['_'] * (len(self._line(text.split('\n')[tokens[0]])) - self.width)] * len(tokens)
+        return self.render(text, edits)
 
     @property
     def _infers_comments(self) -> bool:

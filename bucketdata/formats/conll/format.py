@@ -11,26 +11,27 @@ import numpy as np
 
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array, spread, sum_rows
+from bucketdata.fields.kind import SPACES
 from bucketdata.formats import diagnosis
-from bucketdata.formats.conll import dependencies
+from bucketdata.formats.conll import blanking, dependencies, empty_nodes, surface
+from bucketdata.formats.conll.attributes import attribute_in, set_attribute
+from bucketdata.formats.conll.comments import comment_in, set_comment
+from bucketdata.formats.conll.lines import COLUMNS, DEPS, MISC, STANDARD_NAMES, UD_NAMES, Lines
+from bucketdata.formats.conll.made_columns import made_from, with_made_columns
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
 from bucketdata.formats.lines.line import Line, chart_rows, column_texts, token_values, with_plain_cells
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Check, Doubt, Failure, Format
+from bucketdata.sources.format import Annotation, Blanks, Check, Doubt, Failure, Format
 from bucketdata.support.checks import shorten
 from bucketdata.transforms.sentence import Sentence, scratch_copy
-
-COLUMNS = ('ID', 'FORM', 'LEMMA', 'CPOS', 'POS', 'FEATS', 'HEAD', 'DEPREL', 'PHEAD', 'PDEPREL')
-UD_NAMES = {'UPOS': 'CPOS', 'XPOS': 'POS', 'DEPS': 'PHEAD', 'MISC': 'PDEPREL'}
-
-STANDARD_NAMES = {name: ud_name for ud_name, name in UD_NAMES.items()}
 
 _HEADER = re.compile(rb'\s*#[ \t]*global\.columns[ \t]*=([^\r\n]*)\r*\n?')
 # Its ninth and tenth columns are heads.
 _CONLL_2009 = re.compile(rb'^1\t([^\t\n]*\t){7}(\d+\t(\d+|_)|_\t\d+)\t[^\t\n]*\t', re.MULTILINE)
 _WORD_ID = re.compile(rb'[1-9][0-9]{0,8}')
 _OTHER_ID = re.compile(rb'[1-9][0-9]*-[1-9][0-9]*|(0|[1-9][0-9]*)\.[1-9][0-9]*')
-_NOT_A_WORD, _INVALID = 0, -2
+_RANGE, _EMPTY_NODE, _INVALID = 0, -1, -2
+_RANGES = '<ranges>'
 _MAY_BE_COLUMNS = 'If the file is not CoNLL-X or CoNLL-U, read it with Columns.'
 
 
@@ -43,12 +44,18 @@ class CoNLLFormat(Format):
     header = _HEADER
     vectorised = True
     _keyed_options = ('proj', 'columns')
+    _annotations = {'ranges': Annotation(lambda own, text: surface.ranges_of(own._lines(text)), surface.are_ranges)}
+    _document_mark = '# newdoc'
+    _can_blank = True
 
     proj: bool = field(default=False, compare=False)
     columns: Sequence[str] = COLUMNS
     ragged: bool = False
     # The `extra` columns of a ragged format that this file lacks, and that predictions add.
     absent: Sequence[str] = ()
+    # The comments, the attributes and the spaces that are read as columns.
+    made: Sequence[str] = ()
+    empty_nodes: bool = False
 
     def for_file(self, head: bytes) -> Format:
         columns = list(self.columns)
@@ -58,10 +65,13 @@ class CoNLLFormat(Format):
                 raise ValueError(f'global.columns must name each column once, found {shorten(header[1])}.')
         elif self.ragged and Grid(head).n_cells.max() <= len(COLUMNS) < len(columns):
             return replace(self, columns=list(COLUMNS), absent=columns[len(COLUMNS) :])
-        return replace(self, columns=columns)
+        made = [
+            key for key in self.made if key not in columns and (key == SPACES or made_from(key) in (None, *columns))
+        ]
+        return replace(self, columns=columns, made=made or ())
 
     def column_names(self) -> Sequence[str]:
-        return [*self.columns, REST] if self._varies else self.columns
+        return [*self.columns, *([REST] if self._varies else []), *self.made]
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         grid = Grid(text, len(self.columns) if self._varies else 0)
@@ -73,15 +83,14 @@ class CoNLLFormat(Format):
         # Ranges and empty nodes need no more than the usual columns.
         least = min(len(self.columns), len(COLUMNS)) if self._varies and self.columns[0] == 'ID' else len(self.columns)
         rows = self._wide_enough(np.flatnonzero(~grid.is_blank & ~is_comment), least, grid, paragraphs)
-        words = self._words_among(rows, grid, paragraphs) if 'ID' in self.columns else rows
+        words, others = self._tokens_among(rows, grid, paragraphs) if 'ID' in self.columns else (rows, rows[:0])
         if self._varies:
             words = self._wide_enough(words, len(self.columns), grid, paragraphs)
             grid.reject(grid.odd_widths(words, paragraphs), partial(diagnosis.uneven_sentence, grid))
-        if wanted is not None and self.proj:
-            wanted = {*wanted, 'HEAD'}
-        places = enumerate(self.column_names())
-        positions = {name: slice(i, 0) if name == REST else i for i, name in places if wanted is None or name in wanted}
-        chunk = grid.to_chunk(paragraphs, words, positions)
+        chunk = grid.to_chunk(paragraphs, words, self._positions(wanted))
+        if self.made or self.empty_nodes:
+            irregular = _rows_at(chunk, grid.starts[others])
+            chunk = with_made_columns(chunk, self.made, self.empty_nodes, irregular, self._lines)
         if self.proj and 'HEAD' in chunk.columns and (crossing := _non_projective(chunk.columns['HEAD'])):
             chunk.left_out['non-projective sentence(s), as proj=True asks'] = len(crossing)
             return chunk.without(crossing)
@@ -93,6 +102,8 @@ class CoNLLFormat(Format):
         return super().cell(chunk, row, column)
 
     def token_lines(self, text: str) -> Sequence[int]:
+        if self.empty_nodes:
+            return [i for i, entry in enumerate(self._lines(text).entries) if entry.is_word or entry.is_empty_node]
         if self.columns[0] == 'ID':
             first = 0 if text.startswith('1\t') else text.count('\n', 0, text.find('\n1\t') + 1)
             n_lines = text.count('\n') + 1
@@ -136,10 +147,38 @@ class CoNLLFormat(Format):
         return {'edge(s) that come from an empty node or repeat a head': counts}
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        made = {key: edits[key] for key in (*self.made, _RANGES) if key in edits}
+        cells = {name: cell for name, cell in edits.items() if name not in made} if made else edits
+        if self.empty_nodes and 'ID' in self.columns:
+            cells = {**cells, **empty_nodes.with_ids(self._lines(text), cells)}
+        edited = self._with_cells(text, cells) if cells else text
+        if DEPS in cells and empty_nodes.EMPTY_HEAD.search(edited.replace('\t', '|')):
+            lines = self._lines(edited)
+            pairs = zip(lines.entries, self._lines(text).entries, strict=True)
+            changed = [new for new, old in pairs if new[DEPS] != old[DEPS]]
+            empty_nodes.require_heads(lines, 'Empty nodes cannot be added.', changed, lines.nodes())
+        return self._with_made(edited, made) if made else edited
+
+    def _with_made(self, text: str, edits: Mapping[str, Any]) -> str:
+        lines = self._lines(text)
+        tokens = lines.nodes() if self.empty_nodes else lines.words()
+        for key, cell in edits.items():
+            if attribute := attribute_in(key):
+                for token, value in zip(tokens, token_values(cell, len(tokens)), strict=True):
+                    set_attribute(token, *attribute, value)
+            elif name := comment_in(key):
+                set_comment(lines, name, cell)
+            elif key == _RANGES:
+                surface.set_ranges(lines, cell)
+        return str(lines)
+
+    def _with_cells(self, text: str, edits: Mapping[str, Any]) -> str:
         words = self.token_lines(text)
         # A line that starts with its id cannot become a comment.
         if self.columns[0] == 'ID' and all(name in self.columns[1:] for name in edits):
-            new = {self.columns.index(name): _checked_values(cell, len(words), name) for name, cell in edits.items()}
+            new = {
+                self.columns.index(name): self._checked(text, cell, len(words), name) for name, cell in edits.items()
+            }
             if (edited := with_plain_cells(text, words, '\t', new)) is not None:
                 return edited
         texts, columns = text.split('\n'), [*self.columns, *self.absent]
@@ -151,7 +190,7 @@ class CoNLLFormat(Format):
                 for line, cells in zip(lines, chart_rows(values, len(words)), strict=True):
                     line.splice(len(columns), len(line), cells, 'rest')
             elif name in columns:
-                for line, value in zip(lines, _checked_values(values, len(words), name), strict=True):
+                for line, value in zip(lines, self._checked(text, values, len(words), name), strict=True):
                     line.set(columns.index(name), value, STANDARD_NAMES.get(name, name))
             else:
                 raise ValueError(f'{name} is not among {" ".join(columns)}. Add the column to the file first.')
@@ -170,6 +209,55 @@ class CoNLLFormat(Format):
         if name == 'projective':
             return dependencies.isprojective(dependencies.get_arcs(sentence.values[COLUMNS.index('HEAD')]))
         return partial(_with_tree, sentence) if name == 'conll_format' else None
+
+    def _overlapping(self, column: str) -> Collection[str]:
+        if column == SPACES:
+            return MISC, 'MISC.SpaceAfter', _RANGES
+        if column in self.made:
+            return [whole] if (whole := made_from(column)) else []
+        return [key for key in self.made if key != SPACES and made_from(key) == column]
+
+    def _blanked(self, text: str, blanks: Blanks) -> str:
+        lines = self._lines(text)
+        blanking.blank(lines, blanks, self.empty_nodes)
+        return str(lines)
+
+    def _kept_beside(self, patch: bytes, columns: Collection[str]) -> Sequence[str]:
+        if DEPS not in columns or self.empty_nodes:
+            return ()
+        has_any = any(entry.is_empty_node for entry in self._lines(patch.decode()).entries)
+        return ['empty nodes and their edges, which a model can predict only with empty_nodes=True'] * has_any
+
+    def _completed(self, text: str, suffix: str, number: int, spaces: Sequence[str]) -> str:
+        if suffix != '.conllu':
+            return text
+        lines = self._lines(text)
+        surface.complete(lines, number, spaces)
+        return str(lines)
+
+    def _lines(self, text: str) -> Lines:
+        return Lines(text, [*self.columns, *self.absent], self._is_comment)
+
+    def _positions(self, wanted: Collection[str] | None) -> dict[str, int | slice]:
+        """Where the columns to parse lie: the wanted ones, and those that decide which sentences are read."""
+        positions: dict[str, int | slice] = {name: position for position, name in enumerate(self.columns)}
+        if self._varies:
+            positions[REST] = slice(len(self.columns), 0)
+        if wanted is None:
+            return positions
+        needed = {*wanted, *map(made_from, self.made), *['HEAD'] * self.proj, *['HEAD', DEPS] * self.empty_nodes}
+        return {name: position for name, position in positions.items() if name in needed}
+
+    def _checked(self, text: str, values: Any, length: int, name: str) -> list[Any]:
+        if name == 'HEAD':
+            return _checked_heads(values, length)
+        if name != 'ID':
+            return token_values(values, length)
+        lines = self._lines(text)
+        ids = [entry['ID'] for entry in (lines.nodes() if self.empty_nodes else lines.words())]
+        if column_texts(values, length, name) != ids:
+            raise ValueError('the ids must count from 1.')
+        return ids
 
     @property
     def _varies(self) -> bool:
@@ -200,8 +288,8 @@ class CoNLLFormat(Format):
         sound: Array = lines[fits]
         return sound
 
-    def _words_among(self, rows: Array, grid: Grid, paragraphs: Paragraphs) -> Array:
-        """The rows that are words and not ranges or empty nodes. Checks that their ids count from 1."""
+    def _tokens_among(self, rows: Array, grid: Grid, paragraphs: Paragraphs) -> tuple[Array, Array]:
+        """The rows that are tokens, and those that are ranges or empty nodes. Checks that words count from 1."""
         column = grid.column(rows, self.columns.index('ID'), np.array([len(rows)]))
         spellings = [column.types.data[a:b].tobytes() for a, b in pairwise(column.types.offsets.tolist())]
         numbers = np.array(list(map(_word_number, spellings)), np.int64).take(column.ids)
@@ -209,7 +297,10 @@ class CoNLLFormat(Format):
             rows[numbers == _INVALID],
             lambda line: f'expected an id such as 3, 3-4 or 3.1: {shorten(grid.line(line))}. Is a # or a cell missing?',
         )
-        words, others, numbers = rows[numbers > 0], rows[numbers == _NOT_A_WORD], numbers[numbers > 0]
+        words = rows[numbers > 0]
+        others = rows[(numbers == _RANGE) | (numbers == _EMPTY_NODE)]
+        tokens = rows[(numbers > 0) | (numbers == _EMPTY_NODE)] if self.empty_nodes else words
+        numbers = numbers[numbers > 0]
         lengths = np.bincount(paragraphs.of_line[words], minlength=len(paragraphs))
         expected = spread(1, lengths)
         wrong = np.flatnonzero(numbers != expected)
@@ -233,7 +324,7 @@ class CoNLLFormat(Format):
                 f'a range or empty node has no words with it: {shorten(grid.line(line))}. Is a blank line extra?'
             ),
         )
-        return words
+        return tokens, others
 
 
 def _with_tree(sentence: Sentence, arcs: Sequence[Any] | None = None, rels: Sequence[str] | None = None) -> str:
@@ -244,24 +335,27 @@ def _with_tree(sentence: Sentence, arcs: Sequence[Any] | None = None, rels: Sequ
     return str(twin)
 
 
-def _checked_values(values: Any, length: int, name: str) -> list[Any]:
-    if name not in ('HEAD', 'ID'):
-        return token_values(values, length)
+def _checked_heads(values: Any, length: int) -> list[Any]:
     are_numbers = type(values) is list and len(values) == length and set(map(type, values)) == {int}
-    if name == 'HEAD' and are_numbers and 0 <= min(values) <= max(values) <= length:
+    if are_numbers and 0 <= min(values) <= max(values) <= length:
         return list(values)
-    texts = ['_' if text == '-1' else text for text in column_texts(values, length, name)]
-    if name == 'HEAD' and not all(-1 <= _head_number(head) <= length for head in texts):
+    texts = ['_' if text == '-1' else text for text in column_texts(values, length, 'HEAD')]
+    if not all(-1 <= _head_number(head) <= length for head in texts):
         raise ValueError(f'heads must be numbers from 0 to {length}, found {values}.')
-    if name == 'ID' and texts != [str(number) for number in range(1, length + 1)]:
-        raise ValueError('the ids must count from 1.')
     return texts
+
+
+def _rows_at(chunk: Chunk, offsets: Array) -> Array:
+    """The rows that hold any of these places in the chunk's text."""
+    return np.flatnonzero(offsets.searchsorted(chunk.stops) > offsets.searchsorted(chunk.starts))
 
 
 def _word_number(text: bytes) -> int:
     if _WORD_ID.fullmatch(text):
         return int(text)
-    return _NOT_A_WORD if _OTHER_ID.fullmatch(text) else _INVALID
+    if not _OTHER_ID.fullmatch(text):
+        return _INVALID
+    return _RANGE if b'-' in text else _EMPTY_NODE
 
 
 def _head_number(text: str) -> int:

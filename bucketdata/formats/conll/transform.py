@@ -4,21 +4,26 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, tee
 from typing import Any
 
+from bucketdata.fields.kind import SPACES, is_field, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.formats.conll import charts, dependencies
-from bucketdata.formats.conll.format import COLUMNS, STANDARD_NAMES, UD_NAMES, CoNLLFormat
+from bucketdata.formats.conll.comments import STRUCTURAL, comment_in
+from bucketdata.formats.conll.format import CoNLLFormat
+from bucketdata.formats.conll.lines import COLUMNS, STANDARD_NAMES, UD_NAMES
+from bucketdata.formats.conll.made_columns import is_made
 from bucketdata.formats.lines.grid import REST
 from bucketdata.formats.lines.line import cell_text
-from bucketdata.formats.plain import Tokenizer, TreebankTransform
+from bucketdata.formats.plain import Tokenized, Tokenizer, TreebankTransform
 from bucketdata.sources.format import Check
-from bucketdata.sources.source import Source
+from bucketdata.sources.source import Source, Spelled
 from bucketdata.transforms.chunk_transform import are_files, token_rows
-from bucketdata.transforms.transform import Slot, slots_of
+from bucketdata.transforms.reader import ChunkReader
+from bucketdata.transforms.transform import Slot, all_fields, fields_in, slots_of
 
-_STARTS_AS_CONLL = re.compile(rb'\A(\s*#\s*global\.columns|(\s*#[^\n]*\n)*\s*[01][-.0-9]*(\t[^\t\n]*){5})')
+STARTS_AS_CONLL = re.compile(rb'\A(\s*#\s*global\.columns|(\s*#[^\n]*\n)*\s*[01][-.0-9]*(\t[^\t\n]*){5})')
 
 
 def _alias(name: str) -> property:
@@ -32,17 +37,21 @@ def _alias(name: str) -> property:
 class CoNLL(TreebankTransform):
     """Reads dependency treebanks. Comments, multiword ranges and empty nodes are kept, but are not tokens.
 
-    Each slot takes a field or a tuple of them, under its CoNLL-X name or its UD name. `extra` binds further columns
-    of a CoNLL-U Plus file by name, as targets. In a ragged file without such a header, it names those after the
-    tenth, in order. `rest` binds a words × columns chart of all later cells, as a target, and implies `ragged=True`.
+    Each slot takes a field or a tuple of them, under its CoNLL-X name or its UD name. `extra` binds further targets:
+    a comment, as `'# genre'`; one attribute, as `'FEATS.Case'` or `'MISC.Entity'`; or a column of a CoNLL-U Plus
+    file. In a ragged file without such a header, it names the columns after the tenth, in order.
+
+    `rest` binds a words × columns chart of all later cells, as a target, and implies `ragged=True`.
     `targets` names the columns that a model predicts, in place of `HEAD` and those after it. The others are inputs.
 
     Reader options, given to `Dataset`: `encoding`; `on_error='skip'`; `proj=True`, which leaves out non-projective
-    sentences in training mode; `ragged=True`, if sentences differ in their number of columns; and `tokenizer`,
-    which splits each line of a `.txt` file or each string of a list.
+    sentences in training mode; `ragged=True`, if sentences differ in their number of columns; `empty_nodes=True`,
+    which makes those tokens; and `tokenizer`, which splits each line of a `.txt` file or each string of a list.
+
+    `sentence.ranges` lists the multiword tokens as `(first word, last word, form)`, and can be assigned.
     """
 
-    _format, _own_text, _has_rest = CoNLLFormat(), _STARTS_AS_CONLL, False
+    _format, _own_text, _has_rest = CoNLLFormat(), STARTS_AS_CONLL, False
     _targets: list[str] | None = None
     fields = list(COLUMNS)
     UPOS, XPOS, DEPS, MISC = map(_alias, UD_NAMES.values())
@@ -84,9 +93,13 @@ class CoNLL(TreebankTransform):
                 if getattr(self, name) is not None:
                     raise ValueError(f'{ud_name} and {name} are one column. Bind both fields to one, as a tuple.')
                 setattr(self, name, slot)
-        self._extra = list(extra or ())
-        if standard := {*COLUMNS, *UD_NAMES}.intersection(self._extra):
-            raise ValueError(f'Bind {", ".join(sorted(standard))} by keyword, not in extra.')
+        extra = dict(extra or {})
+        _check_extra(extra)
+        # What a field only reads gets an empty slot, so that it is parsed.
+        bound = [*all_fields(self), *(field for slot in (*extra.values(), rest) for field in fields_in(slot))]
+        read = (key for field in filter(is_field, bound) for key in kind_of(field).reads if isinstance(key, str))
+        extra |= {key: None for key in read if is_made(key) and key not in extra}
+        self._extra = list(extra)
         if extra:
             self.fields = [*COLUMNS, *extra]
             vars(self).update(extra)
@@ -101,7 +114,8 @@ class CoNLL(TreebankTransform):
     @property
     def src(self) -> tuple[Any, ...]:
         if self._targets is None:
-            return self.FORM, self.LEMMA, self.CPOS, self.POS, self.FEATS
+            places = (getattr(self, key) for key in self._extra if comment_in(key) in STRUCTURAL)
+            return self.FORM, self.LEMMA, self.CPOS, self.POS, self.FEATS, *places
         return tuple(getattr(self, name) for name in self._keys[1:] if name not in (*self._targets, REST))
 
     @property
@@ -113,7 +127,7 @@ class CoNLL(TreebankTransform):
             self.DEPREL,
             self.PHEAD,
             self.PDEPREL,
-            *(getattr(self, name) for name in self._keys[len(COLUMNS) :]),
+            *(getattr(self, name) for name in self._keys[len(COLUMNS) :] if comment_in(name) not in STRUCTURAL),
         )
 
     @property
@@ -133,7 +147,7 @@ class CoNLL(TreebankTransform):
         >>> CoNLL.toconll([('Hi', 'INTJ')])
         '1\tHi\t_\tINTJ\t_\t_\t_\t_\t_\t_\n'
         """
-        if type(tokens) in (list, tuple) and (text := _lines_from_template(tokens)):
+        if type(tokens) in (list, tuple, Tokenized) and (text := _lines_from_template(tokens)):
             return text
         lines = []
         for number, row in enumerate(token_rows(tokens), 1):
@@ -153,28 +167,69 @@ class CoNLL(TreebankTransform):
         proj: bool = False,
         tokenizer: Tokenizer | None = None,
         ragged: bool = False,
+        empty_nodes: bool = False,
         **unrelated: Any,
     ) -> Source:
         if unrelated.get('malt') is not None:
             raise ValueError('malt= is not implemented. Projectivize the file with MaltParser first, and read that.')
-        format = CoNLLFormat(bool(proj and self.training and are_files(data)))
+        made = list(filter(is_made, self._extra)) or ()
+        format = CoNLLFormat(bool(proj and self.training and are_files(data)), made=made, empty_nodes=bool(empty_nodes))
         if ragged or self._has_rest:
-            format = replace(format, ragged=True, columns=[*COLUMNS, *self._extra])
+            format = replace(format, ragged=True, columns=[*COLUMNS, *self._further_columns])
         source = self._open_or_tokenize(data, format, encoding, on_error, tokenizer, unrelated)
-        return replace(source, options={**source.options, 'extra': self._extra}) if source.options else source
+        options = {'extra': self._further_columns, **({'keeps spaces': True} if tokenizer else {})}
+        return replace(source, options={**source.options, **options}) if source.options else source
+
+    def _after_reading(self, readers: Sequence[ChunkReader]) -> Iterator[str]:
+        if self.ID is not None and 'ID' not in (self._targets or ()):
+            yield (
+                'a field that is bound to ID is in no batch, though each sentence has its values. '
+                "To serve them, bind Derived(field, lambda words, ids: ids, reads=['ID']) to FORM."
+            )
+        for slot, key in enumerate(self._extra, len(COLUMNS)):
+            format: Any = readers[0].format
+            if key == SPACES or key in format.absent:
+                continue
+            if key not in format.column_names():
+                names = ' '.join(STANDARD_NAMES.get(name, name) for name in format.columns)
+                yield f'{key!r} is not among the columns {names}, and reads as _. Correct that key of extra=.'
+            elif self.training and is_made(key) and not any(reader.has_labels(slot) for reader in readers):
+                yield f'no sentence has {key!r}, so it reads as _ throughout. Is that its exact spelling?'
+
+    @property
+    def _further_columns(self) -> list[str]:
+        return [key for key in self._extra if not is_made(key)]
 
     def _slot_of_column(self, column: Any) -> int:
+        if isinstance(column, str) and is_made(column) and column not in self.fields:
+            raise ValueError(f'A field reads {column!r}. Bind that field when you make the transform.')
         return super()._slot_of_column(UD_NAMES.get(column, column))
 
     def _spell(self, instance: Any) -> str:
         text = self.toconll(instance)
-        return (text.replace('\n', '\t_' * len(self._extra) + '\n') if self._extra else text) + '\n'
+        return (text.replace('\n', '\t_' * len(self._further_columns) + '\n') if self._extra else text) + '\n'
 
     def _spell_numbered(self, instances: Iterable[tuple[int, Any]], name: str) -> Iterator[bytes]:
-        if self._extra:
-            names = (STANDARD_NAMES.get(name, name) for name in (*COLUMNS, *self._extra))
+        if self._further_columns:
+            names = (STANDARD_NAMES.get(name, name) for name in (*COLUMNS, *self._further_columns))
             yield f'# global.columns = {" ".join(names)}\n'.encode()
-        yield from super()._spell_numbered(instances, name)
+        instances, twins = tee(instances)
+        for text, (_, tokens) in zip(super()._spell_numbered(instances, name), twins, strict=True):
+            yield Spelled(text, {SPACES: tokens.spaces()}) if isinstance(tokens, Tokenized) else text
+
+
+def _check_extra(extra: Mapping[str, Slot]) -> None:
+    if standard := {*COLUMNS, *UD_NAMES}.intersection(extra):
+        raise ValueError(f'Bind {", ".join(sorted(standard))} by keyword, not in extra.')
+    for key, slot in extra.items():
+        name = comment_in(key)
+        if name is not None and (name in ('', 'global.columns') or any(each in name for each in '=\t\r\n')):
+            raise ValueError(f"A comment is bound by its name alone, as in '# genre'; got {key!r}.")
+        if name and (fields := [field for field in fields_in(slot) if is_field(field) and kind_of(field).needs_list]):
+            raise ValueError(
+                f'{key!r} is one string for each sentence, and field {fields[0].name!r} takes a list of tokens. '
+                'Use a LabelField or an encoder, or give it tokenize=.'
+            )
 
 
 def _lines_from_template(tokens: Sequence[Any]) -> str | None:

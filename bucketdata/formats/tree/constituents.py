@@ -131,6 +131,29 @@ def factorize(
     return found
 
 
+def starred_nodes(tree: Any, spans: Sequence[Sequence[Any]], join: str) -> set[str]:
+    """The labels among the spans that SuPar's binarizing has added. A treebank's own may end in `*` too."""
+    named = [(start, stop, name) for start, stop, label in spans if label for name in label.split(join)]
+    starred = {name for _, _, name in named if name.endswith('*')}
+    if not starred or any(name.endswith(MARK) for _, _, name in named):
+        return set()
+    # The spans of a binarized tree cover each word. Among fewer, an added node is known by the phrase around it.
+    if len({int(start) for start, stop, _ in spans if stop == start + 1}) < len(list(tags_of(tree))):
+        phrases = [*named, (0, float('inf'), tree.label()), (0, float('inf'), '')]
+        inside = (name for i, j, name in named if any(name == f'{own}*' and a <= i <= j <= b for a, b, own in phrases))
+        starred = set(inside)
+    return starred - _own_labels(tree)
+
+
+def _own_labels(tree: Any) -> set[str]:
+    """Those of its phrases, unless it is binarized. In a binarized tree no tag has a sibling."""
+    phrases = [tree]
+    for node in phrases:
+        phrases += (child for child in node if not is_word(child) and not is_tag(child))
+    has_siblings = any(len(node) > 1 and any(map(is_tag, node)) for node in phrases)
+    return {node.label() for node in phrases} if has_siblings else set()
+
+
 def assemble(
     root: Any, tags: Sequence[Any], spans: Iterable[Sequence[Any]], labels_of: Callable[[Any], Sequence[str]]
 ) -> Any:

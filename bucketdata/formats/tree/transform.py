@@ -8,7 +8,17 @@ from typing import Any
 from bucketdata.formats import diagnosis
 from bucketdata.formats.plain import Tokenizer, TreebankTransform
 from bucketdata.formats.tree import constituents
-from bucketdata.formats.tree.constituents import JOIN, MARK, Node, assemble, binary_spans, convert, is_tag, tags_of
+from bucketdata.formats.tree.constituents import (
+    JOIN,
+    MARK,
+    Node,
+    assemble,
+    binary_spans,
+    convert,
+    is_tag,
+    starred_nodes,
+    tags_of,
+)
 from bucketdata.formats.tree.format import NOT_WORDS, USUAL_TRACES, BracketsFormat, escape, to_brackets, unescape
 from bucketdata.sources.source import Source
 from bucketdata.support.checks import import_extra, overrides
@@ -83,19 +93,22 @@ class Tree(TreebankTransform):
         """Build the tree of some `(start, stop, label)` spans, over the words and tags of a tree or a list of tokens.
 
         Labels that are empty or end in `mark` give no node, so `build(t, factorize(binarize(t)[0]))` equals `t`.
-        The default `mark` also stands for SuPar's `*`. To keep those nodes, pass it as a tuple, `('|<>',)`.
+        The default also removes SuPar's `NP*`, unless the spans or the tree show that to be a label of the treebank.
+        `mark='*'` always removes it, and `mark=('|<>',)` never does.
         The spans may come in any order. Of two equal ones the first is the outer or, with `postorder`, the inner.
         `root` is the root's label, by default that of `tree`.
         """
-        marks = (MARK, '*') if mark == MARK else mark
+        tree = tree if hasattr(tree, 'label') else Tree.totree(tree)
+        spans = list(sequence)
+        starred = starred_nodes(tree, spans, join) if mark == MARK else set()
 
         def labels_of(label: str | None) -> list[str]:
             names = [] if label is None else label.split(join)
-            return [name for name in names if name and not name.endswith(marks) and name not in (delete_labels or ())]
+            kept = (name for name in names if name and not name.endswith(mark) and name not in starred)
+            return [name for name in kept if name not in (delete_labels or ())]
 
-        tree = tree if hasattr(tree, 'label') else Tree.totree(tree)
         top = type(tree)(tree.label() if root is None else root, [])
-        return assemble(top, list(tags_of(tree)), list(sequence)[:: -1 if postorder else 1], labels_of)
+        return assemble(top, list(tags_of(tree)), spans[:: -1 if postorder else 1], labels_of)
 
     def _source(
         self,

@@ -1,0 +1,29 @@
+"""The documents that a user names: in a column that is bound as `document`, or in that attribute."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from bucketdata.arrays.tensors import as_lists
+from bucketdata.sources.documents import Document
+
+_NO_ID = ('_', '')
+
+
+def named_documents(values: Iterable[Any]) -> list[Document]:
+    """Those of some neighbouring sentences. One without an id goes on with the document before it."""
+    documents = []
+    latest = named_document('_')
+    for value in values:
+        document = named_document(value)
+        latest = latest if document.key[0] in _NO_ID else document
+        documents.append(latest)
+    return documents
+
+
+def named_document(value: Any) -> Document:
+    """A column of tokens repeats the id, or has it once. In a tuple, the id cannot equal a key of our own."""
+    value = as_lists(value)
+    if isinstance(value, list):
+        ids = [item for item in value if item not in _NO_ID] or ['_']
+        value = ids[0] if all(item == ids[0] for item in ids) else ids
+    return Document((repr(value) if isinstance(value, list | dict) else value,))

@@ -1,0 +1,1 @@
+"""Raw text as characters, and the breaks that cut it into tokens and sentences."""

@@ -1,0 +1,162 @@
+"""`Segments`: the data of a model that cuts raw text into tokens and sentences."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.interned import select_rows
+from bucketdata.arrays.ragged import Array, by_segment, offsets_of
+from bucketdata.errors import FormatError, StateError
+from bucketdata.fields.raw import RawField
+from bucketdata.files.reading import File, head_of, member_suffix
+from bucketdata.formats.conll.format import CoNLLFormat
+from bucketdata.formats.conll.transform import STARTS_AS_CONLL
+from bucketdata.formats.plain import NumberedItems, lines_of
+from bucketdata.formats.segments import reading
+from bucketdata.formats.segments.format import Paragraph, SegmentsFormat
+from bucketdata.formats.segments.writing import Expand, as_conllu
+from bucketdata.sources.format import MAX_SENTENCE_TOKENS, Check
+from bucketdata.sources.source import IN_MEMORY, Source
+from bucketdata.support.checks import shorten, skips_faults, whole_number
+from bucketdata.transforms.chunk_transform import ChunkTransform, are_files
+from bucketdata.transforms.reader import ChunkReader
+from bucketdata.transforms.transform import Slot, fields_in
+
+
+class Segments(ChunkTransform):
+    """Reads paragraphs as characters, from CoNLL-U or from raw text, and writes the tokens of its breaks as CoNLL-U.
+
+    `BREAK` is the target. It is 0 inside a token, 1 at a token's last character, 2 at a sentence's, 3 at a multiword
+    token's, and 4 where that also ends a sentence. In raw text a blank line ends a paragraph. Data given in Python is
+    a list of texts.
+
+    `expand` takes a multiword token and returns its words, or `None`. The default looks it up in a lexicon, which
+    `state_dict` holds. That comes from the data on which a vocabulary was built, or else from the first treebank that
+    was read in training mode.
+
+    Reader options, given to `Dataset`: `encoding`, and `split_at`, which cuts paragraphs to at most that many
+    characters: between a treebank's sentences, and in raw text at a line's end or a space.
+    """
+
+    _format = SegmentsFormat()
+    _keys = ('chars', 'breaks')
+    fields = ['CHAR', 'BREAK']
+
+    def __init__(self, CHAR: Slot = None, BREAK: Slot = None, *, expand: Expand | None = None) -> None:
+        super().__init__()
+        if expand is not None and not callable(expand):
+            raise TypeError(
+                f"expand must be a function from a token to its words, such as a dict's get; got {expand!r}."
+            )
+        self.CHAR = CHAR
+        self.BREAK = BREAK
+        self._expand = expand
+        # How often each multiword token had some words, all joined by tabs. It is `None` until a treebank is seen.
+        self._lexicon: Counter[str] | None = None
+        # The field whose `build` has made the lexicon. Those of the other fields leave it alone.
+        self._built_by: str | None = None
+
+    @property
+    def src(self) -> tuple[Any, ...]:
+        return (self.CHAR,)
+
+    @property
+    def tgt(self) -> tuple[Any, ...]:
+        return (self.BREAK,)
+
+    def checks_for(self, field: RawField) -> list[Check]:
+        return [('present', 'breaks')] if field in fields_in(self.BREAK) else []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the vocabularies and the lexicon of multiword tokens, as plain data."""
+        return {**super().state_dict(), 'lexicon': self._likeliest_words()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if 'lexicon' not in state:
+            raise StateError('This is not the state of a Segments transform, since it has no lexicon.')
+        super().load_state_dict(state)
+        self._lexicon = Counter('\t'.join([token, *words]) for token, words in state['lexicon'].items())
+        self._built_by = ''
+
+    def _source(
+        self, data: Any, *, encoding: str = 'utf-8', on_error: str = 'raise', split_at: int | None = None, **others: Any
+    ) -> Source:
+        if skips_faults(on_error):
+            raise ValueError("Segments cannot skip a sentence of a paragraph. Leave on_error='skip' out.")
+        if split_at is not None and whole_number('split_at', split_at) > MAX_SENTENCE_TOKENS:
+            raise ValueError(f'split_at must be at most {MAX_SENTENCE_TOKENS:,}, got {split_at}.')
+        source = Source(self._format, data if are_files(data) else [], encoding)
+        if not source.files:
+            texts = _checked_texts(data)
+            return replace(source, spelled={0: lambda: _spelled(_of_texts(texts, split_at), IN_MEMORY)})
+        are_treebanks = [_is_treebank(file, encoding) for file in source.files]
+        readers = (reading.of_treebank if each else _of_raw_file for each in are_treebanks)
+        found = [NumberedItems(partial(read, f, encoding, split_at)) for read, f in zip(readers, data, strict=True)]
+        spelled = {n: partial(_spelled_file, each, data[n].name) for n, each in enumerate(found)}
+        options = {'are treebanks': are_treebanks, 'split_at': split_at and int(split_at)}
+        return replace(source, spelled=spelled, sentence_lines=dict(enumerate(found)), options=options)
+
+    def _after_reading(self, readers: Sequence[ChunkReader]) -> Iterable[str]:
+        if self.training and self._lexicon is None:
+            self._learn(readers, None)
+        return ()
+
+    def _after_counting(self, field: RawField, corpus: Any, rows: Array) -> None:
+        if self._built_by in (None, field.name) and hasattr(corpus, 'readers'):
+            self._lexicon = self._lexicon if self._built_by else None
+            self._built_by = field.name
+            self._learn(corpus.readers, rows)
+
+    def _learn(self, readers: Sequence[ChunkReader], rows: Array | None) -> None:
+        bounds = offsets_of([len(reader.chunk) for reader in readers]).tolist()
+        for number, _, own in by_segment(bounds, np.arange(bounds[-1]) if rows is None else rows):
+            if column := readers[number].chunk.columns.get('multiwords'):
+                column = select_rows(column, own)
+                counts = dict(zip(column.types.tolist(), np.bincount(column.ids).tolist(), strict=True))
+                self._lexicon = Counter(counts) + (self._lexicon or Counter())
+
+    def _likeliest_words(self) -> dict[str, list[str]]:
+        ranked = sorted((self._lexicon or {}).items(), key=lambda pair: (pair[1], pair[0]))
+        return {token: words for token, *words in (entry.split('\t') for entry, _ in ranked)}
+
+    def _converted(self, sentences: Iterable[bytes], name: str) -> Iterator[bytes]:
+        paragraphs = (Paragraph.of(sentence.decode()) for sentence in sentences)
+        return as_conllu(paragraphs, self._expand or self._likeliest_words().get, name)
+
+
+def _is_treebank(file: File, encoding: str) -> bool:
+    return member_suffix(file) in CoNLLFormat.suffixes or STARTS_AS_CONLL.search(head_of(file, encoding)) is not None
+
+
+def _checked_texts(data: Any) -> list[str]:
+    texts = list(data) if isinstance(data, Iterable) else [data]
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f'Segments reads files, or a list of texts; got {shorten(repr(text))} in it.')
+    return texts
+
+
+def _of_texts(texts: Sequence[str], split_at: int | None) -> Iterator[reading.Numbered]:
+    for number, text in enumerate(texts, 1):
+        yield from reading.of_raw_text(((number, line) for line in text.splitlines()), split_at)
+
+
+def _of_raw_file(file: File, encoding: str, split_at: int | None) -> Iterator[reading.Numbered]:
+    return reading.of_raw_text(lines_of(file, encoding), split_at)
+
+
+def _spelled_file(paragraphs: NumberedItems, name: str) -> Iterator[bytes]:
+    return _spelled(paragraphs.items(), name)
+
+
+def _spelled(paragraphs: Iterable[reading.Numbered], name: str) -> Iterator[bytes]:
+    for line, paragraph in paragraphs:
+        if len(paragraph.text) > MAX_SENTENCE_TOKENS:
+            raise FormatError(
+                f'{name}:{line}: the paragraph exceeds {MAX_SENTENCE_TOKENS:,} characters. Pass split_at=2000, say.'
+            )
+        yield f'{paragraph}\n\n'.encode()

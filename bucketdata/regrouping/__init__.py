@@ -1,0 +1,1 @@
+"""Views whose rows are not sentences: a row for each predicate, or for each document."""
