@@ -1,22 +1,34 @@
-"""A biaffine dependency parser (Dozat and Manning, 2017) over a BiLSTM or a pretrained transformer."""
+"""A biaffine dependency parser (Dozat and Manning, 2017) and a tagger, over a BiLSTM or a pretrained transformer."""
 
 from __future__ import annotations
 
 import torch
+from lemmas import lemmas_of, rules_of
 from torch import Tensor, nn
 
-from bucketdata import Batch, CoNLL, Field, SubwordField, TransformerTokenizer
+from bucketdata import Batch, CoNLL, Derived, Field, LabelField, SubwordField, TransformerTokenizer
+
+TAGGED = ('LEMMA', 'UPOS', 'XPOS', 'FEATS')
 
 
-def make_transform(encoder: str | None = None) -> CoNLL:
-    """Position 0 of every field stands for the root."""
+def make_transform(encoder: str | None = None, tags: bool = True, spaces: bool = False) -> CoNLL:
+    """Position 0 stands for the root, in every field but the tags."""
     if encoder is None:
         words = Field('words', pad='<pad>', unk='<unk>', bos='<bos>', lower=True)
         form = words, SubwordField('chars', pad='<pad>', unk='<unk>', bos='<bos>', fix_len=20, distinct=True)
     else:
-        form = (TransformerTokenizer(encoder).encoder('words', root=True),)
-    arcs = Field('arcs', bos='<bos>', use_vocab=False, fn=CoNLL.get_arcs)
-    return CoNLL(FORM=form, HEAD=arcs, DEPREL=Field('rels', bos='<bos>'))
+        form = (TransformerTokenizer(encoder).encoder('words', root=True, spaces=spaces),)
+    targets = {
+        'HEAD': Field('arcs', bos='<bos>', use_vocab=False, fn=CoNLL.get_arcs),
+        'DEPREL': Field('rels', bos='<bos>'),
+    }
+    if tags:
+        # A treebank may lack any of these columns. In FEATS, _ is also the label of a word without features.
+        targets['LEMMA'] = Derived(LabelField('lemmas', ignore='_'), rules_of, reads=['FORM'], write=lemmas_of)
+        targets['UPOS'] = LabelField('upos', ignore='_')
+        targets['XPOS'] = LabelField('xpos', ignore='_')
+        targets['FEATS'] = LabelField('feats')
+    return CoNLL(FORM=form, **targets, targets=targets)
 
 
 class BiLSTM(nn.Module):
@@ -88,15 +100,23 @@ class BiaffineParser(nn.Module):
         self.arc_weight = nn.Linear(n_arc, n_arc)
         self.rel_weight = nn.Linear((n_rel + 1) ** 2, len(transform.DEPREL.vocab), bias=False)
         nn.init.zeros_(self.arc_weight.weight)
+        tags = filter(None, (getattr(transform, column) for column in TAGGED))
+        self.tags = {field.name: field for field in tags if field.labels}
+        self.taggers = nn.ModuleDict(
+            {name: nn.Linear(self.encoder.n_out, len(field.labels)) for name, field in self.tags.items()}
+        )
 
     def forward(self, batch: Batch) -> Tensor:
-        """The loss, summed over the words that have a head."""
+        """The loss, summed over the words and over all that they are labelled with."""
         arcs, rels = batch.fields['arcs'], batch.fields['rels']
         mask = self.word_mask(batch) & arcs.ge(0)
-        arc_scores, dependents, heads = self.score_arcs(batch)
+        x = self.encoder(batch)
+        arc_scores, dependents, heads = self.score_arcs(x, batch)
         rel_scores = self.score_rels(dependents, heads, arcs, mask)
-        loss = nn.functional.cross_entropy
-        return loss(arc_scores[mask], arcs[mask], reduction='sum') + loss(rel_scores, rels[mask], reduction='sum')
+        pairs = [(arc_scores[mask], arcs[mask]), (rel_scores, rels[mask])]
+        is_word = batch.mask[:, 1:]
+        pairs += [(tagger(x[:, 1:][is_word]), batch.fields[name][is_word]) for name, tagger in self.taggers.items()]
+        return sum(nn.functional.cross_entropy(scores, gold, reduction='sum') for scores, gold in pairs)
 
     def word_mask(self, batch: Batch) -> Tensor:
         """[B, 1 + words], true for words and false for the root and the padding."""
@@ -104,10 +124,9 @@ class BiaffineParser(nn.Module):
         mask[:, 0] = False
         return mask
 
-    def score_arcs(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def score_arcs(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """[B, dependent, head] scores, and the two views of each word that `score_rels` takes."""
         may_head = self.word_mask(batch)
-        x = self.encoder(batch)
         arc_dependents, arc_heads, dependents, heads = self.project(x).split(self.sizes, -1)
         scores = self.arc_weight(arc_dependents) @ arc_heads.mT
         may_head[:, 0] = True
