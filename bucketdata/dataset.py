@@ -334,8 +334,8 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
         A suffix of `.gz`, `.bz2`, `.xz` or `.zst` compresses. `parts` is the folder that a `writer` left when it
         could not make its file. The predictions are then taken from there. For `Text`, `path` may be a dict by key.
 
-        `blank` leaves no gold labels for a scorer to find: all becomes `_` but the words, the model's inputs and what
-        was assigned. Comments, ranges and `SpaceAfter` stay.
+        `blank` leaves no gold labels for a scorer to find: all becomes `_` but the words, the model's inputs and its
+        predictions. Comments, ranges and `SpaceAfter` stay.
         """
         request = self._request(self._output(path, storage_options), bool(blank))
         if parts is None:

@@ -32,7 +32,7 @@ SECTIONS = {
     'Fields and vocabularies': 'RawField Field SubwordField ChartField LabelField per_token Vocab Embedding',
     'Fields of your own': 'Derived CustomField Part',
     'Pretrained models': 'TransformerTokenizer Encoding BucketTrainer',
-    'Transforms': 'Transform Sentence CoNLL Columns Tree Text JSONLines Arrow',
+    'Transforms': 'Transform Sentence CoNLL Columns Tree Text JSONLines Arrow Segments',
     'Formats of your own': 'Format TableFormat FormatTransform Chunk TextColumn',
     'Loading': 'DataLoader Sampler kmeans collate_fn PrefetchGenerator PrefetchDataLoader BinaryDataset',
     'Mixtures and pipelines': 'Mixture Pipeline PipelineBenchmark EpochSchedule RepeatSchedule',

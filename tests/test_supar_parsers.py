@@ -48,6 +48,16 @@ def test_of_equal_spans_the_first_is_the_outer_unless_in_postorder():
     assert Tree.build(['a'], spans, postorder=True, mark=('|<>',)) == parse('( (Z (Y* (X (_ a)))))')
 
 
+@pytest.mark.parametrize(
+    'text',
+    ['(TOP (S (NP* (D a) (N b)) (V c)))', '(TOP (S (NP (NP* (N a)) (PP (P b))) (VP* (V c))))', '(TOP (X* (N a)))'],
+)
+def test_a_treebanks_own_starred_label_comes_back(text):
+    tree = parse(text)
+    assert Tree.build(tree, Tree.factorize(Tree.binarize(tree)[0])) == tree
+    assert Tree.build(tree, Tree.factorize(tree[0])) == tree
+
+
 def test_what_a_subclass_adds_is_used_or_refused(tmp_path):
     class Rebinarized(Tree):
         binarize = staticmethod(lambda tree: tree)

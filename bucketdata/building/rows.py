@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.taken import Picks, Taken
 from bucketdata.building.numericalizer import Numericalizer, rows_digest
 from bucketdata.corpus.corpus import Corpus, Excerpt
+from bucketdata.corpus.own_documents import is_counted
 from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
 from bucketdata.fields.kind import kind_of
 from bucketdata.fields.raw import RawField
@@ -25,6 +27,8 @@ from bucketdata.support.parallel import Workers
 from bucketdata.transforms.overlay import HasIds, Link, Overlay
 from bucketdata.transforms.sentence import Sentence, cells_for, link_of
 from bucketdata.transforms.transform import Transform
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,8 +169,19 @@ class Rows:
 
     def document_numbers(self) -> Array:
         """They count from 0, in the order in which the documents first occur."""
+        keys = [document.key for document in self.documents()]
+        owners: dict[Any, Corpus] = {}
+        for member, where, _ in self.by_member() if len(self.members) > 1 else ():
+            counted = {
+                keys[position] for position in np.arange(len(self))[where].tolist() if is_counted(keys[position])
+            }
+            if shared := [key for key in counted if owners.setdefault(key, member.corpus) is not member.corpus]:
+                logger.warning(
+                    f'{owners[shared[0]].name} and {member.corpus.name} both have a document {shared[0][0]}, which is '
+                    'taken for one. If each only counts its own documents, give them ids that differ.'
+                )
         numbers: dict[Any, int] = {}
-        return np.array([numbers.setdefault(each.key, len(numbers)) for each in self.documents()], np.int64)
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
     def taken(self, name: str, picks: Picks | None = None) -> Taken:
         """A field's ids. Several fields may share their `picks`."""

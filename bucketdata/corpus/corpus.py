@@ -224,7 +224,7 @@ class Corpus:
 
     def has_labels(self, slot: int, rows: Array) -> bool:
         """Whether the output is known to keep any of the source's values in that slot."""
-        origins = (vars(self.served(row)).get('_origin') for row in rows.tolist())
+        origins = (vars(self.served(row)).get('_origin') for row in (rows.tolist() if self._has_copies() else ()))
         cells = (origin['values'][slot] for origin in origins if origin and slot < len(origin['values']))
         return any(isinstance(cell, tuple | list) and any(each != '_' for each in cell) for cell in cells)
 
@@ -242,7 +242,7 @@ class Corpus:
 
     def may_be_plain(self) -> bool:
         """Whether any of the sentences may have been plain text."""
-        return True
+        return self._has_copies()
 
     def patch(self, row: int, sentence: Sentence, assigned: Mapping[Address, Any]) -> tuple[NewCells, bytes | None]:
         """What was assigned as new cells, and the sentence's output. That is `None` if it is as in the source."""
@@ -261,6 +261,9 @@ class Corpus:
         for address, value in cells.items():
             restore(sentence, address, value)
         return str(sentence).encode()
+
+    def _has_copies(self) -> bool:
+        return not {ChunkSentence, DetachedSentence}.isdisjoint(self.classes)
 
     def _overlapping_any(self, slots: Sequence[int]) -> list[Address]:
         """The other addresses whose new values change the cells of these slots."""

@@ -27,3 +27,8 @@ def named_document(value: Any) -> Document:
         ids = [item for item in value if item not in _NO_ID] or ['_']
         value = ids[0] if all(item == ids[0] for item in ids) else ids
     return Document((repr(value) if isinstance(value, list | dict) else value,))
+
+
+def is_counted(key: Any) -> bool:
+    """Whether a document's id is a whole number, as it would be in any file that counts its documents."""
+    return type(key) is tuple and type(key[0]) is int

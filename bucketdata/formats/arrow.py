@@ -21,7 +21,8 @@ from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.class_labels import agreed_names, class_names_in
-from bucketdata.sources.format import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Doubt, EditedChunk, TableFormat
+from bucketdata.sources.format import Doubt, EditedChunk, TableFormat
+from bucketdata.sources.limits import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import IN_MEMORY, Source
 from bucketdata.support.checks import shorten
 from bucketdata.transforms.chunk_transform import KeyedTransform, instances_of

@@ -11,7 +11,8 @@ from bucketdata.errors import FormatError
 from bucketdata.fields.kind import NO_SPACE, SPACE
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, File, head_of, member_suffix, open_text
 from bucketdata.formats import diagnosis
-from bucketdata.sources.format import MAX_LINE_BYTES, Format
+from bucketdata.sources.format import Format
+from bucketdata.sources.limits import MAX_LINE_BYTES
 from bucketdata.sources.source import Source
 from bucketdata.transforms.chunk_transform import ChunkTransform, are_files
 

@@ -21,7 +21,8 @@ from bucketdata.formats.lines.grid import SpacedGrid
 from bucketdata.formats.lines.line import cell_text, checked_line
 from bucketdata.formats.plain import Tokenizer, plain_warnings, split_line
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import MAX_LINE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format
+from bucketdata.sources.format import Check, Format
+from bucketdata.sources.limits import MAX_LINE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import Source
 from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
 from bucketdata.transforms.transform import Slot

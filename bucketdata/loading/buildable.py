@@ -27,7 +27,12 @@ class Buildable(Countable):
     def loader(self) -> DataLoader:
         """The loader of the latest `build`."""
         build, options = self._latest('loader')
-        return options.make_loader(self.transform, self._served(build), options.make_sampler(build))
+        return options.make_loader(self._batch_transform, self._served(build), options.make_sampler(build))
+
+    @property
+    def _batch_transform(self) -> Transform:
+        """The one that says which fields a batch has."""
+        return self.transform
 
     def _datasets(self) -> Iterable[Any]:
         """The datasets that this is or holds."""
@@ -57,15 +62,15 @@ class Buildable(Countable):
             dataset._rows.promote(dataset.transform.flattened_fields)
         self._built = self._make_build(options), options
         vars(self).pop('loader', None)
-        options.compare_ranks(self.transform, self.loader.batch_sampler)
+        options.compare_ranks(self._batch_transform, self.loader.batch_sampler)
 
     def _loader_like(self, **changes: Any) -> DataLoader:
         """A new loader of the latest build, with other options for its plans or its device."""
         build, options = self._latest('loader')
         options = replace(options, **changes)
         sampler = options.make_sampler(build)
-        options.compare_ranks(self.transform, sampler)
-        return options.make_loader(self.transform, self._served(build), sampler)
+        options.compare_ranks(self._batch_transform, sampler)
+        return options.make_loader(self._batch_transform, self._served(build), sampler)
 
     def _served(self, build: Build) -> Any:
         """The loader's torch dataset."""

@@ -21,7 +21,7 @@ from bucketdata.fields.kind import Counts, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.loading.buildable import Buildable
 from bucketdata.loading.options import BuildOptions
-from bucketdata.pipeline.unbound import transform_of, with_ignored_labels
+from bucketdata.pipeline.unbound import with_further_labels, with_ignored_labels
 from bucketdata.sampling.plan import Plan, PlanSettings, apportion, seeded
 from bucketdata.sampling.planner import Planner
 from bucketdata.support.checks import whole_number
@@ -225,7 +225,8 @@ class Mixture(Buildable, DillFallback):
         epoch_size = None if epoch_size is None else whole_number('epoch_size', epoch_size)
         numbers = None if pattern is None else [names.index(name) for name in pattern]
         self._proportions = _Proportions(names, weights, temperature, epoch_size, numbers)
-        self.transform = transform_of({name: dataset.transform for name, dataset in self.datasets.items()})
+        self.transform = self.datasets[names[0]].transform
+        self._with_labels = with_further_labels({name: dataset.transform for name, dataset in self.datasets.items()})
 
     def __repr__(self) -> str:
         return f'Mixture({", ".join(f"{name}={len(dataset)}" for name, dataset in self.datasets.items())})'
@@ -254,6 +255,10 @@ class Mixture(Buildable, DillFallback):
         self._rebuild(chosen.resolved())
         return self
 
+    @property
+    def _batch_transform(self) -> Transform:
+        return self._with_labels or self.transform
+
     def _datasets(self) -> Iterable[Dataset]:
         return self.datasets.values()
 
@@ -261,8 +266,8 @@ class Mixture(Buildable, DillFallback):
         for dataset in self._datasets():
             dataset._warn_if_bypassed()
         builds = [dataset._make_build(options) for dataset in self._datasets()]
-        build = _MixedBuild(self.transform, builds, self._proportions)
-        build.prepare(self.transform.flattened_fields)
+        build = _MixedBuild(self._batch_transform, builds, self._proportions)
+        build.prepare(self._batch_transform.flattened_fields)
         return build
 
 

@@ -200,7 +200,7 @@ class Pipeline:
             set_epoch_of(data, epoch)
             steps = steps and steps * options.accumulate
             return PassThrough(data, OpRunner(ops, timings), (options.seed, epoch, options.rank or 0), steps, only)
-        names = [field.name for field in data.transform.flattened_fields]
+        names = [field.name for field in data._batch_transform.flattened_fields]
         if unknown := set(only or ()) - set(names):
             raise ValueError(f'output_keys names {min(unknown)!r}, and the active fields are {names}.')
         options = self._build_options(mode, self._recipe.batch_size(mode, ds_id, epoch))
@@ -210,7 +210,7 @@ class Pipeline:
         sampler = self._sampler(data, build, options, ops, steps).for_epoch(epoch, only)
         if timings is not None:
             options = replace(options, prefetch=0, **_NO_WORKERS)
-        return options.make_loader(data.transform, build, sampler, _collate(ops, options, timings))
+        return options.make_loader(data._batch_transform, build, sampler, _collate(ops, options, timings))
 
     def _build(self, data: Buildable, options: BuildOptions) -> Build:
         """Made again only if what it was made from has changed."""
@@ -232,7 +232,7 @@ class Pipeline:
         key = build, options, steps, *(op for _, op in ops if isinstance(op, Filter))
         if key not in self._samplers:
             sampler = options.make_sampler(build, _kept(build, ops), steps)
-            options.compare_ranks(data.transform, sampler)
+            options.compare_ranks(data._batch_transform, sampler)
             if len(self._samplers) >= _SAMPLERS_KEPT:
                 del self._samplers[next(iter(self._samplers))]
             self._samplers[key] = sampler

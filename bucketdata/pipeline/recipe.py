@@ -100,7 +100,7 @@ class Recipe:
         for mode, ds_id, epoch, data in uses:
             if isinstance(data, Buildable):
                 self.batch_size(mode, ds_id, epoch)
-                names = [field.name for field in all_fields(data.transform)]
+                names = [field.name for field in all_fields(data._batch_transform)]
                 for op in (unwrapped(op) for _, op in self.ops(mode, ds_id, epoch)):
                     if isinstance(op, WordDropout) and op.field.name not in names:
                         raise ValueError(f'{op!r} meets data with only the fields {names}. Limit it by ds_id or mode.')

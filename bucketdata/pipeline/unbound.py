@@ -44,12 +44,11 @@ class _WithFurtherLabels(Transform):
         return tuple(field for field in active if field not in self.src)
 
     def train(self, training: bool = True) -> None:
-        for owner, _ in self._owned:
-            owner.train(training)
+        self._first.train(training)
 
 
-def transform_of(transforms: Mapping[str, Transform]) -> Transform:
-    """The transform that says which fields the batches of a mixture have, given those of its corpora by name."""
+def with_further_labels(transforms: Mapping[str, Transform]) -> Transform | None:
+    """The transform of a mixture's batches, given those of its corpora by name. `None` if the first will do."""
     (first_name, first), *others = transforms.items()
     known = set(slots_of(first))
     further = []
@@ -63,7 +62,7 @@ def transform_of(transforms: Mapping[str, Transform]) -> Transform:
                     f'Field {field.name!r} of corpus {name!r} is in no batch, since {first_name!r} lacks it. Bind it '
                     'in every corpus, or make it a LabelField, which is -100 where a corpus does not bind it.'
                 )
-    return _WithFurtherLabels(first, further) if further else first
+    return _WithFurtherLabels(first, further) if further else None
 
 
 def with_ignored_labels(rows: Rows, lens: Array, field: RawField, chunk_size: int) -> Rows:
@@ -75,7 +74,8 @@ def with_ignored_labels(rows: Rows, lens: Array, field: RawField, chunk_size: in
     n_ends = 0
     if example is not None:
         number, where, own = example
-        column: Any = rows.members[number].numericalizer.column(field, own[:1], chunk_size)
+        member = rows.members[number]
+        column: Any = member.columns.get(field.name) or member.numericalizer.column(field, own[:1], chunk_size)
         is_scalar = not column.has_tokens
         # Labels have no place for a bos, an eos or a root.
         n_ends = int(lens[where][0]) - int(column.lengths[own[0]])

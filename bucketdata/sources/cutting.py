@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from bucketdata.errors import FormatError
 from bucketdata.files.reading import TextStream
-from bucketdata.sources.format import MAX_SENTENCE_BYTES, TOO_LONG, Format
+from bucketdata.sources.format import Format
+from bucketdata.sources.limits import MAX_SENTENCE_BYTES, TOO_LONG
 
 
 def ranges(stream: TextStream, format: Format, size: int) -> Iterator[tuple[int, int]]:

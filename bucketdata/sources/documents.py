@@ -35,7 +35,8 @@ class Documents:
         self._known: dict[int, tuple[Array, int, bool]] = {}
         self._marks: dict[int, str] = {}
         # Each file's first document, and what tells that file from others.
-        self._files: dict[int, tuple[int, str]] = {}
+        self._firsts: list[int] = []
+        self._files: list[str] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Documents, (self._chunks,)
@@ -47,23 +48,22 @@ class Documents:
 
     def numbered(self, numbers: Sequence[int]) -> list[Document]:
         """The documents of these numbers, which `of_chunk` has given."""
-        files = list(self._files.values())
-        firsts = [first for first, _ in files]
         found = {}
         for number in set(numbers):
-            first, name = files[max(bisect_right(firsts, number) - 1, 0)]
-            found[number] = Document(f'{name} {number - first}', self._marks.get(number, ''))
+            file = max(bisect_right(self._firsts, number) - 1, 0)
+            found[number] = Document(f'{self._files[file]} {number - self._firsts[file]}', self._marks.get(number, ''))
         return list(map(found.__getitem__, numbers))
 
     def _search(self, number: int) -> tuple[Array, int, bool]:
         info = self._chunks[number].info
         chunk = self._chunks[number].chunk
         _, latest, is_marked = self._known[number - 1] if number else (None, -1, True)
-        opens_file = info.origin.file not in self._files or self._files[info.origin.file][0] > latest
+        opens_file = not number or info.origin.file != self._chunks[number - 1].info.origin.file
         if opens_file:
             # A mark at the end of the file before opens nothing.
             self._marks.pop(latest + 1, None)
-            self._files[info.origin.file] = latest + 1, f'{info.name} {(info.adler or adler_of(chunk))[0]}'
+            self._files.append(f'{info.name} {(info.adler or adler_of(chunk))[0]}')
+            self._firsts.append(latest + 1)
         # One more place, for a mark after the last sentence.
         opens = np.zeros(len(chunk) + 1, bool)
         opens[0] = is_marked or opens_file

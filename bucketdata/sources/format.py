@@ -6,26 +6,16 @@ import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array
 from bucketdata.files.outputs import Output
-from bucketdata.files.reading import LONE_CARRIAGE_RETURN, not_utf8
+from bucketdata.sources.by_sentence import chunk_of_records, holds_boundary
 from bucketdata.sources.chunk import Chunk
 from bucketdata.support.checks import shorten
-
-MAX_LINE_BYTES = 1 << 20
-MAX_SENTENCE_BYTES = 1 << 24
-MAX_SENTENCE_TOKENS = 100_000
-MAX_FAULTS_PER_CHUNK = 10_000
-TOO_LONG = (
-    f'the sentence exceeds {MAX_SENTENCE_TOKENS:,} tokens or {MAX_SENTENCE_BYTES >> 20} MiB. '
-    'Are the breaks between sentences missing, or is this another format?'
-)
 
 # What a field needs of a column, such as ('heads', 'HEAD').
 Check = Sequence[str]
@@ -35,9 +25,7 @@ Failure = tuple[int, int, str]
 Doubt = tuple[int, int, str | None, str]
 # A chunk, and the new cells of some of its rows by column.
 EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
-_MOST_EMPTY_CELLS = 1 << 22
 _KEY_AND_VALUE = re.compile(r'^#+ *([^\s=][^\t\n=]*?) *= *(.*?)[ \t\r]*$', re.MULTILINE)
-_BLANK_LINES = re.compile(rb'(\s*\n)?')
 
 
 class Blanks(NamedTuple):
@@ -88,6 +76,8 @@ class Format:
     # The line that opens a document which has none of its own, if the format knows of documents.
     _document_mark: ClassVar[str] = ''
     _can_blank: ClassVar[bool] = False
+    # The suffix under which sentences that were plain text must be `_completed`.
+    _strict_suffix: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get('name', cls.__name__)
@@ -222,8 +212,8 @@ class Format:
         """What a sentence keeps of its source's annotation in these columns, whatever is assigned to them."""
         return ()
 
-    def _completed(self, text: str, suffix: str, number: int, spaces: Sequence[str]) -> str:
-        """A sentence that was plain text, with what a file of that suffix needs. `spaces` are its `<spaces>`."""
+    def _completed(self, text: str, number: int, spaces: Sequence[str]) -> str:
+        """A sentence that was plain text, with what a strict file needs. `spaces` are its `<spaces>`."""
         return text
 
     def _column_classes(self, chunk: Chunk) -> dict[str, list[str]]:
@@ -303,49 +293,10 @@ class TableFormat(Format):
         self.write(io.BytesIO(), self.suffixes[0] if self.suffixes else '', [(chunk, {row: edits})], None)
 
 
-def chunk_of_records(
-    format: Format, text: bytes, wanted: Collection[str] | None, spans: Iterable[tuple[int, int]]
-) -> Chunk:
-    """The chunk of what `format.parse` makes of these ranges of `text`."""
-    records: list[Mapping[str, Any]] = []
-    faults: list[tuple[int, str]] = []
-    places = []
-    line = 0
-    counted = 0
-    ends_in_returns = b'\n' not in text and b'\r' in text.strip()
-    for start, stop in spans:
-        first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
-        sentence = text[first:stop].rstrip()
-        try:
-            if ends_in_returns:
-                raise ValueError(LONE_CARRIAGE_RETURN)
-            if sentence and (record := _parsed(format, sentence)) is not None:
-                kept = record if wanted is None else {name: record[name] for name in wanted if name in record}
-                places.append((first, first + len(sentence), len(records) + len(faults), _length(kept or record)))
-                records.append(kept)
-        except (ValueError, LookupError) as error:
-            line += text.count(b'\n', counted, first)
-            counted = first
-            faults.append((line, str(error) if isinstance(error, ValueError) else f'{error!r} in {shorten(sentence)}.'))
-    names = list(dict.fromkeys(chain.from_iterable(records)))
-    if len(names) * len(records) > max(len(text), _MOST_EMPTY_CELLS):
-        raise ValueError(
-            f'The sentences have {len(names):,} different keys, too many to keep a column of each. '
-            'Name those that you need, in a transform with fields.'
-        )
-    try:
-        columns = {name: TextColumn.of_cells([record.get(name) for record in records]) for name in names}
-    except TypeError as error:
-        raise TypeError(f'{format.name}.parse must return cells that JSON can hold: {error}.') from error
-    starts, stops, numbers, lengths = np.array(places, np.int64).reshape(-1, 4).T
-    n_found = len(records) + len(faults)
-    return Chunk(text, starts, stops, numbers, lengths, columns, n_found, len(faults), faults[:MAX_FAULTS_PER_CHUNK])
-
-
 def spell_faithfully(format: Format, cells: Mapping[str, Any]) -> str:
     """`format.spell(cells)`, or `ValueError` if that would not read back as those cells."""
     text = format.spell(cells)
-    is_cut = not text.strip() or _holds_boundary(format, text.encode())
+    is_cut = not text.strip() or holds_boundary(format, text.encode())
     found = {} if is_cut else format.parse(text.rstrip(' \t\r\n')) or {}
     for name, cell in cells.items():
         if _as_strings(found.get(name)) != _as_strings(cell):
@@ -376,33 +327,6 @@ def with_options(kind: type[Format], options: Mapping[str, Any]) -> Format:
     format = object.__new__(kind)
     vars(format).update(options)
     return format
-
-
-def _holds_boundary(format: Format, sentence: bytes) -> bool:
-    match = format.boundary and format.boundary.search(sentence)
-    return match is not None and (match.end() < len(sentence) or sentence.endswith(b'\n'))
-
-
-def _parsed(format: Format, sentence: bytes) -> Mapping[str, Any] | None:
-    if len(sentence) > MAX_SENTENCE_BYTES:
-        raise ValueError(TOO_LONG)
-    try:
-        text = sentence.decode()
-    except UnicodeDecodeError as error:
-        raise ValueError(not_utf8(error)) from None
-    if b'\r\n' in sentence and _holds_boundary(format, sentence.replace(b'\r\n', b'\n')):
-        raise ValueError(f'{format.name}.boundary misses the CRLF line ends here. Write \\r?\\n for each \\n in it.')
-    record = format.parse(text.replace('\r\n', '\n'))
-    if record is not None and not isinstance(record, Mapping):
-        raise TypeError(f'{type(format).__name__}.parse must return a dict of cells, not a {type(record).__name__}.')
-    return record
-
-
-def _length(record: Mapping[str, Any]) -> int:
-    length = max((len(cell) for cell in record.values() if type(cell) in (list, tuple)), default=1)
-    if length > MAX_SENTENCE_TOKENS:
-        raise ValueError(TOO_LONG)
-    return length
 
 
 def _list_lengths(chunk: Chunk, name: str) -> Array:

@@ -13,7 +13,8 @@ from bucketdata.files.nfs import refresh
 from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, open_text
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.cutting import cut_by_parsing, cut_stream, ranges
-from bucketdata.sources.format import MAX_FAULTS_PER_CHUNK, Check, Format, TableFormat
+from bucketdata.sources.format import Check, Format, TableFormat
+from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK
 from bucketdata.support.checksums import Sum, crcs_by_name
 
 CHUNK_BYTES = 1 << 23

@@ -13,7 +13,8 @@ from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError, LineError
 from bucketdata.fields.kind import SPACE, SPACES
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Check, Format, miscounted
+from bucketdata.sources.format import Check, Format, miscounted
+from bucketdata.sources.limits import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import ChunkInfo
 from bucketdata.support.checks import shorten
 from bucketdata.transforms.overlay import Address

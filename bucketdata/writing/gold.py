@@ -3,12 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
-from bucketdata.arrays.tensors import as_lists
 from bucketdata.building.rows import Rows
 from bucketdata.corpus.chunks import ChunkCorpus
 from bucketdata.corpus.corpus import Excerpt
@@ -16,29 +15,14 @@ from bucketdata.errors import FormatError, LineError
 from bucketdata.fields.kind import kind_of
 from bucketdata.sources.format import Blanks, Format
 from bucketdata.transforms.transform import active_fields, fields_in, slots_of, slots_read
+from bucketdata.writing.new_cell import NewCell
 from bucketdata.writing.request import Request
 
 logger = logging.getLogger(__name__)
 
 
-class NewCell(NamedTuple):
-    """`places` are those on the value's last axis that were assigned, unless all were."""
-
-    value: Any
-    places: Collection[int] | None = None
-
-
 # Gives the new cells of the sentence with one of `Rows.numbers`, as `Corpus.cell_key` calls them.
 GetNewCells = Callable[[int], Mapping[Any, NewCell]]
-
-
-def with_places(cell: Any, other: Any, places: Collection[int]) -> list[Any]:
-    """A list or a chart like `other`, which has its values at those places of the last axis and else the `cell`'s."""
-    cell = cell if isinstance(cell, list) else []
-    filled = [*cell, *['_'] * (len(other) - len(cell))]
-    if any(isinstance(item, list) for item in other):
-        return [with_places(own, row, places) for own, row in zip(filled, other, strict=False)]
-    return [item if place in places else filled[place] for place, item in enumerate(other)]
 
 
 def require_blankable(request: Request) -> None:
@@ -80,12 +64,14 @@ class Gold:
         fields = (field for slot in transform.tgt for field in fields_in(slot) if field.name in slots)
         self._targets = {slots[field.name]: field.name for field in fields}
         read = (slots_read(transform, kind_of(field)) for field in active_fields(transform, training=False))
-        self._inputs = {slot for own in read for slot in own} - {*self._targets, *predicted}
+        self._not_inputs = {*self._targets, *predicted}
+        self._inputs = {slot for own in read for slot in own} - self._not_inputs
         first = request.rows.first_excerpt()
         self._format = first.format if first else Format()
         self._predicted_columns = [_column(first, slot) for slot in predicted] if first else []
         # How many sentences keep something beside their predictions, by the phrase that reports it.
         self._kept = Counter[str]()
+        self._has_blanked_edits = False
 
     def treated(self, number: int, patch: bytes | None) -> bytes | None:
         """The output of the sentence with one of `Rows.numbers`, given its patch."""
@@ -93,13 +79,19 @@ class Gold:
             return self._blanked(number, patch)
         if patch is not None and self._predicted_columns:
             self._kept.update(self._format._kept_beside(patch, self._predicted_columns))
-        if patch is not None and self._has_places and any(map(_has_gaps, self._new_cells(number).values())):
+        if patch is not None and self._has_places and any(map(NewCell.keeps_labels, self._new_cells(number).values())):
             self._kept['roles for the predicates that got no prediction'] += 1
         return patch
 
     def report(self, seen: Array, how_missed: str) -> None:
         """`seen` are the numbers of the sentences that got predictions. A warning says `how_missed` of the others."""
         rows, served, output, is_blank, _ = self._request
+        if self._has_blanked_edits:
+            logger.warning(
+                '%s: blank=True has also blanked the edits of some targets, as it does their gold labels. '
+                'If those are predictions, assign them to a batch, and do not build the dataset again before writing.',
+                output.name,
+            )
         if is_blank:
             return
         remedy = 'Before you score the file, write it with blank=True.' if self._format._can_blank else ''
@@ -140,29 +132,25 @@ class Gold:
         corpus, row = self._request.rows.corpus_of(number)
         excerpt = corpus.excerpt(row)
         assert excerpt is not None
-        cells = {_column(excerpt, key): cell for key, cell in self._new_cells(number).items()}
+        cells = {name: NewCell(value, is_edit=True) for name, value in excerpt.changed.items()}
+        cells |= {_column(excerpt, key): cell for key, cell in self._new_cells(number).items()}
         inputs, targets = ([_column(excerpt, slot) for slot in slots] for slots in (self._inputs, self._targets))
+        if self._predicted:
+            # Beside predictions, an edit is a label that was corrected or converted.
+            edited = {name for name, cell in cells.items() if cell.is_edit}
+            self._has_blanked_edits |= not edited.isdisjoint(_column(excerpt, slot) for slot in self._not_inputs)
+            cells = {name: cell for name, cell in cells.items() if name not in edited}
         text = excerpt.with_patch(patch)
-        in_part = {name: cell for name, cell in cells.items() if cell.places is not None}
+        in_part = {name: cell.alone() for name, cell in cells.items() if cell.places is not None}
         try:
-            if in_part:
-                edits = {
-                    name: with_places([], as_lists(value), places or ()) for name, (value, places) in in_part.items()
-                }
-                text = excerpt.format.render(text, edits)
-            return excerpt.format._blanked(text, Blanks(inputs, targets, [*cells, *excerpt.changed])).encode()
+            text = excerpt.format.render(text, in_part) if in_part else text
+            return excerpt.format._blanked(text, Blanks(inputs, targets, cells)).encode()
         except LineError as error:
             raise FormatError(f'{corpus.locate(row)}: {error}') from error
 
 
 def _column(excerpt: Excerpt, key: Any) -> str:
     return excerpt.names[key] if isinstance(key, int) and key < len(excerpt.names) else str(key)
-
-
-def _has_gaps(cell: NewCell) -> bool:
-    """Whether a chart has labels outside the columns that were assigned."""
-    rows = [row for row in as_lists(cell.value) if isinstance(row, list)] if cell.places is not None else []
-    return any(label != '_' and place not in (cell.places or ()) for row in rows for place, label in enumerate(row))
 
 
 def _n_skipped(request: Request) -> int:

@@ -27,7 +27,8 @@ from bucketdata.support.checksums import may_be_same
 from bucketdata.support.tagged_json import TaggedJSON
 from bucketdata.transforms.overlay import Address, Assigned, Link
 from bucketdata.transforms.sentence import Sentence
-from bucketdata.writing.gold import Gold, NewCell, require_blankable, with_places
+from bucketdata.writing.gold import Gold, require_blankable
+from bucketdata.writing.new_cell import NewCell
 from bucketdata.writing.patches import Patcher
 from bucketdata.writing.request import Request
 from bucketdata.writing.saving import is_on_batches, kept_in
@@ -105,12 +106,15 @@ class PartWriter:
         own = {corpus.cell_key(row, at): each for at, each in assigned.items() if corpus.writes(at)}
         keys = list(cells)
         clocks = [own[key].clock if key in own else None for key in keys]
-        places = [[keys.index(key), sorted(each.places)] for key, each in own.items() if each.places is not None]
+        predicted = cast(Link, sentence.fields).overlay.predicted(row)
+        edited = {corpus.cell_key(row, at) for at in assigned if at not in predicted}
+        places = {key: sorted(each.places) for key, each in own.items() if each.places is not None}
+        notes = [[n, places.get(key), key in edited] for n, key in enumerate(keys) if key in places or key in edited]
         self._has_places |= bool(places)
         try:
-            text = b'' if patch is None else _CODEC.dumps([keys, clocks, list(cells.values()), *places])
+            text = b'' if patch is None else _CODEC.dumps([keys, clocks, list(cells.values()), *notes])
         except CacheError:  # The values are not plain data.
-            text = _CODEC.dumps([keys, clocks, None])
+            text = _CODEC.dumps([keys, clocks, None, *notes])
         self._places.extend((number, self._file.tell(), _UNCHANGED if patch is None else len(patch), len(text)))
         self._file.write((patch or b'') + text)
 
@@ -120,8 +124,8 @@ class _Entry(NamedTuple):
 
     keys: list[Any]
     cells: NewCells | None
-    # By key: what orders the assignments of one cell, and the places that were assigned unless all were.
-    own: dict[Any, tuple[tuple[bool, int], list[int] | None]]
+    # By key: what orders the assignments of one cell, and the cell.
+    own: dict[Any, tuple[tuple[bool, int], NewCell]]
 
 
 class _Entries:
@@ -163,7 +167,7 @@ class _Entries:
     def cells(self, number: int) -> dict[Any, NewCell]:
         entries = self._entries(number)
         if any(entry.cells is None for entry in entries):
-            return dict.fromkeys(entries[-1].keys, NewCell(None))
+            return {key: cell for entry in entries for key, (_, cell) in entry.own.items()}
         return self._merged(number, entries)
 
     def _entries(self, number: int) -> list[_Entry]:
@@ -171,23 +175,20 @@ class _Entries:
         entries = []
         for (at, size, n_bytes), is_written in zip(self._places[span].tolist(), self._is_written[span], strict=True):
             if n_bytes:
-                keys, clocks, values, *in_part = _CODEC.loads(self._texts[at + size : at + size + n_bytes])
-                places = dict(in_part)
-                own = {keys[n]: ((is_written, clock), places.get(n)) for n, clock in enumerate(clocks) if clock}
+                keys, clocks, values, *notes = _CODEC.loads(self._texts[at + size : at + size + n_bytes])
+                noted = {n: note for n, *note in notes}
+                cells = [NewCell(values[n] if values else None, *noted.get(n, ())) for n in range(len(keys))]
+                own = {keys[n]: ((is_written, clock), cells[n]) for n, clock in enumerate(clocks) if clock}
                 entries.append(_Entry(keys, None if values is None else dict(zip(keys, values, strict=True)), own))
         return entries
 
     def _merged(self, number: int, entries: list[_Entry]) -> dict[Any, NewCell]:
-        assignments = [(*own, key, (entry.cells or {})[key]) for entry in entries for key, own in entry.own.items()]
+        assignments = [(order, key, cell) for entry in entries for key, (order, cell) in entry.own.items()]
         merged: dict[Any, NewCell] = {}
         written: NewCells = {}
-        for (is_written, _), places, key, value in sorted(assignments, key=itemgetter(0)):
-            if places is not None and key in merged:
-                before, earlier = merged[key]
-                merged[key] = NewCell(with_places(before, value, places), earlier and {*earlier, *places})
-            else:
-                merged[key] = NewCell(value, places)
-            if is_written and places is None and _differ(written.setdefault(key, value), value):
+        for (is_written, _), key, cell in sorted(assignments, key=itemgetter(0)):
+            merged[key] = cell.over(merged[key]) if key in merged else cell
+            if is_written and cell.places is None and _differ(written.setdefault(key, cell.value), cell.value):
                 self.overwritten.add(number)
         return merged
 

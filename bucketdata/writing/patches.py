@@ -11,7 +11,7 @@ from bucketdata.fields.kind import kind_of
 from bucketdata.transforms.overlay import Link
 from bucketdata.transforms.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.transforms.transform import all_fields, slots_of
-from bucketdata.writing.gold import NewCell
+from bucketdata.writing.new_cell import NewCell
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,10 @@ class Patcher:
         """The new cells of one of the rows, from what its corpus's overlay keeps."""
         corpus, row = self._rows.corpus_of(number)
         assigned = ((at, each) for at, each in corpus.overlay.assigned(row).items() if corpus.writes(at))
-        return {corpus.cell_key(row, at): NewCell(each.value, each.places) for at, each in assigned}
+        predicted = corpus.overlay.predicted(row)
+        return {
+            corpus.cell_key(row, at): NewCell(each.value, each.places, at not in predicted) for at, each in assigned
+        }
 
     def report(self) -> None:
         corpora = [member.corpus for member in self._rows.members]

@@ -66,12 +66,13 @@ def write_rows(request: Request, patch_with: PatchesWith, slots: Collection[int]
     assigned = {slot: names[slot] for slot in slots if slot in names}
     known = format.column_names()
     added = {slot: name for slot, name in assigned.items() if known is not None and name not in known}
-    suffix = content_suffix(output.name)
-    is_plain = any(member.corpus.may_be_plain() for member in rows.members)
+    first = rows.first_excerpt()
+    is_strict = first is not None and first.format._strict_suffix == content_suffix(output.name)
+    is_plain = is_strict and any(member.corpus.may_be_plain() for member in rows.members)
 
     def patches(number: int) -> bytes | None:
         patch = _with_placeholders(rows, patch_with, list(added), number)
-        patch = _completed(rows, suffix, number, patch) if is_plain else patch
+        patch = _completed(rows, number, patch) if is_plain else patch
         return gold.treated(number, patch)
 
     outputs = format._outputs_by_key(output, assigned.values())
@@ -125,12 +126,12 @@ def _marked(request: Request, format: Format, pieces: Iterator[bytes], newline: 
     return with_marks(pieces, documents, newline) if documents else pieces
 
 
-def _completed(rows: Rows, suffix: str, number: int, patch: bytes | None) -> bytes | None:
+def _completed(rows: Rows, number: int, patch: bytes | None) -> bytes | None:
     corpus, row = rows.corpus_of(number)
     excerpt = corpus.excerpt(row)
     if excerpt is None or excerpt.spaces is None:
         return patch
-    return excerpt.format._completed(excerpt.with_patch(patch), suffix, number + 1, excerpt.spaces).encode()
+    return excerpt.format._completed(excerpt.with_patch(patch), number + 1, excerpt.spaces).encode()
 
 
 def _is_spliced(rows: Rows, chunks: list[_ChunkAt]) -> bool:

@@ -20,8 +20,8 @@ def parse(model: BiaffineParser, batch: Batch, relations: Vocab) -> dict[str, li
     """For each target, each sentence's values."""
     mask = model.word_mask(batch)
     lens = mask.sum(1).tolist()
-    x = model.encoder(batch)
-    arc_scores, dependents, heads = model.score_arcs(x, batch)
+    to_tag, to_parse = model.encoder(batch)
+    arc_scores, dependents, heads = model.score_arcs(to_parse, batch)
     trees = [best_tree(scores[: n + 1, : n + 1]) for scores, n in zip(arc_scores.cpu().numpy(), lens, strict=True)]
     arcs = torch.zeros_like(mask, dtype=torch.long)
     arcs[mask] = torch.tensor([head for tree in trees for head in tree], device=mask.device)
@@ -30,7 +30,7 @@ def parse(model: BiaffineParser, batch: Batch, relations: Vocab) -> dict[str, li
         rel_scores[:, relations['root']] = torch.where(arcs[mask] == 0, torch.inf, -torch.inf)
     # Id 0 is `bos`, which is no relation.
     rels = rel_scores[:, 1:].argmax(-1) + 1
-    tags = {name: model.tags[name].decode(tag(x[:, 1:]).argmax(-1), lens) for name, tag in model.taggers.items()}
+    tags = {name: model.tags[name].decode(tag(to_tag[:, 1:]).argmax(-1), lens) for name, tag in model.taggers.items()}
     return {'arcs': trees, 'rels': [relations[ids.tolist()] for ids in rels.split(lens)], **tags}
 
 

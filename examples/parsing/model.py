@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from lemmas import lemmas_of, rules_of
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from bucketdata import Batch, CoNLL, Derived, Field, LabelField, SubwordField, TransformerTokenizer
 
 TAGGED = ('LEMMA', 'UPOS', 'XPOS', 'FEATS')
+TAG_WEIGHT = 0.5
 
 
 def make_transform(encoder: str | None = None, tags: bool = True, spaces: bool = False) -> CoNLL:
@@ -56,14 +59,14 @@ class RecurrentEncoder(nn.Module):
         self.layers = nn.ModuleList([BiLSTM(2 * n_embed, n_hidden), BiLSTM(2 * n_hidden, n_hidden)])
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The words for tagging, and for parsing. Tags come from the lower layer, which costs the parser nothing."""
         words, chars, lens = batch.fields['words'], batch.fields['chars'], batch.lens
         if self.training:
             words = words.masked_fill(torch.rand(words.shape, device=words.device) < 0.15, self.unk)
         x = torch.cat((self.words(words), self.spell(*chars)), dim=-1)
-        for layer in self.layers:
-            x = torch.cat(layer(self.dropout(x), lens), dim=-1)
-        return self.dropout(x)
+        lower = self.dropout(torch.cat(self.layers[0](self.dropout(x), lens), dim=-1))
+        return lower, self.dropout(torch.cat(self.layers[1](lower, lens), dim=-1))
 
     def spell(self, spellings: Tensor, index: Tensor) -> Tensor:
         """Each distinct spelling in the batch is read once."""
@@ -86,9 +89,10 @@ class PretrainedEncoder(nn.Module):
             self.transformer.pooler = None
         self.n_out = self.transformer.config.hidden_size
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         pieces = batch.fields['words']
-        return pieces.to_words(self.transformer(**pieces).last_hidden_state)
+        words = pieces.to_words(self.transformer(**pieces).last_hidden_state)
+        return words, words
 
 
 class BiaffineParser(nn.Module):
@@ -110,13 +114,14 @@ class BiaffineParser(nn.Module):
         """The loss, summed over the words and over all that they are labelled with."""
         arcs, rels = batch.fields['arcs'], batch.fields['rels']
         mask = self.word_mask(batch) & arcs.ge(0)
-        x = self.encoder(batch)
-        arc_scores, dependents, heads = self.score_arcs(x, batch)
+        to_tag, to_parse = self.encoder(batch)
+        arc_scores, dependents, heads = self.score_arcs(to_parse, batch)
         rel_scores = self.score_rels(dependents, heads, arcs, mask)
-        pairs = [(arc_scores[mask], arcs[mask]), (rel_scores, rels[mask])]
+        loss = partial(nn.functional.cross_entropy, reduction='sum')
         is_word = batch.mask[:, 1:]
-        pairs += [(tagger(x[:, 1:][is_word]), batch.fields[name][is_word]) for name, tagger in self.taggers.items()]
-        return sum(nn.functional.cross_entropy(scores, gold, reduction='sum') for scores, gold in pairs)
+        words = to_tag[:, 1:][is_word]
+        tag_loss = sum(loss(tagger(words), batch.fields[name][is_word]) for name, tagger in self.taggers.items())
+        return loss(arc_scores[mask], arcs[mask]) + loss(rel_scores, rels[mask]) + TAG_WEIGHT * tag_loss
 
     def word_mask(self, batch: Batch) -> Tensor:
         """[B, 1 + words], true for words and false for the root and the padding."""

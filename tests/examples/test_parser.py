@@ -1,6 +1,8 @@
 import importlib.util
 import itertools
+import random
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import torch
 
 from bucketdata import CoNLL, Dataset
 from tests.helpers import ROOT, SAMPLE, conll, run_python, write
+from tests.treebanks import TREEBANK, assert_valid, by_oracle, scores
 
 PARSING = ROOT / 'examples/parsing'
 DEV = SAMPLE.with_name('dev.conllu')
@@ -56,6 +59,45 @@ def test_a_run_stops_on_sigterm_resumes_on_two_ranks_learns_and_predicts(tmp_pat
     assert all(CoNLL.istree(sentence.values[6]) for sentence in Dataset(CoNLL(), tmp_path / 'pred'))
     scorer = [f'{sys.prefix}/bin/udeval', DEV, tmp_path / 'pred']
     assert f'LAS F1 Score: {best}' in subprocess.run(scorer, capture_output=True, text=True, check=True).stdout
+
+
+def test_several_treebanks_train_models_that_turn_raw_text_into_valid_conllu(tmp_path):
+    other = write(tmp_path / 'other.conllu', TREEBANK * 10)
+    run_python(PARSING / 'train.py', '--train', DEV, other, '--dev', other, '--out', tmp_path, '--epochs', 5)
+    texts = [sentence.metadata['text'] for sentence in by_oracle(other)]
+    raw = write(tmp_path / 'raw.txt', '\n\n'.join(texts))
+    predicted = tmp_path / 'out' / 'pred.conllu'
+    run_python(PARSING / 'predict.py', '--model', tmp_path, '--data', raw, '--raw', '--pred', predicted, ranks=2)
+    assert_valid(predicted)
+    found = scores(other, predicted)
+    assert min(found[name] for name in ('Words', 'UPOS', 'XPOS', 'UFeats', 'Lemmas')) > 85 and found['ELAS'] == 0
+    assert list(predicted.parent.iterdir()) == [predicted]
+
+
+def test_a_checkpoint_from_before_the_taggers_resumes_and_predicts(tmp_path):
+    options = ['--train', DEV, '--dev', DEV, '--out', tmp_path, '--epochs']
+    run_python(PARSING / 'train.py', *options, 1)
+    saved = torch.load(tmp_path / 'last.pt', weights_only=True)
+    old = {name: saved[name] for name in ('encoder', 'transform', 'optimizer', 'loader', 'progress')}
+    old['model'] = {name: weight for name, weight in saved['model'].items() if 'taggers' not in name}
+    old['transform']['vocabs'] = {name: old['transform']['vocabs'][name] for name in ('words', 'chars', 'rels')}
+    del old['optimizer']['param_groups'][0]['params'][len(old['model']) :]
+    old['optimizer']['state'] = {n: old['optimizer']['state'][n] for n in range(len(old['model']))}
+    torch.save(old, tmp_path / 'last.pt')
+    assert 'epoch 2: dev' in run_python(PARSING / 'train.py', *options, 2).stdout
+    torch.save(old, tmp_path / 'model.pt')
+    run_python(PARSING / 'predict.py', '--model', tmp_path, '--data', DEV, '--pred', tmp_path / 'pred')
+    found = scores(DEV, tmp_path / 'pred')
+    assert found['UPOS'] == 0 < found['LAS']
+
+
+def test_a_lemmas_rule_gives_it_back():
+    lemmas = runpy.run_path(str(PARSING / 'lemmas.py'))
+    rng = random.Random(0)
+    for _ in range(500):
+        lemma, word = (''.join(rng.choices('aAİß:', k=rng.randint(1, 4))) for _ in range(2))
+        assert lemmas['lemma_of'](lemmas['rule_of'](lemma, word), word) == lemma
+    assert lemmas['lemma_of']('lower:9:', 'Owl') == 'Owl' and lemmas['rule_of']('_', 'Owl') == '_'
 
 
 def test_a_transformer_encoder_trains_and_parses_text(tmp_path):

@@ -32,6 +32,7 @@ from bucketdata import (
 )
 from bucketdata.fields.kind import _KINDS, kind_of
 from tests.fields.encoder.test_encoder import LETTERS, letters
+from tests.fields.encoder.test_spaces import marked_letters
 from tests.helpers import Child, write
 
 COLUMNS = {'LEMMA': 2, 'HEAD': 6, 'DEPS': 8}
@@ -132,6 +133,7 @@ CASES = {
     'subwords': Case(lambda: SubwordField('x', pad='<pad>', unk='<unk>', fix_len=3), one(('words', 'pieces'))),
     'distinct': Case(lambda: SubwordField('x', pad='<pad>', unk='<unk>', distinct=True), one(('words', 'pieces'))),
     'labels': Case(lambda: LabelField('x'), one(WORDS, -100)),
+    'ignored labels': Case(lambda: LabelField('x', ignore=list(LETTERS)), one(WORDS, -100)),
     'one label': Case(lambda: LabelField('x', fn=max), one(())),
     'chart': Case(lambda: ChartField('x', unk='<unk>', fn=lambda cell: [list(cell)] * len(cell)), one(CHART)),
     'siblings': Case(lambda: ChartField('x', use_vocab=False, fn=CoNLL.get_sibs), one(CHART), 'HEAD', new_heads),
@@ -142,6 +144,7 @@ CASES = {
         lambda sentence: [f'{head}:dep' for head in new_heads(sentence)],
     ),
     'encoder': Case(lambda: encoder(max_pieces=64), one(('words', 'pieces'))),
+    'spaces': Case(lambda: marked_letters().encoder('x', max_pieces=64, spaces=True), one(('words', 'pieces'))),
     'windows': Case(lambda: encoder(max_pieces=12, stride=3, context=4), one(('words', 'pieces'))),
     'derived': Case(
         lambda: Derived(LabelField('x'), ending, ['FORM'], without_length),
@@ -179,7 +182,8 @@ def treebank():
         for number in range(1, length + 1):
             word, lemma = (''.join(rng.choices(LETTERS, k=rng.randint(1, 4))) for _ in range(2))
             head = rng.choice([other for other in range(length + 1) if other != number])
-            lines.append(f'{number}\t{word}\t{lemma}\t{rng.choice("XY")}\t_\t_\t{head}\tdep\t{head}:dep\t_')
+            misc = 'SpaceAfter=No' if len(word) % 2 else '_'
+            lines.append(f'{number}\t{word}\t{lemma}\t{rng.choice("XY")}\t_\t_\t{head}\tdep\t{head}:dep\t{misc}')
         lines.append('')
     return '\n'.join(lines) + '\n'
 

@@ -198,3 +198,10 @@ def test_working_in_blocks_changes_no_resumed_plan(monkeypatch):
         monkeypatch.setattr(f'bucketdata.{name}', 7)
     monkeypatch.setattr('bucketdata.sampling.plan._BATCHES_AT_ONCE', 2)
     assert resumed() == expected
+
+
+def test_a_rank_without_any_batch_is_reported_once(caplog):
+    sampler = Sampler({2: [0, 1, 2]}, 9, sizes=[2, 2, 2], even=False, rank=0, world_size=2)
+    assert list(sampler) == list(sampler) == [[0, 1, 2]] and caplog.text.count('rank(s) [1] of 2 get no batch') == 1
+    assert list(Sampler({2: [0, 1, 2]}, 4, sizes=[2, 2, 2], even=False, rank=0, world_size=2))
+    assert caplog.text.count('get no batch') == 1

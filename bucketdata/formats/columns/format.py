@@ -18,7 +18,8 @@ from bucketdata.formats.lines.delimited import DelimitedGrid
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs, SpacedGrid
 from bucketdata.formats.lines.line import Line, chart_rows, token_values, with_plain_cells
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import TOO_LONG, Blanks, Doubt, Format
+from bucketdata.sources.format import Blanks, Doubt, Format
+from bucketdata.sources.limits import TOO_LONG
 from bucketdata.support.checks import shorten
 
 DOCUMENT_START = re.compile(rb'"?-DOCSTART-"?($|[ \t,;|])')

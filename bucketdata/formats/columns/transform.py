@@ -11,7 +11,8 @@ from bucketdata.formats.columns.format import DOCUMENT_START, ColumnsFormat
 from bucketdata.formats.diagnosis import likely_separator
 from bucketdata.formats.lines.grid import REST
 from bucketdata.formats.lines.line import cell_text
-from bucketdata.sources.format import MAX_SENTENCE_TOKENS, Check, Format
+from bucketdata.sources.format import Check, Format
+from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
 from bucketdata.sources.source import Source
 from bucketdata.support.checks import whole_number
 from bucketdata.transforms.chunk_transform import KeyedTransform, are_files, token_rows

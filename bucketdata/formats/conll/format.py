@@ -1,21 +1,29 @@
 """The format of CoNLL-X, CoNLL-U and CoNLL-U Plus files."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array, spread, sum_rows
 from bucketdata.fields.kind import SPACES
 from bucketdata.formats import diagnosis
 from bucketdata.formats.conll import blanking, dependencies, empty_nodes, surface
 from bucketdata.formats.conll.attributes import attribute_in, set_attribute
 from bucketdata.formats.conll.comments import comment_in, set_comment
+from bucketdata.formats.conll.heads import (
+    INVALID,
+    by_token,
+    checked_heads,
+    head_number,
+    highest_head,
+    n_lost,
+    non_projective,
+)
 from bucketdata.formats.conll.lines import COLUMNS, DEPS, MISC, STANDARD_NAMES, UD_NAMES, Lines
 from bucketdata.formats.conll.made_columns import made_from, with_made_columns
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
@@ -30,7 +38,9 @@ _HEADER = re.compile(rb'\s*#[ \t]*global\.columns[ \t]*=([^\r\n]*)\r*\n?')
 _CONLL_2009 = re.compile(rb'^1\t([^\t\n]*\t){7}(\d+\t(\d+|_)|_\t\d+)\t[^\t\n]*\t', re.MULTILINE)
 _WORD_ID = re.compile(rb'[1-9][0-9]{0,8}')
 _OTHER_ID = re.compile(rb'[1-9][0-9]*-[1-9][0-9]*|(0|[1-9][0-9]*)\.[1-9][0-9]*')
-_RANGE, _EMPTY_NODE, _INVALID = 0, -1, -2
+# What an id that is no word's counts as.
+_RANGE = 0
+_EMPTY_NODE = -1
 _RANGES = '<ranges>'
 _MAY_BE_COLUMNS = 'If the file is not CoNLL-X or CoNLL-U, read it with Columns.'
 
@@ -47,6 +57,7 @@ class CoNLLFormat(Format):
     _annotations = {'ranges': Annotation(lambda own, text: surface.ranges_of(own._lines(text)), surface.are_ranges)}
     _document_mark = '# newdoc'
     _can_blank = True
+    _strict_suffix = '.conllu'
 
     proj: bool = field(default=False, compare=False)
     columns: Sequence[str] = COLUMNS
@@ -91,7 +102,7 @@ class CoNLLFormat(Format):
         if self.made or self.empty_nodes:
             irregular = _rows_at(chunk, grid.starts[others])
             chunk = with_made_columns(chunk, self.made, self.empty_nodes, irregular, self._lines)
-        if self.proj and 'HEAD' in chunk.columns and (crossing := _non_projective(chunk.columns['HEAD'])):
+        if self.proj and 'HEAD' in chunk.columns and (crossing := non_projective(chunk.columns['HEAD'])):
             chunk.left_out['non-projective sentence(s), as proj=True asks'] = len(crossing)
             return chunk.without(crossing)
         return chunk
@@ -126,9 +137,9 @@ class CoNLLFormat(Format):
         if name not in chunk.columns:
             return
         column = chunk.columns[name]
-        heads = _by_token(_head_number if kind == 'heads' else _highest_head, column)
+        heads = by_token(head_number if kind == 'heads' else highest_head, column)
         expected = "'_' or a head" if kind == 'heads' else "'_' or head:relation pairs with heads"
-        tokens = np.flatnonzero((heads == _INVALID) | (heads > np.repeat(chunk.lengths, chunk.lengths)))
+        tokens = np.flatnonzero((heads == INVALID) | (heads > np.repeat(chunk.lengths, chunk.lengths)))
         rows, firsts = np.unique(np.searchsorted(column.offsets, tokens, 'right') - 1, return_index=True)
         for row, token in zip(rows.tolist(), tokens[firsts].tolist(), strict=True):
             word = token - int(column.offsets[row])
@@ -143,7 +154,7 @@ class CoNLLFormat(Format):
         if check[0] != 'relations':
             return {}
         column = chunk.columns[check[1]]
-        counts = sum_rows(_by_token(_n_lost, column), column.offsets)
+        counts = sum_rows(by_token(n_lost, column), column.offsets)
         return {'edge(s) that come from an empty node or repeat a head': counts}
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
@@ -228,9 +239,7 @@ class CoNLLFormat(Format):
         has_any = any(entry.is_empty_node for entry in self._lines(patch.decode()).entries)
         return ['empty nodes and their edges, which a model can predict only with empty_nodes=True'] * has_any
 
-    def _completed(self, text: str, suffix: str, number: int, spaces: Sequence[str]) -> str:
-        if suffix != '.conllu':
-            return text
+    def _completed(self, text: str, number: int, spaces: Sequence[str]) -> str:
         lines = self._lines(text)
         surface.complete(lines, number, spaces)
         return str(lines)
@@ -250,7 +259,7 @@ class CoNLLFormat(Format):
 
     def _checked(self, text: str, values: Any, length: int, name: str) -> list[Any]:
         if name == 'HEAD':
-            return _checked_heads(values, length)
+            return checked_heads(values, length)
         if name != 'ID':
             return token_values(values, length)
         lines = self._lines(text)
@@ -294,7 +303,7 @@ class CoNLLFormat(Format):
         spellings = [column.types.data[a:b].tobytes() for a, b in pairwise(column.types.offsets.tolist())]
         numbers = np.array(list(map(_word_number, spellings)), np.int64).take(column.ids)
         grid.reject(
-            rows[numbers == _INVALID],
+            rows[numbers == INVALID],
             lambda line: f'expected an id such as 3, 3-4 or 3.1: {shorten(grid.line(line))}. Is a # or a cell missing?',
         )
         words = rows[numbers > 0]
@@ -335,16 +344,6 @@ def _with_tree(sentence: Sentence, arcs: Sequence[Any] | None = None, rels: Sequ
     return str(twin)
 
 
-def _checked_heads(values: Any, length: int) -> list[Any]:
-    are_numbers = type(values) is list and len(values) == length and set(map(type, values)) == {int}
-    if are_numbers and 0 <= min(values) <= max(values) <= length:
-        return list(values)
-    texts = ['_' if text == '-1' else text for text in column_texts(values, length, 'HEAD')]
-    if not all(-1 <= _head_number(head) <= length for head in texts):
-        raise ValueError(f'heads must be numbers from 0 to {length}, found {values}.')
-    return texts
-
-
 def _rows_at(chunk: Chunk, offsets: Array) -> Array:
     """The rows that hold any of these places in the chunk's text."""
     return np.flatnonzero(offsets.searchsorted(chunk.stops) > offsets.searchsorted(chunk.starts))
@@ -354,37 +353,5 @@ def _word_number(text: bytes) -> int:
     if _WORD_ID.fullmatch(text):
         return int(text)
     if not _OTHER_ID.fullmatch(text):
-        return _INVALID
+        return INVALID
     return _RANGE if b'-' in text else _EMPTY_NODE
-
-
-def _head_number(text: str) -> int:
-    return -1 if text == '_' else int(text) if text.isascii() and text.isdigit() and len(text) < 10 else _INVALID
-
-
-def _n_lost(cell: str) -> int:
-    if ('|' not in cell and '.' not in cell) or _highest_head(cell) == _INVALID:
-        return 0
-    heads = [head for head, _ in dependencies.relations_in(cell)]
-    return len(heads) - len({head for head in heads if '.' not in head})
-
-
-@lru_cache(1 << 14)
-def _highest_head(cell: str) -> int:
-    try:
-        heads = [_head_number(head.partition('.')[0]) for head, _ in dependencies.relations_in(cell)]
-    except ValueError:
-        return _INVALID
-    return _INVALID if min(heads, default=0) < 0 else max(heads, default=0)
-
-
-def _by_token(function: Callable[[str], int], column: TextColumn) -> Array:
-    return np.array(list(map(function, column.types.tolist())), np.int64).take(column.ids)
-
-
-def _non_projective(column: TextColumn) -> list[int]:
-    """A sentence with an invalid head is not listed, so that whichever field reads it raises the error."""
-    heads = _by_token(_head_number, column).tolist()
-    trees = enumerate(heads[start:stop] for start, stop in pairwise(column.offsets.tolist()))
-    sound = ((row, tree) for row, tree in trees if _INVALID not in tree and max(tree) <= len(tree))
-    return [row for row, tree in sound if not dependencies.isprojective(tree)]

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from bucketdata.formats.jsonl.regular import MAX_NESTING, regular_chunk
+from bucketdata.sources.by_sentence import chunk_of_records
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Format, chunk_of_records, with_options
+from bucketdata.sources.format import Format, with_options
 from bucketdata.support.checks import shorten
 from bucketdata.transforms.chunk_transform import KeyedTransform
 

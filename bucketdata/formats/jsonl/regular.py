@@ -14,7 +14,7 @@ import pyarrow as pa
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.formats.lines.grid import Grid
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import MAX_SENTENCE_TOKENS
+from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
 
 MAX_NESTING = 100
 _ODD_NUMBERS = [re.compile(name + rb'[ \t\r]*[],}]') for name in (b'Inf', b'-NaN')]

@@ -13,7 +13,7 @@ from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array, narrow, offsets_of, spread
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, not_utf8
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import (
+from bucketdata.sources.limits import (
     MAX_FAULTS_PER_CHUNK,
     MAX_LINE_BYTES,
     MAX_SENTENCE_BYTES,

@@ -6,7 +6,8 @@ from typing import Any
 
 from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS, quoted, unquoted
 from bucketdata.formats.lines.grid import TRAILING
-from bucketdata.sources.format import MAX_LINE_BYTES, miscounted
+from bucketdata.sources.format import miscounted
+from bucketdata.sources.limits import MAX_LINE_BYTES
 from bucketdata.support.checks import shorten
 
 _SPACED_CELL = re.compile(r'[^ \t]+')

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.interned import select_rows
+from bucketdata.arrays.interned import cells_of
 from bucketdata.arrays.ragged import Array, by_segment, offsets_of
 from bucketdata.errors import FormatError, StateError
 from bucketdata.fields.raw import RawField
@@ -19,7 +19,9 @@ from bucketdata.formats.plain import NumberedItems, lines_of
 from bucketdata.formats.segments import reading
 from bucketdata.formats.segments.format import Paragraph, SegmentsFormat
 from bucketdata.formats.segments.writing import Expand, as_conllu
-from bucketdata.sources.format import MAX_SENTENCE_TOKENS, Check
+from bucketdata.sources.documents import DOCUMENT_MARK
+from bucketdata.sources.format import Check
+from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
 from bucketdata.sources.source import IN_MEMORY, Source
 from bucketdata.support.checks import shorten, skips_faults, whole_number
 from bucketdata.transforms.chunk_transform import ChunkTransform, are_files
@@ -83,7 +85,13 @@ class Segments(ChunkTransform):
         self._built_by = ''
 
     def _source(
-        self, data: Any, *, encoding: str = 'utf-8', on_error: str = 'raise', split_at: int | None = None, **others: Any
+        self,
+        data: Any,
+        *,
+        encoding: str = 'utf-8',
+        on_error: str = 'raise',
+        split_at: int | None = None,
+        **unrelated: Any,
     ) -> Source:
         if skips_faults(on_error):
             raise ValueError("Segments cannot skip a sentence of a paragraph. Leave on_error='skip' out.")
@@ -96,28 +104,20 @@ class Segments(ChunkTransform):
         are_treebanks = [_is_treebank(file, encoding) for file in source.files]
         readers = (reading.of_treebank if each else _of_raw_file for each in are_treebanks)
         found = [NumberedItems(partial(read, f, encoding, split_at)) for read, f in zip(readers, data, strict=True)]
-        spelled = {n: partial(_spelled_file, each, data[n].name) for n, each in enumerate(found)}
+        spelled = {n: partial(_spelled_file, each, data[n].name, len(data) > 1) for n, each in enumerate(found)}
         options = {'are treebanks': are_treebanks, 'split_at': split_at and int(split_at)}
         return replace(source, spelled=spelled, sentence_lines=dict(enumerate(found)), options=options)
 
     def _after_reading(self, readers: Sequence[ChunkReader]) -> Iterable[str]:
         if self.training and self._lexicon is None:
-            self._learn(readers, None)
+            self._lexicon = _multiwords_in(readers, np.arange(sum(len(reader.chunk) for reader in readers)))
         return ()
 
     def _after_counting(self, field: RawField, corpus: Any, rows: Array) -> None:
-        if self._built_by in (None, field.name) and hasattr(corpus, 'readers'):
-            self._lexicon = self._lexicon if self._built_by else None
+        found = _multiwords_in(getattr(corpus, 'readers', ()), rows) if self._built_by in (None, field.name) else None
+        if found is not None:
+            self._lexicon = found + self._lexicon if self._built_by and self._lexicon else found
             self._built_by = field.name
-            self._learn(corpus.readers, rows)
-
-    def _learn(self, readers: Sequence[ChunkReader], rows: Array | None) -> None:
-        bounds = offsets_of([len(reader.chunk) for reader in readers]).tolist()
-        for number, _, own in by_segment(bounds, np.arange(bounds[-1]) if rows is None else rows):
-            if column := readers[number].chunk.columns.get('multiwords'):
-                column = select_rows(column, own)
-                counts = dict(zip(column.types.tolist(), np.bincount(column.ids).tolist(), strict=True))
-                self._lexicon = Counter(counts) + (self._lexicon or Counter())
 
     def _likeliest_words(self) -> dict[str, list[str]]:
         ranked = sorted((self._lexicon or {}).items(), key=lambda pair: (pair[1], pair[0]))
@@ -126,6 +126,14 @@ class Segments(ChunkTransform):
     def _converted(self, sentences: Iterable[bytes], name: str) -> Iterator[bytes]:
         paragraphs = (Paragraph.of(sentence.decode()) for sentence in sentences)
         return as_conllu(paragraphs, self._expand or self._likeliest_words().get, name)
+
+
+def _multiwords_in(readers: Sequence[ChunkReader], rows: Array) -> Counter[str] | None:
+    """`None` unless some of the rows are a treebank's."""
+    bounds = offsets_of([len(reader.chunk) for reader in readers]).tolist()
+    shares = ((readers[number].chunk.columns, own) for number, _, own in (by_segment(bounds, rows) if readers else ()))
+    cells = [cells_of(columns['multiwords'], own) for columns, own in shares if 'multiwords' in columns]
+    return Counter(entry for chunk in cells for cell in chunk for entry in cell) if cells else None
 
 
 def _is_treebank(file: File, encoding: str) -> bool:
@@ -149,8 +157,11 @@ def _of_raw_file(file: File, encoding: str, split_at: int | None) -> Iterator[re
     return reading.of_raw_text(lines_of(file, encoding), split_at)
 
 
-def _spelled_file(paragraphs: NumberedItems, name: str) -> Iterator[bytes]:
-    return _spelled(paragraphs.items(), name)
+def _spelled_file(paragraphs: NumberedItems, name: str, is_one_of_several: bool) -> Iterator[bytes]:
+    """Several files are written as one, in which each must still open a document."""
+    for number, text in enumerate(_spelled(paragraphs.items(), name)):
+        lacks_mark = is_one_of_several and not number and not DOCUMENT_MARK.search(b'\n' + text)
+        yield b'# newdoc\n' + text if lacks_mark else text
 
 
 def _spelled(paragraphs: Iterable[reading.Numbered], name: str) -> Iterator[bytes]:

@@ -142,16 +142,20 @@ def starred_nodes(tree: Any, spans: Sequence[Sequence[Any]], join: str) -> set[s
         phrases = [*named, (0, float('inf'), tree.label()), (0, float('inf'), '')]
         inside = (name for i, j, name in named if any(name == f'{own}*' and a <= i <= j <= b for a, b, own in phrases))
         starred = set(inside)
-    return starred - _own_labels(tree)
+    return starred - _own_labels(tree, join)
 
 
-def _own_labels(tree: Any) -> set[str]:
-    """Those of its phrases, unless it is binarized. In a binarized tree no tag has a sibling."""
+def _own_labels(tree: Any, join: str) -> set[str]:
+    """Those of its phrases, unless it may be binarized. Then no tag has a sibling, and each `X*` is below an `X`."""
     phrases = [tree]
+    is_binarized = True
     for node in phrases:
-        phrases += (child for child in node if not is_word(child) and not is_tag(child))
-    has_siblings = any(len(node) > 1 and any(map(is_tag, node)) for node in phrases)
-    return {node.label() for node in phrases} if has_siblings else set()
+        children = [child for child in node if not is_word(child) and not is_tag(child)]
+        added = ('*', node.label().split(join)[-1].removesuffix('*') + '*')
+        is_binarized &= len(node) == 1 or len(children) == len(node)
+        is_binarized &= all(child.label() in added for child in children if child.label().endswith('*'))
+        phrases += children
+    return set() if is_binarized else {node.label() for node in phrases}
 
 
 def assemble(

@@ -16,7 +16,8 @@ from bucketdata.formats.lines.line import column_texts
 from bucketdata.formats.tree.constituents import JOIN, MARK, Node, binary_spans, convert, is_tag, is_word
 from bucketdata.formats.tree.regular import MAX_TREE_DEPTH, WHITESPACE, Forest, charts_of, forest_of, renamed
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG, Format
+from bucketdata.sources.format import Format
+from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.support.checks import import_extra, shorten
 
 # `0`, `*` or a name between stars, with any numeric index.

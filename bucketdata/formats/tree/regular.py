@@ -15,7 +15,7 @@ from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array, narrow, offsets_of
 from bucketdata.formats.lines.grid import is_utf8
 from bucketdata.formats.tree.constituents import JOIN
-from bucketdata.sources.format import MAX_SENTENCE_BYTES
+from bucketdata.sources.limits import MAX_SENTENCE_BYTES
 
 MAX_TREE_DEPTH = 300
 WHITESPACE = ' \t\n\r\f\v'
