@@ -69,7 +69,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
 
     Args:
         transform: The file format, with fields bound to its columns, such as `CoNLL(FORM=WORD)`.
-        data: A path, folder, glob, URL or open file, a list of those, or the sentences themselves.
+        data: A path, folder, glob, URL or open file, a list of those, the sentences themselves, or a dataset to copy.
         cache: Keep the corpus and its ids in mapped shards, which later runs and other ranks reuse.
         binarize: Rebuild the cache even if it is there.
         bin: The cache folder. The default is `.bucketdata` beside the source.

@@ -127,12 +127,12 @@ class ChunkCorpus(Corpus):
         return np.concatenate([np.zeros(0, np.int64), *(reader.chunk.lengths for reader in self.readers)])
 
     def documents(self, rows: Array) -> list[Document]:
-        if 'document' in slots_of(self.transform):
-            return super().documents(rows)
         numbers = np.zeros(len(rows), np.int64)
         for number, where, local in by_segment(self.bounds, rows):
             numbers[where] = self._documents.of_chunk(number)[local]
         documents = self._documents.numbered(numbers.tolist())
+        if 'document' in slots_of(self.transform):
+            return [Document(own.key, mark) for own, (_, mark) in zip(super().documents(rows), documents, strict=True)]
         assigned = self.overlay.edits.get('document', {}) | self.overlay.predictions.get('document', {})
         for position, row in enumerate(rows.tolist()) if assigned else ():
             if row in assigned:

@@ -20,7 +20,7 @@ from bucketdata.sources.documents import Document
 from bucketdata.sources.format import Format
 from bucketdata.support.checksums import spelled
 from bucketdata.transforms.cells import ChunkSentence, DetachedSentence
-from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay, is_cell
+from bucketdata.transforms.overlay import ABSENT, Address, Assigned, Link, Overlay, is_cell
 from bucketdata.transforms.sentence import Sentence, cells_for, restore, scratch_copy
 from bucketdata.transforms.transform import Transform, field_named, slots_of, slots_read
 
@@ -107,6 +107,13 @@ class Corpus:
         for address, prediction in predicted.items():
             restore(sentence, address, prediction.replaced)
         return sentence
+
+    def in_source(self, row: int, slot: int) -> Any:
+        """A cell as it was before anything was assigned to it."""
+        first = self.overlay.edits.get(slot, {}).get(row) or self.overlay.predictions.get(slot, {}).get(row)
+        if first is not None and first.replaced is not ABSENT:
+            return first.replaced
+        return (self.read(row) if first else self.served(row)).values[slot]
 
     def release_ids(self) -> None:
         """Free the builds that only this corpus's sentences hold. Whoever gives one out next links it anew."""

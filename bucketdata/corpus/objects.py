@@ -18,9 +18,11 @@ from bucketdata.cache.probe import SAMPLE_SIZE
 from bucketdata.cache.stage import DiskStage
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.corpus.keywords import keywords_read
+from bucketdata.corpus.own_documents import lacks_id
 from bucketdata.errors import CacheError
 from bucketdata.fields.kind import Kind
 from bucketdata.sources.chunk import Chunk, from_shard, to_shard
+from bucketdata.sources.documents import Document
 from bucketdata.sources.source import CHUNK_BYTES
 from bucketdata.support.fingerprint import cache_key_of, fingerprint
 from bucketdata.support.parallel import Workers
@@ -29,7 +31,7 @@ from bucketdata.transforms.cells import ChunkSentence, DetachedSentence
 from bucketdata.transforms.chunk_transform import ChunkTransform
 from bucketdata.transforms.overlay import Link
 from bucketdata.transforms.sentence import Sentence
-from bucketdata.transforms.transform import Transform, all_fields, attributes_of
+from bucketdata.transforms.transform import Transform, all_fields, attributes_of, slots_of
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +54,21 @@ class LoadedObjects(Corpus):
 
     def snapshot(self, kind: Kind) -> Callable[[int], tuple[Any, ...]]:
         return self.cells(kind, np.arange(len(self))).__getitem__
+
+    def documents(self, rows: Array) -> list[Document]:
+        previous = -1
+        for row, sentence in self.sentences.items() if 'document' in slots_of(self.transform) else ():
+            if (
+                isinstance(sentence, DetachedSentence)
+                and lacks_id(sentence.document)
+                and sentence.index != previous + 1
+            ):
+                raise ValueError(
+                    f'{self.locate(row)} has no document id, and was copied without the sentence before it, whose '
+                    'document it is in. Use a view in place of the copy.'
+                )
+            previous = sentence.index or 0
+        return super().documents(rows)
 
     def neighbourhoods(self) -> list[Any]:
         documents = super().neighbourhoods()

@@ -67,6 +67,8 @@ def open_corpus(
             return ChunkCorpus(chunked, source, [reader.info for reader in readers], readers, False), None
     name = without_secrets(os.fspath(data)) if isinstance(data, str | os.PathLike) else IN_MEMORY
     if are_objects:
+        if unused := [option for option in ('empty_nodes', 'split_at') if chunked is not None and keywords.get(option)]:
+            logger.warning('%s= has no effect on copied sentences. Give it where their file is read.', unused[0])
         return LoadedObjects(transform, name, _copies(data, transform)), None
     names = [
         each for each in (data if isinstance(data, list | tuple) else [data]) if isinstance(each, str | os.PathLike)
@@ -88,6 +90,10 @@ def _copies(sentences: Iterable[Sentence], transform: Transform) -> Iterator[Sen
     """The sentences go on belonging to the dataset that they came from."""
     remarks = Remarks(logger)
     for sentence in sentences:
+        if '_batched' in vars(sentence):
+            raise ValueError(
+                'The rows of by_predicate and by_document cannot be copied. Call it on a copy of their parent.'
+            )
         link = link_of(sentence)
         if link is not None and any(map(is_cell, link.overlay.predicted(link.row))):
             remarks.say(
@@ -95,6 +101,7 @@ def _copies(sentences: Iterable[Sentence], transform: Transform) -> Iterator[Sen
                 "To keep the source's values, copy them before you predict."
             )
         twin = copy.copy(sentence)
+        transform._require_copyable(twin)
         values = list(map(snapshot, sentence.values))
         vars(twin).update(transform=transform, values=values)
         yield twin

@@ -14,8 +14,7 @@ def named_documents(values: Iterable[Any]) -> list[Document]:
     documents = []
     latest = named_document('_')
     for value in values:
-        document = named_document(value)
-        latest = latest if document.key[0] in _NO_ID else document
+        latest = latest if lacks_id(value) else named_document(value)
         documents.append(latest)
     return documents
 
@@ -27,6 +26,10 @@ def named_document(value: Any) -> Document:
         ids = [item for item in value if item not in _NO_ID] or ['_']
         value = ids[0] if all(item == ids[0] for item in ids) else ids
     return Document((repr(value) if isinstance(value, list | dict) else value,))
+
+
+def lacks_id(value: Any) -> bool:
+    return named_document(value).key[0] in _NO_ID
 
 
 def is_counted(key: Any) -> bool:

@@ -1,6 +1,6 @@
 """The view with a row for each predicate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from bucketdata.arrays.ragged import spread
 from bucketdata.arrays.tensors import as_lists
 from bucketdata.building.numericalizer import rows_digest
 from bucketdata.building.rows import Rows
-from bucketdata.errors import FormatError
+from bucketdata.errors import FormatError, StateError
 from bucketdata.fields.chart import ChartColumn
 from bucketdata.fields.kind import Kind
 from bucketdata.formats.lines.grid import REST
@@ -38,12 +38,17 @@ class Predicates(Regrouped):
                 f'by_predicate takes the field that has a frame for each word, one of {others}; got {name!r}.'
             )
         self._frames = slots[name]
+        if any(each.corpus.overlay.is_on_batch(self._frames, own) for each, _, own in rows.by_member()):
+            raise StateError(
+                f'A cached dataset does not keep the predictions for {name!r}, so the view would have the frames of '
+                'the file. Write them first, and call by_predicate on a dataset of that output.'
+            )
         found = []
         for position, frames in enumerate(map(as_lists, rows.raw_values(name))):
             if not isinstance(frames, list):
                 corpus, row = rows.corpus_of(int(rows.numbers[position]))
                 raise FormatError(f'{corpus.locate(row)}: {name!r} needs a frame or _ for each word, found {frames!r}.')
-            found.append([word for word, frame in enumerate(frames) if frame not in _NO_FRAME])
+            found.append(_predicates_in(frames))
         counts = np.array(list(map(len, found)), np.int64)
         self._words = np.array([word for words in found for word in words], np.int64)
         # Each row's column, and how many its sentence has.
@@ -51,6 +56,8 @@ class Predicates(Regrouped):
         self._widths = counts.repeat(counts)
         sources = rows.select(np.arange(len(rows)).repeat(counts))
         super().__init__(sources, np.arange(len(sources) + 1), f'by predicate {rows_digest(self._words)[:16]}')
+        # By sentence, the roles that it had for other predicates than it has now.
+        self._outdated = {} if self._roles is None else dict(self._outdated_roles(rows, found, self._roles))
 
     def attributes(self, row: int) -> dict[str, Any]:
         return {'predicate': int(self._words[row])}
@@ -75,6 +82,11 @@ class Predicates(Regrouped):
         return [([[*others[:column], label, *others[column + 1 :]] for others, label in pairs], column)]
 
     def check_cells(self, kind: Kind, row: int, slot: int, cells: Sequence[Any]) -> None:
+        if slot == self._roles and self._is_outdated(row, cells[0]):
+            raise FormatError(
+                f"{self.locate(row)}: the frames were changed, and the roles are still those of the file's predicates. "
+                'Assign the roles too or, to predict them, call transform.eval() first.'
+            )
         if slot == self._roles and len(cells[0][0]) != self._widths[row]:
             raise FormatError(
                 f'{self.locate(row)}: the sentence has {self._widths[row]} frame(s) and {len(cells[0][0])} column(s) '
@@ -84,7 +96,17 @@ class Predicates(Regrouped):
     def _chart(self, row: int, cell: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
         """Columns that do not match the frames in number are those of other predicates."""
         width = int(self._widths[row])
-        return cell if len(cell[0]) == width else [['_'] * width] * len(cell)
+        return cell if len(cell[0]) == width and not self._is_outdated(row, cell) else [['_'] * width] * len(cell)
+
+    def _outdated_roles(self, rows: Rows, predicates: list[list[int]], roles: int) -> Iterator[tuple[int, Any]]:
+        for number, words in zip(rows.numbers.tolist(), predicates, strict=True):
+            corpus, row = rows.corpus_of(number)
+            is_changed = corpus.overlay.latest(row, self._frames) and not corpus.overlay.latest(row, roles)
+            if is_changed and _predicates_in(corpus.in_source(row, self._frames)) != words:
+                yield number, corpus.in_source(row, roles)
+
+    def _is_outdated(self, row: int, cell: Any) -> bool:
+        return bool(self._outdated.get(int(self.numbers[row])) == cell)
 
     def _labels(self, row: int, value: Any, length: int) -> list[Any]:
         try:
@@ -93,3 +115,7 @@ class Predicates(Regrouped):
             raise FormatError(
                 f'{self.locate(row)}: the value for this predicate cannot be assigned: {error}'
             ) from error
+
+
+def _predicates_in(frames: Any) -> list[int]:
+    return [word for word, frame in enumerate(frames or ()) if frame not in _NO_FRAME]

@@ -126,7 +126,7 @@ class Overlay:
         return len(promoted)
 
     def is_on_batch(self, address: Address, rows: Array) -> bool:
-        return bool(np.isin(rows, np.flatnonzero(np.frombuffer(bytes(self.on_batches[address]), bool))).any())
+        return bool(np.isin(rows, np.flatnonzero(np.frombuffer(bytes(self.on_batches.get(address, b'')), bool))).any())
 
     def shown(self, row: int, slot: Address, read: Callable[[], Any]) -> Any:
         """A cell of our own sentences. One that may be changed in place is watched, and stays the same object."""

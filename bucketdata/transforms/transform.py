@@ -144,6 +144,9 @@ class Transform:
             )
         return self.fields.index(column)
 
+    def _require_copyable(self, sentence: Any) -> None:
+        """Raise if another dataset's sentence does not have the values of these slots."""
+
     def _after_counting(self, field: RawField, corpus: Any, rows: Any) -> None:
         """Take note that a field's vocabulary is being built on these rows of a corpus."""
 

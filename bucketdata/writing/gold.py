@@ -14,6 +14,7 @@ from bucketdata.corpus.corpus import Excerpt
 from bucketdata.errors import FormatError, LineError
 from bucketdata.fields.kind import kind_of
 from bucketdata.sources.format import Blanks, Format
+from bucketdata.transforms.overlay import Address
 from bucketdata.transforms.transform import active_fields, fields_in, slots_of, slots_read
 from bucketdata.writing.new_cell import NewCell
 from bucketdata.writing.request import Request
@@ -50,7 +51,7 @@ class Gold:
         self,
         request: Request,
         assigned: Collection[int],
-        predicted: Collection[int],
+        predicted: Collection[Address],
         new_cells: GetNewCells,
         has_places: bool,
     ) -> None:
@@ -64,8 +65,7 @@ class Gold:
         fields = (field for slot in transform.tgt for field in fields_in(slot) if field.name in slots)
         self._targets = {slots[field.name]: field.name for field in fields}
         read = (slots_read(transform, kind_of(field)) for field in active_fields(transform, training=False))
-        self._not_inputs = {*self._targets, *predicted}
-        self._inputs = {slot for own in read for slot in own} - self._not_inputs
+        self._inputs = {slot for own in read for slot in own} - {*self._targets, *predicted}
         first = request.rows.first_excerpt()
         self._format = first.format if first else Format()
         self._predicted_columns = [_column(first, slot) for slot in predicted] if first else []
@@ -88,14 +88,20 @@ class Gold:
         rows, served, output, is_blank, _ = self._request
         if self._has_blanked_edits:
             logger.warning(
-                '%s: blank=True has also blanked the edits of some targets, as it does their gold labels. '
-                'If those are predictions, assign them to a batch, and do not build the dataset again before writing.',
+                '%s: blank=True has also blanked some edits, as it does gold labels. A build or a copy turns '
+                'predictions into edits. To keep those, write before it, or bind their column as an input.',
                 output.name,
             )
+        n_missed = self._n_missed(served.select(np.flatnonzero(~np.isin(served.numbers, seen))))
         if is_blank:
+            n_unseen = n_missed + len(rows) - len(served)
+            for name in (each.strip('<>') for each in self._predicted if isinstance(each, str) and n_unseen):
+                logger.warning(
+                    f"{output.name}: {n_unseen} sentence(s) got no prediction, and keep the source's {name}."
+                )
             return
         remedy = 'Before you score the file, write it with blank=True.' if self._format._can_blank else ''
-        counts = {how_missed: self._n_missed(served.select(np.flatnonzero(~np.isin(served.numbers, seen))))}
+        counts = {how_missed: n_missed}
         if self._predicted:
             counts["that max_len left out keep the source's labels"] = len(rows) - len(served)
             counts["that on_error or proj left out keep the source's labels"] = _n_skipped(self._request)
@@ -116,7 +122,8 @@ class Gold:
         if not self._has_places:
             return len(missed)
         places = map(missed.corpus_of, missed.numbers.tolist())
-        return sum(any(corpus.has_labels(slot, np.array([row])) for slot in self._predicted) for corpus, row in places)
+        slots = [slot for slot in self._predicted if isinstance(slot, int)]
+        return sum(any(corpus.has_labels(slot, np.array([row])) for slot in slots) for corpus, row in places)
 
     def _unpredicted_targets(self) -> list[str]:
         rows = self._request.rows
@@ -135,16 +142,16 @@ class Gold:
         cells = {name: NewCell(value, is_edit=True) for name, value in excerpt.changed.items()}
         cells |= {_column(excerpt, key): cell for key, cell in self._new_cells(number).items()}
         inputs, targets = ([_column(excerpt, slot) for slot in slots] for slots in (self._inputs, self._targets))
-        if self._predicted:
-            # Beside predictions, an edit is a label that was corrected or converted.
-            edited = {name for name, cell in cells.items() if cell.is_edit}
-            self._has_blanked_edits |= not edited.isdisjoint(_column(excerpt, slot) for slot in self._not_inputs)
-            cells = {name: cell for name, cell in cells.items() if name not in edited}
-        text = excerpt.with_patch(patch)
+        # Beside predictions, an edit is a label that was corrected or converted.
+        kept = [name for name, cell in cells.items() if not (cell.is_edit and self._predicted)]
         in_part = {name: cell.alone() for name, cell in cells.items() if cell.places is not None}
         try:
+            text = excerpt.with_patch(patch)
             text = excerpt.format.render(text, in_part) if in_part else text
-            return excerpt.format._blanked(text, Blanks(inputs, targets, cells)).encode()
+            blanked = excerpt.format._blanked(text, Blanks(inputs, targets, kept))
+            if len(kept) < len(cells) and not self._has_blanked_edits:
+                self._has_blanked_edits = blanked != excerpt.format._blanked(text, Blanks(inputs, targets, cells))
+            return blanked.encode()
         except LineError as error:
             raise FormatError(f'{corpus.locate(row)}: {error}') from error
 

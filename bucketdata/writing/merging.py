@@ -25,7 +25,7 @@ from bucketdata.files.outputs import Output
 from bucketdata.files.parts import Parts
 from bucketdata.support.checksums import may_be_same
 from bucketdata.support.tagged_json import TaggedJSON
-from bucketdata.transforms.overlay import Address, Assigned, Link
+from bucketdata.transforms.overlay import Address, Assigned, Link, is_cell
 from bucketdata.transforms.sentence import Sentence
 from bucketdata.writing.gold import Gold, require_blankable
 from bucketdata.writing.new_cell import NewCell
@@ -94,7 +94,7 @@ class PartWriter:
             'blank': self._is_blank,
             'in part': self._has_places,
             'slots': sorted({at for at in (*predicted, *(each.address for each in kept)) if isinstance(at, int)}),
-            'predicted': sorted(at for at in predicted if isinstance(at, int)),
+            'predicted': sorted(filter(is_cell, predicted), key=str),
         }
         text = json.dumps(facts).encode()
         self._file.write(np.asarray(self._places, '<i8').tobytes() + text + len(text).to_bytes(8, 'little'))

@@ -68,13 +68,17 @@ class Patcher:
         corpora = [member.corpus for member in self._rows.members]
         unwritten = (at for corpus in corpora for at in corpus.overlay.addresses() if not corpus.writes(at))
         names = {str(at) for at in unwritten if not str(at).startswith('_')}
-        if strays := names - {*self._slots, *OWN_ATTRIBUTES, 'document'}:
+        if strays := names - {*self._slots, *OWN_ATTRIBUTES, 'document', 'ranges'}:
             logger.warning(
                 'Values were assigned to %s, which no field is called, so they are not written. '
-                'To write predictions, assign them to one of %s.%s',
+                'To write predictions, assign them to one of %s.',
                 ', '.join(map(repr, sorted(strays))),
                 list(self._slots),
-                " Multiword tokens are a list such as [(1, 2, 'du')]." if 'ranges' in strays else '',
+            )
+        if 'ranges' in names - self._slots.keys():
+            logger.warning(
+                "What was assigned to 'ranges' is not written. Multiword tokens are a list such as [(1, 2, 'du')], or "
+                'an empty one, and are assigned to sentences of CoNLL, not to the rows of by_predicate or by_document.'
             )
         for name, (first, sentences) in self._misused.items():
             logger.warning(

@@ -1,13 +1,13 @@
 """Writes what a dataset's overlays keep."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.building.rows import Rows
 from bucketdata.errors import StateError
-from bucketdata.transforms.overlay import Address
+from bucketdata.transforms.overlay import Address, is_cell
 from bucketdata.writing.gold import Gold, require_blankable
 from bucketdata.writing.patches import Patcher
 from bucketdata.writing.request import Request
@@ -54,9 +54,9 @@ def save(request: Request) -> None:
         )
     if request.blank:
         require_blankable(request)
-    kept = [each for each in kept_in(rows) if isinstance(each.address, int)]
-    slots = {cast(int, each.address) for each in kept}
-    predicted = {cast(int, each.address) for each in kept if each.are_predictions}
+    kept = [each for each in kept_in(rows) if is_cell(each.address)]
+    slots = {each.address for each in kept if isinstance(each.address, int)}
+    predicted = {each.address for each in kept if each.are_predictions}
     has_places = has_cells_in_part(rows)
     patcher = Patcher(rows)
     gold = Gold(request, slots, predicted, patcher.kept_cells, has_places)

@@ -59,6 +59,8 @@ def main() -> None:
     parser.add_argument('--batch-size', type=int, default=2000)
     parser.add_argument('--cache', action='store_true', help='keep the data in a cache beside it, to bound memory')
     args = parser.parse_args()
+    if args.pred.resolve() == args.data.resolve():
+        parser.error('--pred would overwrite --data, and its gold labels with it')
     with launched() as device:
         if args.raw:
             # Beside the output, where all ranks can read it.

@@ -62,8 +62,8 @@ def test_a_run_stops_on_sigterm_resumes_on_two_ranks_learns_and_predicts(tmp_pat
 
 
 def test_several_treebanks_train_models_that_turn_raw_text_into_valid_conllu(tmp_path):
-    other = write(tmp_path / 'other.conllu', TREEBANK * 10)
-    run_python(PARSING / 'train.py', '--train', DEV, other, '--dev', other, '--out', tmp_path, '--epochs', 5)
+    other = write(tmp_path / 'other.conllu', TREEBANK * 100)
+    run_python(PARSING / 'train.py', '--train', DEV, other, '--dev', DEV, '--out', tmp_path, '--epochs', 4)
     texts = [sentence.metadata['text'] for sentence in by_oracle(other)]
     raw = write(tmp_path / 'raw.txt', '\n\n'.join(texts))
     predicted = tmp_path / 'out' / 'pred.conllu'

@@ -88,6 +88,13 @@ def test_the_lexicon_is_that_of_the_training_data_alone(path, tmp_path, mode):
         transform.load_state_dict(CoNLL().state_dict())
 
 
+def test_a_capital_does_not_hide_a_token_from_the_lexicon(path, tmp_path):
+    data = Dataset(Dataset(segments(), path).transform, ["Don't"])
+    data[0].breaks = [0, 0, 0, 0, 4]
+    data.save(tmp_path / 'out')
+    assert [token['form'] for token in by_oracle(tmp_path / 'out')[0]] == ["Don't", 'Do', "n't"]
+
+
 def test_expand_replaces_the_lexicon_and_what_it_lacks_is_reported(tmp_path, caplog):
     data = Dataset(segments(expand={'du': ['de', 'le']}.get), ['du zum'])
     data[0].breaks = [0, 3, 0, 0, 0, 4]
@@ -170,10 +177,15 @@ def test_gold_labels_give_the_sentences_and_tokens_of_other_languages(corpora, t
 @pytest.mark.parametrize('tokenizer', [None, SPLIT])
 def test_plain_text_gains_what_conllu_needs_under_that_suffix_alone(tmp_path, mode, tokenizer, chunk_bytes):
     chunk_bytes(100)
-    texts = ['Owls hunt, mostly.', '# "Rain"!', 'x']
+    texts = ['Owls hunt, mostly.', '# "Rain"!', 'e \u0301' if tokenizer else 'é']
     transform = CoNLL(FORM=RawField('words'), extra={'# sent_id': RawField('id')})
     for _ in range(2):
-        data = Dataset(transform, write(tmp_path / 'raw.txt', '\n\n'.join(texts)), tokenizer=tokenizer, **mode)
+        data = Dataset(
+            transform,
+            write(tmp_path / 'raw.txt', '\n\n'.join(texts).replace('é', 'e\u0301')),
+            tokenizer=tokenizer,
+            **mode,
+        )
     data[2].id = 'mine'
     for each in (data, Dataset(transform, data), Dataset.concat([data.select([0]), data.select([1, 2])])):
         each.save(tmp_path / 'tokens.conllu.gz')

@@ -218,6 +218,21 @@ def test_a_field_on_id_is_reported_and_the_remedy_serves_it(path, caplog):
     assert next(iter(Dataset(CoNLL(FORM=field), path).build(99).loader))[0][2] == ('1', '2', '3')
 
 
+def test_a_copy_refuses_slots_that_its_sentences_lack(path, caplog):
+    data = opened(path)
+    assert opened(data, empty_nodes=True)[1].case[0] == 'Nom' and 'empty_nodes= has no effect' in caplog.text
+    for extra in ({'FEATS.Case': 'case'}, {**EXTRA, 'FEATS.Number': 'number'}):
+        with pytest.raises(ValueError, match="read without 'FEATS"):
+            opened(data, extra)
+
+
+def test_the_text_follows_an_assigned_space(path, tmp_path):
+    data = opened(path, {'MISC.SpaceAfter': 'spaces'})
+    data[2].spaces = ['_', 'No', '_']
+    assert "# text = It 'swet" in saved(data, tmp_path)
+    assert_valid(tmp_path / 'out.conllu')
+
+
 def test_what_cannot_be_a_comments_slot_is_refused():
     with pytest.raises(ValueError, match='one string for each sentence'):
         CoNLL(extra={'# genre': Field('genre')})

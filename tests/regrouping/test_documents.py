@@ -124,7 +124,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize('layout', LAYOUTS)
-@pytest.mark.parametrize('chosen', [[2, 3, 6, 7], [5, 0, 1], [1, 3, 4]], ids=str)
+@pytest.mark.parametrize('chosen', [[2, 3, 6, 7], [5, 0, 1], [1, 3, 4], [1, 0], [3, 2, 1, 0]], ids=str)
 def test_a_saved_view_reads_back_with_its_documents(tmp_path, mode, layout, chosen, chunk_bytes):
     chunk_bytes(20)
     text = ''.join(map(LAYOUTS[layout].format, 'pqrs')).replace('\n', '\r\n')
@@ -134,6 +134,19 @@ def test_a_saved_view_reads_back_with_its_documents(tmp_path, mode, layout, chos
         assert words_by_document(Dataset(view.transform, tmp_path / 'saved')) == words_by_document(view)
         assert written.count(b'#begin') == written.count(b'#end')
         assert data is not view or written.count(b'\n') == written.count(b'\r\n')
+
+
+def test_a_sentence_without_its_own_id_is_never_silently_put_in_another_document(tmp_path, mode, caplog):
+    text = ''.join(f'# newdoc id = {name}\n' + conll(f'{name}1', f'{name}2') for name in 'ab')
+    transform = CoNLL(FORM=RawField('words'), extra={'# newdoc id': RawField('document')})
+    view = Dataset(transform, write(tmp_path / 'x', text), **mode).select([1, 3])
+    view.save(tmp_path / 'out')
+    assert list(Dataset(transform, tmp_path / 'out').document) == ['a', 'b'] and not caplog.text
+    with pytest.raises(ValueError, match='Use a view'):
+        Dataset(transform, view).by_document()
+    columns = Columns({0: RawField('document'), 1: RawField('words')})
+    Dataset(columns, write(tmp_path / 'y', 'a x\n\nb y\n\n_ z\n'), **mode).select([0, 2]).save(tmp_path / 'out')
+    assert '1 document(s) start with a sentence that has no id' in caplog.text
 
 
 def test_files_become_marked_documents_only_when_they_were_split_as_such(tmp_path, caplog):

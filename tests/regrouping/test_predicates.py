@@ -16,6 +16,7 @@ from bucketdata import (
     Pipeline,
     RawField,
     SentenceOp,
+    StateError,
 )
 from tests.fields.encoder.test_encoder import letters
 from tests.helpers import Child, check_resuming, saved_bytes, with_vocabs, write
@@ -143,6 +144,24 @@ def test_context_is_that_of_the_sentence_and_a_pass_resumes(tmp_path, mode):
     check_resuming(lambda: plain.build(3, shuffle=True).loader)
 
 
+def test_predicted_frames_make_the_rows_and_get_no_gold_roles(tmp_path, mode):
+    srl = with_vocabs(opened(tmp_path, roles=ROLES['chart'], **mode))
+    srl.transform.eval()
+    for batch in srl.select([0]).build(9).loader:
+        batch.frames = [['abe.01', 'bad.01', '_']]
+    if mode:
+        with pytest.raises(StateError, match='Write them first'):
+            srl.by_predicate('frames')
+        return
+    rows = srl.by_predicate('frames')
+    assert [(row.predicate, row.roles) for row in rows][:2] == [(0, ('_',) * 3), (1, ('_',) * 3)]
+    srl.transform.train()
+    with pytest.raises(FormatError, match='x.conll:1: the frames were changed'):
+        rows.build(9)
+    rows[1].roles = ['A0', 'V', '_']
+    assert srl[0].roles == [['_', 'A0'], ['_', 'V'], ['_', '_']]
+
+
 def test_what_does_not_fit_is_refused(tmp_path, mode):
     srl = opened(tmp_path, SRL.replace('fed _', 'fed fed.01'), **mode)
     with pytest.raises(ValueError, match=r"one of \['words', 'frames'\]"):
@@ -152,6 +171,8 @@ def test_what_does_not_fit_is_refused(tmp_path, mode):
         with_vocabs(rows)
     with pytest.raises(FormatError, match='x.conll:1: .*1 values for 3 tokens'):
         rows[0].roles = ['V']
+    with pytest.raises(ValueError, match='cannot be copied'):
+        Dataset(srl.transform, rows)
     with pytest.raises(ValueError, match='original dataset'):
         rows.by_document()
 

@@ -193,7 +193,7 @@ def test_the_library_asks_of_built_in_formats_only_what_is_public():
     built_in = [
         kind for kind in known_formats() if kind.__module__.startswith('bucketdata') and kind is not TableFormat
     ]
-    assert len(built_in) == 6
+    assert len(built_in) == 7
     for kind in built_in:
         methods = {name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith('_')}
         assert methods <= public, kind

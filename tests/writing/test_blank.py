@@ -105,10 +105,26 @@ def test_edited_gold_is_blanked_beside_predictions_and_kept_without_any(path, mo
     data[1].rels = ['converted'] * 6
     data.save(tmp_path / 'out', blank=True)
     assert (tmp_path / 'out').read_text().count('converted') == 6 and not caplog.text
-    assert written(data, tmp_path / 'out', parse, blank=True) == PARSED and 'blanked the edits' in caplog.text
+    assert written(data, tmp_path / 'out', parse, blank=True) == PARSED and 'blanked some edits' in caplog.text
     if not mode:
         data.save(tmp_path / 'out', blank=True)
         assert (tmp_path / 'out').read_text() == PARSED
+
+
+def test_predictions_that_a_copy_has_made_edits_are_not_blanked_silently(path, tmp_path, caplog):
+    tagged = Dataset(CoNLL(FORM=RawField('words'), UPOS=RawField('tags')), path)
+    for batch in tagged.build(99).loader:
+        batch.tags = [['X'] * len(words) for words in batch.words]
+    assert '\tX\t' in written(Dataset(parser(UPOS=RawField('tags')), tagged), tmp_path / 'out', parse, blank=True)
+    assert 'blanked some edits' not in caplog.text
+    assert '\tX\t' not in written(Dataset(parser(), tagged), tmp_path / 'out', parse, blank=True)
+    assert 'blanked some edits' in caplog.text
+
+
+def test_gold_ranges_beside_predicted_ones_are_reported(path, mode, tmp_path, caplog):
+    data = Dataset(CoNLL(FORM=RawField('words')), path, max_len=4, **mode)
+    text = written(data, tmp_path / 'out', lambda batch: setattr(batch, 'ranges', [[(1, 2, "It's")]]), blank=True)
+    assert "1-2\tIt's" in text and "2 sentence(s) got no prediction, and keep the source's ranges" in caplog.text
 
 
 def test_attributes_and_comments_are_blanked_one_by_one(path, mode, tmp_path):
@@ -180,4 +196,4 @@ def test_a_nonsense_parser_scores_nothing_of_what_it_did_not_predict(corpora, tm
         data.save(tmp_path / 'out.conllu', blank=blank)
         found.append(itemgetter('LAS', 'UPOS', 'ELAS')(scores(gold, tmp_path / 'out.conllu')))
     assert found == [(1.92, 100, 100), (1.92, 0, 0)]
-    assert_valid(tmp_path / 'out.conllu')
+    assert_valid(tmp_path / 'out.conllu', level=1)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -173,14 +174,15 @@ class CoNLLFormat(Format):
     def _with_made(self, text: str, edits: Mapping[str, Any]) -> str:
         lines = self._lines(text)
         tokens = lines.nodes() if self.empty_nodes else lines.words()
-        for key, cell in edits.items():
-            if attribute := attribute_in(key):
-                for token, value in zip(tokens, token_values(cell, len(tokens)), strict=True):
-                    set_attribute(token, *attribute, value)
-            elif name := comment_in(key):
-                set_comment(lines, name, cell)
-            elif key == _RANGES:
-                surface.set_ranges(lines, cell)
+        with surface.text_following(lines) if edits.keys() & {_RANGES, 'MISC.SpaceAfter'} else nullcontext():
+            for key, cell in edits.items():
+                if attribute := attribute_in(key):
+                    for token, value in zip(tokens, token_values(cell, len(tokens)), strict=True):
+                        set_attribute(token, *attribute, value)
+                elif name := comment_in(key):
+                    set_comment(lines, name, cell)
+                elif key == _RANGES:
+                    surface.set_ranges(lines, cell)
         return str(lines)
 
     def _with_cells(self, text: str, edits: Mapping[str, Any]) -> str:

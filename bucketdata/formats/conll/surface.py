@@ -1,6 +1,8 @@
 """A sentence as it was written: its multiword tokens, the spaces between its tokens, and its text."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -73,12 +75,11 @@ def are_ranges(value: Any) -> bool:
 
 
 def set_ranges(lines: Lines, ranges: Any) -> None:
-    """`SpaceAfter` moves between a range and its words, and a `# text` that the tokens spelled follows them."""
+    """`SpaceAfter` moves between a range and its words."""
     before = tokens_of(lines)
     words = lines.words()
     known = ranges_of(lines)
     forms = _checked_forms(ranges, len(words), known)
-    spelled_text = comment_value(lines, 'text') == text_of(before)
     for token in (each for each in before if each.entry.is_range):
         form = forms.pop((token.first, token.first + len(token.words) - 1), None)
         if form is None:
@@ -92,15 +93,26 @@ def set_ranges(lines: Lines, ranges: Any) -> None:
         set_attribute(entry, MISC, 'SpaceAfter', value_in(words[last - 1][MISC], 'SpaceAfter'))
         for word in words[first - 1 : last]:
             set_attribute(word, MISC, 'SpaceAfter', '_')
-    if spelled_text:
+
+
+@contextmanager
+def text_following(lines: Lines) -> Iterator[None]:
+    """A `# text` that the tokens spelled before the block follows their changes in it."""
+    before = text_of(tokens_of(lines))
+    yield
+    if comment_value(lines, 'text') == before != '_':
         set_comment(lines, 'text', text_of(tokens_of(lines)))
 
 
 def complete(lines: Lines, sent_id: int, spaces: Sequence[str]) -> None:
     """Add what CoNLL-U requires to a sentence of plain text, given whether a space came before each word."""
+    for entry in lines.entries:
+        entry.cells = [unicodedata.normalize('NFC', cell) for cell in entry.cells]
     tokens = tokens_of(lines)
     for token, following in pairwise(tokens):
-        if spaces[following.first - 1] == NO_SPACE:
+        # An accent that a tokenizer has cut off must not join its letter again in the text.
+        stays_apart = unicodedata.is_normalized('NFC', token.entry['FORM'] + following.entry['FORM'])
+        if spaces[following.first - 1] == NO_SPACE and stays_apart:
             set_attribute(token.entry, MISC, 'SpaceAfter', 'No')
     for name, value in (('sent_id', sent_id), ('text', text_of(tokens))):
         if comment_value(lines, name) == '_':

@@ -200,6 +200,16 @@ class CoNLL(TreebankTransform):
     def _further_columns(self) -> list[str]:
         return [key for key in self._extra if not is_made(key)]
 
+    def _require_copyable(self, sentence: Any) -> None:
+        columns = dict(enumerate(vars(sentence).get('_origin', {}).get('columns', ())))
+        for slot, key in enumerate(self._extra, len(COLUMNS)):
+            if columns.get(slot) != key and (is_made(key) or is_made(columns.get(slot, ''))):
+                what = 'spaces=True' if key == SPACES else repr(key)
+                raise ValueError(
+                    f'The copied sentences were read without {what}, or with it in another place of extra=. '
+                    'Read their file with this transform, or save them and read that.'
+                )
+
     def _slot_of_column(self, column: Any) -> int:
         if isinstance(column, str) and is_made(column) and column not in self.fields:
             raise ValueError(f'A field reads {column!r}. Bind that field when you make the transform.')

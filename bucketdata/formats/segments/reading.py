@@ -70,7 +70,7 @@ def _parts(line: str, most: int) -> Iterator[str]:
 
 def _sentences(file: File, encoding: str) -> Iterator[Numbered]:
     """Each is a paragraph of its own, with any space after it, and with comments only if it opens one."""
-    source = Source(CoNLLFormat(), [file], encoding)
+    source = Source(CoNLLFormat(ragged=True), [file], encoding)
     info = None
     for block in source.blocks():
         chunk, own = block.parse(())

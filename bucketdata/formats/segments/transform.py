@@ -125,7 +125,14 @@ class Segments(ChunkTransform):
 
     def _converted(self, sentences: Iterable[bytes], name: str) -> Iterator[bytes]:
         paragraphs = (Paragraph.of(sentence.decode()) for sentence in sentences)
-        return as_conllu(paragraphs, self._expand or self._likeliest_words().get, name)
+        return as_conllu(paragraphs, self._expand or partial(_looked_up, self._likeliest_words()), name)
+
+
+def _looked_up(lexicon: Mapping[str, list[str]], token: str) -> list[str] | None:
+    """A token that is known only in lower case keeps its capital, as at the start of a sentence."""
+    if token in lexicon or (words := lexicon.get(token[:1].lower() + token[1:])) is None:
+        return lexicon.get(token)
+    return [words[0][:1].upper() + words[0][1:], *words[1:]]
 
 
 def _multiwords_in(readers: Sequence[ChunkReader], rows: Array) -> Counter[str] | None:
