@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import dropwhile
 from typing import Any
@@ -176,7 +175,9 @@ class LabelKind(TokensKind):
 
     def count_types(self, column: MergedColumn) -> TokenCounts | None:
         counts = summed((group.tokens, group.counts) for group in self.groups(column))
-        return sorted_counts(self.field, Counter({label: counts[label] for label in filter(self._is_class, counts)}))
+        for label in (IGNORED, *self.field._ignored):
+            del counts[label]
+        return sorted_counts(self.field, counts)
 
     def n_tokens(self, cell: Any) -> int | None:
         labels = self.field.preprocess(cell)

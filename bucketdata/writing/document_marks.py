@@ -64,11 +64,11 @@ def with_marks(texts: Iterable[bytes], documents: Sequence[Document], newline: b
     previous = None
     for text, document in zip(texts, documents, strict=True):
         if document.key != previous:
-            mark = b'' if DOCUMENT_MARK.search(b'\n' + text) else document.mark.encode()
+            mark = b'' if b'newdoc' in text and DOCUMENT_MARK.search(b'\n' + text) else document.mark.encode()
             yield closing + (mark and mark + newline * (2 if b'DOCSTART' in mark else 1))
             closing = b'#end document' + newline if mark.startswith(b'#begin') else b''
             previous = document.key
-        elif document.mark.startswith('#'):
+        elif document.mark.startswith('#') and document.mark.encode() in text:
             text = re.sub(b'(?m)^%s\r?\n' % re.escape(document.mark.encode()), b'', text)
         yield text
     yield closing

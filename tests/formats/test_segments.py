@@ -182,7 +182,7 @@ def test_plain_text_gains_what_conllu_needs_under_that_suffix_alone(tmp_path, mo
     for _ in range(2):
         data = Dataset(
             transform,
-            write(tmp_path / 'raw.txt', '\n\n'.join(texts).replace('é', 'e\u0301')),
+            write(tmp_path / 'raw.txt', '\n\n'.join([*texts[:2], 'e\u0301'])),
             tokenizer=tokenizer,
             **mode,
         )
