@@ -21,7 +21,6 @@ from bucketdata.writing.request import Request
 
 logger = logging.getLogger(__name__)
 
-
 # Gives the new cells of the sentence with one of `Rows.numbers`, as `Corpus.cell_key` calls them.
 GetNewCells = Callable[[int], Mapping[Any, NewCell]]
 
@@ -94,11 +93,9 @@ class Gold:
             )
         n_missed = self._n_missed(served.select(np.flatnonzero(~np.isin(served.numbers, seen))))
         if is_blank:
-            n_unseen = n_missed + len(rows) - len(served)
-            for name in (each.strip('<>') for each in self._predicted if isinstance(each, str) and n_unseen):
-                logger.warning(
-                    f"{output.name}: {n_unseen} sentence(s) got no prediction, and keep the source's {name}."
-                )
+            self._report_unblanked(n_missed + len(rows) - len(served))
+            if n_missed and not len(seen):
+                logger.warning(f'{output.name}: all {n_missed} sentence(s) {how_missed}. Call writer.write(batch).')
             return
         remedy = 'Before you score the file, write it with blank=True.' if self._format._can_blank else ''
         counts = {how_missed: n_missed}
@@ -116,6 +113,12 @@ class Gold:
                 ', '.join(map(repr, names)),
                 remedy or 'Before you score the file, predict them too, or assign them a placeholder such as "_".',
             )
+
+    def _report_unblanked(self, n_unseen: int) -> None:
+        """An annotation such as `ranges` is never blanked, even where others were predicted."""
+        name = self._request.output.name
+        for annotation in (each.strip('<>') for each in self._predicted if isinstance(each, str) and n_unseen):
+            logger.warning(f"{name}: {n_unseen} sentence(s) got no prediction, and keep the source's {annotation}.")
 
     def _n_missed(self, missed: Rows) -> int:
         """Where predicates were served, a sentence without any is in no batch, and lacks nothing."""

@@ -28,7 +28,8 @@ def parser_task(args: argparse.Namespace, saved: dict[str, Any] | None, device: 
         if saved and saved[name] != settings[name]:
             raise SystemExit(f'error: {args.out / "last.pt"} has --{name} {saved[name]}. Pass that, or another --out.')
     transform = make_transform(**settings)
-    train, dev = built_data(args, transform, saved, rare='words', batch_size=args.batch_size, most_tokens=1000)
+    limits = (args.batch_size or 100, args.batch_size or 1000)
+    train, dev = built_data(args, transform, saved, rare='words', limits=limits)
     say(f'{train} on {train.loader.batch_sampler.world_size} rank(s)')
     torch.manual_seed(args.seed)
     model = BiaffineParser(transform, args.encoder).to(device)
@@ -43,7 +44,8 @@ def parser_task(args: argparse.Namespace, saved: dict[str, Any] | None, device: 
 
 def segmenter_task(args: argparse.Namespace, saved: dict[str, Any] | None, device: torch.device) -> Task:
     segments = make_segments()
-    train, dev = built_data(args, segments, saved, rare='chars', most_tokens=3000, split_at=TRAINING_CHARACTERS)
+    limits = (TRAINING_CHARACTERS, 3000)
+    train, dev = built_data(args, segments, saved, rare='chars', limits=limits, split_at=TRAINING_CHARACTERS)
     torch.manual_seed(args.seed)
     model = Segmenter(segments).to(device)
 
@@ -61,11 +63,13 @@ def built_data(
     transform: Transform,
     saved: dict[str, Any] | None,
     rare: str,
-    most_tokens: int,
-    batch_size: int | None = None,
+    limits: tuple[int, int],
     **options: Any,
 ) -> tuple[Dataset, Dataset]:
-    """The field `rare` leaves what occurs once out of its vocabulary, so that a model learns what `unk` is."""
+    """The training and the dev data. `limits` are those of the batch size.
+
+    The field `rare` leaves what occurs once out of its vocabulary, so that a model learns what `unk` is.
+    """
     train = Dataset(transform, args.train, cache=args.cache, **options)
     dev = Dataset(transform, args.dev, cache=args.cache, **options)
     if saved:
@@ -74,7 +78,7 @@ def built_data(
         if field.use_vocab:
             field.build(train, min_freq=2 if field.name == rare else 1)
     # A small treebank needs small batches, or an epoch is too few updates to learn from.
-    batch_size = batch_size or min(most_tokens, max(options.get('split_at', 100), sum(train.build(10**9).sizes) // 50))
+    batch_size = min(max(sum(train.build(10**9).sizes) // 50, limits[0]), limits[1])
     train.build(batch_size, n_buckets=32, shuffle=True, distributed=True, n_workers=args.workers, seed=args.seed)
     transform.eval()
     return train, dev.build(2000, n_buckets=32, distributed=True, even=False)

@@ -166,6 +166,12 @@ def test_without_blank_what_keeps_gold_is_reported(path, tmp_path, caplog, is_co
     assert "target(s) 'deps', so they keep" in caplog.text and 'blank=True' in caplog.text
 
 
+def test_a_blank_file_without_any_batch_is_reported(path, tmp_path, caplog):
+    with Dataset(parser(), path).writer(tmp_path / 'out', blank=True):
+        pass
+    assert 'all 3 sentence(s) were in no batch' in caplog.text
+
+
 def test_skipped_sentences_are_reported_or_refused(path, tmp_path, caplog):
     data = Dataset(parser(), write(path, TREEBANK.replace('3\twet', '4\twet')), on_error='skip')
     written(data, tmp_path / 'out', parse)

@@ -238,8 +238,9 @@ class CoNLLFormat(Format):
     def _kept_beside(self, patch: bytes, columns: Collection[str]) -> Sequence[str]:
         if DEPS not in columns or self.empty_nodes:
             return ()
-        has_any = any(entry.is_empty_node for entry in self._lines(patch.decode()).entries)
-        return ['empty nodes and their edges, which a model can predict only with empty_nodes=True'] * has_any
+        if any(entry.is_empty_node for entry in self._lines(patch.decode()).entries):
+            return ['empty nodes and their edges, which a model can predict only with empty_nodes=True']
+        return ()
 
     def _completed(self, text: str, number: int, spaces: Sequence[str]) -> str:
         lines = self._lines(text)
@@ -256,7 +257,11 @@ class CoNLLFormat(Format):
             positions[REST] = slice(len(self.columns), 0)
         if wanted is None:
             return positions
-        needed = {*wanted, *map(made_from, self.made), *['HEAD'] * self.proj, *['HEAD', DEPS] * self.empty_nodes}
+        needed = {*wanted, *map(made_from, self.made)}
+        if self.proj:
+            needed.add('HEAD')
+        if self.empty_nodes:
+            needed.update(['HEAD', DEPS])
         return {name: position for name, position in positions.items() if name in needed}
 
     def _checked(self, text: str, values: Any, length: int, name: str) -> list[Any]:

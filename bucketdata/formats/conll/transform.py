@@ -21,7 +21,7 @@ from bucketdata.sources.format import Check
 from bucketdata.sources.source import Source, Spelled
 from bucketdata.transforms.chunk_transform import are_files, token_rows
 from bucketdata.transforms.reader import ChunkReader
-from bucketdata.transforms.transform import Slot, all_fields, fields_in, slots_of
+from bucketdata.transforms.transform import Slot, fields_in, slots_of
 
 STARTS_AS_CONLL = re.compile(rb'\A(\s*#\s*global\.columns|(\s*#[^\n]*\n)*\s*[01][-.0-9]*(\t[^\t\n]*){5})')
 
@@ -96,7 +96,8 @@ class CoNLL(TreebankTransform):
         extra = dict(extra or {})
         _check_extra(extra)
         # What a field only reads gets an empty slot, so that it is parsed.
-        bound = [*all_fields(self), *(field for slot in (*extra.values(), rest) for field in fields_in(slot))]
+        slots = [*(getattr(self, name) for name in COLUMNS), *extra.values(), rest]
+        bound = [field for slot in slots for field in fields_in(slot)]
         read = (key for field in filter(is_field, bound) for key in kind_of(field).reads if isinstance(key, str))
         extra |= {key: None for key in read if is_made(key) and key not in extra}
         self._extra = list(extra)
