@@ -188,6 +188,8 @@ def _sentences_of(readers: Iterable[ChunkReader]) -> Iterator[Sentence]:
     documents = Documents(so_far)
     for reader in readers:
         so_far.append(reader)
+        # As in a copy, each cell stands alone. A corpus of these would take one that follows another for assigned.
+        reader.overlapping = [[] for _ in reader.names]
         yield from (ChunkSentence._at(reader, row, documents) for row in range(len(reader.chunk)))
 
 

@@ -127,9 +127,15 @@ def test_gold_ranges_beside_predicted_ones_are_reported(path, mode, tmp_path, ca
     assert "1-2\tIt's" in text and "2 sentence(s) got no prediction, and keep the source's ranges" in caplog.text
 
 
-def test_attributes_and_comments_are_blanked_one_by_one(path, mode, tmp_path):
+class OwnLoad(CoNLL):
+    def load(self, data, **kwargs):
+        yield from super().load(data, **kwargs)
+
+
+@pytest.mark.parametrize('kind', [CoNLL, OwnLoad])
+def test_attributes_and_comments_are_blanked_one_by_one(path, mode, tmp_path, kind):
     extra = {key: RawField(key[-4:]) for key in ('FEATS.Case', 'FEATS.Number', 'MISC.Entity', '# genre', '# text')}
-    transform = CoNLL(
+    transform = kind(
         FORM=RawField('words'), MISC=RawField('misc'), extra=extra, targets=extra.keys() - {'FEATS.Number'}
     )
 
@@ -140,6 +146,7 @@ def test_attributes_and_comments_are_blanked_one_by_one(path, mode, tmp_path):
     first = by_oracle(tmp_path / 'out')[0]
     assert [word['feats'] for word in words_of(first)] == ['Case=Gen|Number=Plur', *'____']
     assert [word['misc'] for word in words_of(first)] == [*'___', 'SpaceAfter=No|Gloss=rest', '_']
+    assert words_of(by_oracle(tmp_path / 'out')[2])[2]['feats'] == '_'
     assert first.metadata.keys() == {'newdoc id', 'sent_id', 'text'}
 
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from bucketdata import Columns, CoNLL, Dataset, FormatError, RawField, TransformerTokenizer
 from bucketdata.fields.encoder import spaced
 from tests.fields.encoder.test_encoder import LETTERS, letters, pretrained
-from tests.helpers import write
+from tests.helpers import conll, write
 from tests.treebanks import TREEBANK, by_oracle, treebank_in
 
 XLMR = 'FacebookAI/xlm-roberta-base'
@@ -61,6 +61,14 @@ def test_tokenized_text_keeps_its_own_spaces(tmp_path, mode):
         CoNLL(FORM=tokenizer.encoder('pieces', spaces=True)), path, tokenizer=re.compile(r'\w+|\S').findall, **mode
     )
     assert texts(data, tokenizer) == ['Owls (mostly) hunt.']
+
+
+def test_a_sentences_first_word_keeps_its_mark(tmp_path, mode):
+    tokenizer = marked_letters()
+    text = conll('a b', 'c d').replace('_\n', 'SpaceAfter=No\n')
+    data = Dataset(CoNLL(FORM=tokenizer.encoder('pieces', spaces=True)), write(tmp_path / 'x', text), **mode)
+    pieces = next(iter(data.build(99).loader))[0]['input_ids']
+    assert list(map(tokenizer.convert_ids_to_tokens, pieces)) == [list('▁ab'), list('▁cd')]
 
 
 def test_each_distinct_word_is_split_once(tmp_path, monkeypatch):
