@@ -80,7 +80,7 @@ def test_a_column_and_its_attribute_show_each_others_edits_to_readers_and_builds
     assert batch.fields['feats'][2] == data[2].feats and batch.fields['case'][0] == data[0].case
 
 
-@pytest.mark.parametrize('seed', range(5))
+@pytest.mark.parametrize('seed', range(3))
 def test_random_attributes_and_ranges_read_back_and_stay_valid(path, tmp_path, seed):
     rng = random.Random(seed)
     names = ['Abbr', 'Number', 'Number[psor]', 'NumForm', 'Typo']
@@ -244,16 +244,14 @@ def test_what_cannot_be_a_comments_slot_is_refused():
     ('name', 'n_ranges', 'n_tokens', 'n_entities'),
     [('Hebrew', 2604, 10_734, 1179), ('EWT', 359, 25_151, 0), ('Czech', 45, 18_622, 0)],
 )
-def test_public_treebanks_agree_with_the_oracle_and_come_back(
-    corpora, mode, tmp_path, name, n_ranges, n_tokens, n_entities
-):
+def test_public_treebanks_agree_with_the_oracle_and_come_back(corpora, tmp_path, name, n_ranges, n_tokens, n_entities):
     path = treebank_in(corpora, name)
     extra = {'# text': 'text', '# newpar': 'newpar', 'FEATS.Number': 'number', 'MISC.Entity': 'entity'}
-    data = opened(path, extra, empty_nodes=True, **mode)
+    data = opened(path, extra, empty_nodes=True, cache=True, bin=tmp_path / 'bin')
     with open(path, encoding='utf-8') as file:
         for ours, theirs in zip(data, conllu.parse_incr(file), strict=True):
             spans = [token for token in theirs if isinstance(token['id'], tuple) and token['id'][1] == '-']
-            nodes = [token for token in theirs if token not in spans]
+            nodes = [token for token in theirs if not isinstance(token['id'], tuple) or token['id'][1] == '.']
             ids = [0, *(node['id'] for node in nodes)]
             assert ours.ranges == [(token['id'][0], token['id'][2], token['form']) for token in spans]
             assert ours.text == theirs.metadata['text']

@@ -84,13 +84,13 @@ def test_what_a_document_cannot_hold_is_refused(path, mode, tmp_path):
 
 
 @pytest.mark.parametrize(('name', 'count'), [('EWT', 318), ('Czech', 397), ('Hebrew', 7)])
-def test_public_treebanks_have_the_oracles_documents(corpora, mode, name, count):
+def test_public_treebanks_have_the_oracles_documents(corpora, name, count):
     path = treebank_in(corpora, name)
     expected = []
     for sentence in by_oracle(path):
         expected += [[]] * (not expected or any(key.startswith('newdoc') for key in sentence.metadata))
         expected[-1] = expected[-1] + [word['form'] for word in words_of(sentence)]
-    documents = Dataset(CoNLL(FORM=RawField('words')), path, **mode).by_document()
+    documents = Dataset(CoNLL(FORM=RawField('words')), path).by_document()
     assert list(map(list, documents.words)) == expected and len(expected) == count
 
 

@@ -177,7 +177,8 @@ def test_what_does_not_fit_is_refused(tmp_path, mode):
         rows.by_document()
 
 
-def test_universal_propositions(corpora, mode, tmp_path):
+def test_universal_propositions(corpora, tmp_path):
+    mode = {'cache': True, 'bin': tmp_path / 'bin'}
     path = corpora / 'propositions/en_ewt-up-dev.conllu'
     roles = LabelField('roles')
     srl = Dataset(CoNLL(FORM=Field('words'), extra={'FRAME': RawField('frames')}, rest=roles), path, **mode)

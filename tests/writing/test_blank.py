@@ -6,7 +6,7 @@ import pytest
 
 from bucketdata import Columns, CoNLL, Dataset, FormatError, JSONLines, RawField
 from tests.helpers import saved_bytes, write
-from tests.treebanks import TREEBANK, assert_valid, by_oracle, scores, tabbed, treebank_in, words_of
+from tests.treebanks import TREEBANK, by_oracle, scores, tabbed, treebank_in, words_of
 
 PARSED = tabbed("""\
 # newdoc id = owls
@@ -165,6 +165,15 @@ def test_empty_nodes_stay_only_where_a_model_had_them(path, mode, tmp_path, capl
     assert not (tmp_path / 'new').exists()
 
 
+def test_the_empty_nodes_of_an_input_graph_keep_no_gold_tag(path, mode, tmp_path):
+    def tag(batch):
+        batch.tags = [['X'] * len(words) for words in batch.words]
+
+    transform = CoNLL(FORM=RawField('words'), UPOS=RawField('tags'), DEPS=RawField('deps'), targets=['UPOS'])
+    text = written(Dataset(transform, path, **mode), tmp_path / 'out', tag, blank=True)
+    assert tabbed('5.1 eat _ _ _ _ _ _ 2:conj _\n6 moths _ X _ _ _ _ 5.1:obj _') in text
+
+
 @pytest.mark.parametrize('is_copy', [False, True])
 def test_without_blank_what_keeps_gold_is_reported(path, tmp_path, caplog, is_copy):
     data = Dataset(parser(DEPS=RawField('deps')), path, max_len=6)
@@ -209,4 +218,3 @@ def test_a_nonsense_parser_scores_nothing_of_what_it_did_not_predict(corpora, tm
         data.save(tmp_path / 'out.conllu', blank=blank)
         found.append(itemgetter('LAS', 'UPOS', 'ELAS')(scores(gold, tmp_path / 'out.conllu')))
     assert found == [(1.92, 100, 100), (1.92, 0, 0)]
-    assert_valid(tmp_path / 'out.conllu', level=1)

@@ -29,7 +29,7 @@ def blank(lines: Lines, blanks: Blanks, are_empty_nodes_tokens: bool) -> None:
         if column in ('ID', 'FORM') or (column in blanks.inputs and not _attributes(column, hidden)):
             continue
         for entry in (each for each in lines.entries if not each.is_comment):
-            if column in blanks.assigned and not entry.is_range:
+            if column in blanks.assigned and (entry.is_word or (entry.is_empty_node and are_empty_nodes_tokens)):
                 continue
             places = slice(position, None if column == REST else position + 1)
             entry.cells[places] = map(partial(_blanked, column, blanks.inputs, kept, hidden), entry.cells[places])

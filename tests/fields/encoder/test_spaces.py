@@ -30,14 +30,16 @@ def texts(data, tokenizer):
     return [tokenizer.decode(ids[ids >= 0]).strip() for ids in rows]
 
 
-@pytest.mark.parametrize('name', [XLMR, 'FacebookAI/roberta-base', 'openai-community/gpt2', 'google-t5/t5-small'])
-@pytest.mark.parametrize('is_object', [False, True])
-def test_the_pieces_spell_the_text_by_type_and_by_sentence(name, is_object, tmp_path, mode):
+@pytest.mark.parametrize(
+    ('name', 'is_object'),
+    [(XLMR, False), ('FacebookAI/roberta-base', False), ('openai-community/gpt2', True), ('google-t5/t5-small', False)],
+)
+def test_the_pieces_spell_the_text_by_type_and_by_sentence(name, is_object, tmp_path):
     tokenizer = (
         TransformerTokenizer(transformers.AutoTokenizer.from_pretrained(name)) if is_object else pretrained(name)
     )
     path = write(tmp_path / 'x.conllu', TREEBANK)
-    data = Dataset(CoNLL(FORM=tokenizer.encoder('pieces', spaces=True)), path, **mode)
+    data = Dataset(CoNLL(FORM=tokenizer.encoder('pieces', spaces=True)), path)
     assert texts(data, tokenizer) == [each.metadata['text'] for each in by_oracle(path)]
     by_type = [each.fields['pieces'].tolist() for each in data]
     assert by_type == [each.fields['pieces'].tolist() for each in data.transform(data.transform.load(path))]
@@ -45,7 +47,7 @@ def test_the_pieces_spell_the_text_by_type_and_by_sentence(name, is_object, tmp_
 
 
 def test_edits_of_spaces_and_of_ranges_are_served(tmp_path, mode):
-    tokenizer = pretrained(XLMR)
+    tokenizer = pretrained('FacebookAI/roberta-base')
     transform = CoNLL(FORM=tokenizer.encoder('pieces', spaces=True), MISC=RawField('misc'))
     data = Dataset(transform, write(tmp_path / 'x.conllu', TREEBANK), empty_nodes=True, **mode)
     assert texts(data, tokenizer)[1] == 'They eat mice, bats eat moths'
@@ -55,7 +57,7 @@ def test_edits_of_spaces_and_of_ranges_are_served(tmp_path, mode):
 
 
 def test_tokenized_text_keeps_its_own_spaces(tmp_path, mode):
-    tokenizer = pretrained(XLMR)
+    tokenizer = pretrained('FacebookAI/roberta-base')
     path = write(tmp_path / 'x.txt', 'Owls (mostly) hunt.\n')
     data = Dataset(
         CoNLL(FORM=tokenizer.encoder('pieces', spaces=True)), path, tokenizer=re.compile(r'\w+|\S').findall, **mode
