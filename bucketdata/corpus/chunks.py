@@ -47,8 +47,9 @@ class ChunkCorpus(Corpus):
         self.infos = infos
         self.readers = readers
         self.bounds: list[int] = offsets_of([info.n_sentences for info in infos]).tolist()
-        self.n_slots = len(transform._column_names(source.format))
-        self._overlapping = overlapping_slots(source.format, transform._column_names(source.format))
+        column_names = transform._column_names(source.format)
+        self.n_slots = len(column_names)
+        self._overlapping = overlapping_slots(source.format, column_names)
         self._is_text = source.format._is_text
         is_one_table = not self._is_text and len(source.files) == 1
         self.table_file = (source.files[0], file_signature(source.files[0].path)) if is_one_table else None

@@ -153,12 +153,8 @@ class Corpus:
         self.overlay.settle()
         if not self.overlay.predictions or name not in slots_of(self.transform):
             return
-        kind = kind_of(field_named(self.transform, name))
-        addresses: list[Address] = [
-            *slots_read(self.transform, kind),
-            *self._overlapping_any(slots_read(self.transform, kind)),
-            name,
-        ]
+        slots = slots_read(self.transform, kind_of(field_named(self.transform, name)))
+        addresses: list[Address] = [*slots, *self._overlapping_any(slots), name]
         if sum(self.overlay.promote(address, rows) for address in addresses):
             logger.warning(
                 f'{self.name}: field {name!r} is built from predictions that were assigned to batches, which '

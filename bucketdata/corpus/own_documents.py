@@ -14,7 +14,9 @@ def named_documents(values: Iterable[Any]) -> list[Document]:
     documents = []
     latest = named_document('_')
     for value in values:
-        latest = latest if lacks_id(value) else named_document(value)
+        document = named_document(value)
+        if _has_id(document):
+            latest = document
         documents.append(latest)
     return documents
 
@@ -29,7 +31,11 @@ def named_document(value: Any) -> Document:
 
 
 def lacks_id(value: Any) -> bool:
-    return named_document(value).key[0] in _NO_ID
+    return not _has_id(named_document(value))
+
+
+def _has_id(document: Document) -> bool:
+    return document.key[0] not in _NO_ID
 
 
 def is_counted(key: Any) -> bool:

@@ -12,9 +12,8 @@ from bucketdata.formats.diagnosis import likely_separator
 from bucketdata.formats.lines.grid import REST
 from bucketdata.formats.lines.line import cell_text
 from bucketdata.sources.format import Check, Format
-from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
+from bucketdata.sources.limits import check_split_at
 from bucketdata.sources.source import Source
-from bucketdata.support.checks import whole_number
 from bucketdata.transforms.chunk_transform import KeyedTransform, are_files, token_rows
 from bucketdata.transforms.transform import Slot
 
@@ -91,8 +90,7 @@ class Columns(KeyedTransform):
     ) -> Source:
         if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and sep not in '\n\r'):
             raise ValueError(f"sep must be one character, such as '\\t', ' ' or ',', or None; got {sep!r}.")
-        if split_at is not None and whole_number('split_at', split_at) > MAX_SENTENCE_TOKENS:
-            raise ValueError(f'split_at must be at most {MAX_SENTENCE_TOKENS:,}, got {split_at}.')
+        check_split_at(split_at)
         if sentence_by is not None and type(sentence_by) not in (int, str):
             raise ValueError(f"sentence_by must be a column's position or name, got {sentence_by!r}.")
         keys, is_ragged = self._fixed_keys(), bool(ragged) or REST in self._keys

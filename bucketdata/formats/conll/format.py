@@ -173,7 +173,7 @@ class CoNLLFormat(Format):
 
     def _with_made(self, text: str, edits: Mapping[str, Any]) -> str:
         lines = self._lines(text)
-        tokens = lines.nodes() if self.empty_nodes else lines.words()
+        tokens = lines.read_by_fields(self.empty_nodes)
         with surface.text_following(lines) if edits.keys() & {_RANGES, 'MISC.SpaceAfter'} else nullcontext():
             for key, cell in edits.items():
                 if attribute := attribute_in(key):
@@ -270,7 +270,7 @@ class CoNLLFormat(Format):
         if name != 'ID':
             return token_values(values, length)
         lines = self._lines(text)
-        ids = [entry['ID'] for entry in (lines.nodes() if self.empty_nodes else lines.words())]
+        ids = [entry['ID'] for entry in lines.read_by_fields(self.empty_nodes)]
         if column_texts(values, length, name) != ids:
             raise ValueError('the ids must count from 1.')
         return ids

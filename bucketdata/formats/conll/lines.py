@@ -71,6 +71,9 @@ class Lines:
         """The words and the empty nodes."""
         return [entry for entry in self.entries if not entry.is_comment and not entry.is_range]
 
+    def read_by_fields(self, with_empty_nodes: bool) -> list[Entry]:
+        return self.nodes() if with_empty_nodes else self.words()
+
     def add_comment(self, comment: str) -> None:
         """It follows the comments that there are."""
         first = next(number for number, entry in enumerate(self.entries) if not entry.is_comment)

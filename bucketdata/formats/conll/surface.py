@@ -62,7 +62,7 @@ def spaces_of(lines: Lines, with_empty_nodes: bool) -> list[str]:
     for token in tokens_of(lines):
         joined.update(token.words[int(has_space) :])
         has_space = token.has_space_after
-    return [NO_SPACE if entry in joined else SPACE for entry in (lines.nodes() if with_empty_nodes else lines.words())]
+    return [NO_SPACE if entry in joined else SPACE for entry in lines.read_by_fields(with_empty_nodes)]
 
 
 def ranges_of(lines: Lines) -> list[Range]:

@@ -21,9 +21,9 @@ from bucketdata.formats.segments.format import Paragraph, SegmentsFormat
 from bucketdata.formats.segments.writing import Expand, as_conllu
 from bucketdata.sources.documents import DOCUMENT_MARK
 from bucketdata.sources.format import Check
-from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
+from bucketdata.sources.limits import MAX_SENTENCE_TOKENS, check_split_at
 from bucketdata.sources.source import IN_MEMORY, Source
-from bucketdata.support.checks import shorten, skips_faults, whole_number
+from bucketdata.support.checks import shorten, skips_faults
 from bucketdata.transforms.chunk_transform import ChunkTransform, are_files
 from bucketdata.transforms.reader import ChunkReader
 from bucketdata.transforms.transform import Slot, fields_in
@@ -95,8 +95,7 @@ class Segments(ChunkTransform):
     ) -> Source:
         if skips_faults(on_error):
             raise ValueError("Segments cannot skip a sentence of a paragraph. Leave on_error='skip' out.")
-        if split_at is not None and whole_number('split_at', split_at) > MAX_SENTENCE_TOKENS:
-            raise ValueError(f'split_at must be at most {MAX_SENTENCE_TOKENS:,}, got {split_at}.')
+        check_split_at(split_at)
         source = Source(self._format, data if are_files(data) else [], encoding)
         if not source.files:
             texts = _checked_texts(data)
