@@ -6,6 +6,8 @@ from bucketdata.arrays.packing import Packing
 from bucketdata.batches.batch import Batch, collate_fn
 from bucketdata.dataset import Dataset
 from bucketdata.errors import BucketDataError, CacheError, FormatError, StateError
+from bucketdata.fields import multi_label as multi_label
+from bucketdata.fields.answer import AnswerField
 from bucketdata.fields.chart import ChartField
 from bucketdata.fields.custom import CustomField, Part
 from bucketdata.fields.derived import Derived
@@ -15,16 +17,18 @@ from bucketdata.fields.encoder.tokenizer import TransformerTokenizer
 from bucketdata.fields.field import Field
 from bucketdata.fields.label import LabelField
 from bucketdata.fields.raw import RawField
+from bucketdata.fields.span import SpanField
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.tokenwise import per_token
 from bucketdata.fields.vocab import Vocab
 from bucketdata.formats.arrow import Arrow
 from bucketdata.formats.columns.transform import Columns
 from bucketdata.formats.conll.transform import CoNLL
+from bucketdata.formats.csv.transform import CSV
 from bucketdata.formats.custom import FormatTransform
 from bucketdata.formats.jsonl.format import JSONLines
 from bucketdata.formats.segments.transform import Segments
-from bucketdata.formats.text import Text
+from bucketdata.formats.text.transform import Text
 from bucketdata.formats.tree.transform import Tree
 from bucketdata.loading.loader import DataLoader
 from bucketdata.loading.profiling import find_optimal_num_workers, optimize_dataloader, profile_dataloader
@@ -42,6 +46,8 @@ from bucketdata.transforms.sentence import Sentence
 from bucketdata.transforms.transform import Transform
 
 __all__ = [
+    'CSV',
+    'AnswerField',
     'Arrow',
     'Batch',
     'BatchOp',
@@ -80,6 +86,7 @@ __all__ = [
     'Sentence',
     'SentenceOp',
     'Sometimes',
+    'SpanField',
     'StateError',
     'SubwordField',
     'TableFormat',

@@ -18,6 +18,7 @@ _MOVED = {
     'formats.format': ['sources.format'],
     'formats.jsonl': ['formats.jsonl.format'],
     'formats.sentence': ['transforms.sentence'],
+    'formats.text': ['formats.text.transform', 'formats.text.format'],
     'formats.transform': ['transforms.transform'],
     'formats.tree': ['formats.tree.transform', 'formats.tree.format', 'formats.tree.constituents'],
     'formats.views': ['transforms.cells'],

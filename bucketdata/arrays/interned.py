@@ -20,7 +20,9 @@ import pyarrow.compute as pc
 
 from bucketdata.arrays.ragged import Array, narrow, narrowest, offsets_of, spread
 
-TextKind = Literal['text', 'json', 'value', 'spans', 'rows']
+TextKind = Literal['text', 'json', 'value', 'string', 'spans', 'rows']
+# The kinds that have one entry for each sentence.
+WHOLE_CELLS = ('value', 'string')
 _TYPES_AT_ONCE = 1 << 16
 _LOW_BYTES = (1 << 8 * np.arange(8)) - 1
 
@@ -54,6 +56,12 @@ class Strings:
         strings: list[str] = self.to_arrow()[start:stop].to_pylist()
         return strings
 
+    def first_bytes(self) -> Array:
+        """Each string's, or 0 for an empty one."""
+        starts = self.offsets[:-1]
+        firsts: Array = self.data.take(starts, mode='clip') if len(self.data) else np.zeros(len(self), np.uint8)
+        return np.where(starts < self.offsets[1:], firsts, 0)
+
     def sorted(self) -> tuple[Array, Strings]:
         """The order that sorts the table, and the sorted table."""
         order = pc.sort_indices(self.to_arrow())
@@ -76,6 +84,7 @@ class TextColumn:
     - text: a string for each token.
     - json: a JSON scalar for each token.
     - value: one JSON value for the whole sentence.
+    - string: one string for the whole sentence.
     - spans: the labels of a square chart of side `sides[i]`, each at its row and column in `corners`.
     - rows: likewise, every cell of a chart of `sides[i]` rows, row by row.
     """
@@ -109,6 +118,10 @@ class TextColumn:
         numbers: dict[str, int] = defaultdict(count().__next__)
         ids = np.fromiter(map(numbers.__getitem__, tokens), np.int64, len(tokens))
         return cls(narrow(ids), offsets_of(lengths), Strings.of(numbers))
+
+    @classmethod
+    def _of_strings(cls, cells: Sequence[str]) -> TextColumn:
+        return replace(cls.of_tokens(cells, np.ones(len(cells), np.int64)), kind='string')
 
     @classmethod
     def of_slices(cls, text: bytes, starts: Array, stops: Array, lengths: Sequence[int] | Array) -> TextColumn:
@@ -219,7 +232,7 @@ class MergedColumn:
         """The types as Python values, some at a time to bound memory, each list with its first type id."""
         for start in range(0, len(self.types), _TYPES_AT_ONCE):
             types = self.types.tolist(start, start + _TYPES_AT_ONCE) if start else self._first_types
-            yield start, json.loads(f'[{",".join(types)}]') if self.kind == 'json' else types
+            yield start, json.loads(f'[{",".join(types)}]') if self.kind in ('json', 'value') else types
 
     @cached_property
     def _first_types(self) -> list[str]:
@@ -257,6 +270,8 @@ def _decode(column: TextColumn, entries: list[str], row: int) -> Any:
         return tuple(entries)
     if column.kind == 'json':
         return tuple(json.loads(f'[{",".join(entries)}]'))
+    if column.kind == 'string':
+        return entries[0]
     if column.kind == 'value':
         value = json.loads(entries[0])
         return tuple(value) if isinstance(value, list) else value

@@ -89,6 +89,12 @@ class Taken:
         return lengths
 
     @cached_property
+    def common_length(self) -> int | None:
+        """The length of every row, if they all have one."""
+        lengths = self.lengths()
+        return int(lengths[0]) if len(lengths) and (lengths == lengths[0]).all() else None
+
+    @cached_property
     def widest(self) -> list[int]:
         """The largest size on each axis after that of the tokens."""
         shapes = np.concatenate([column.arrays['shapes'][rows, 1:] for column, _, rows in self.shares()])

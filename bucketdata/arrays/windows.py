@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,17 @@ class Passages(NamedTuple):
     """Sentences among their neighbours. Word `w` is the next `sizes[w]` of `pieces`, and a root has none.
 
     `bounds` is [sentences, 4], in words: where a sentence's context starts, where it starts and stops itself, and
-    where its context stops.
+    where its context stops. A pair has no context. Its first text, the *lead*, stands in that place as one word.
+
+    `characters` is [pieces, 4], if all are of running text: the tokenizer's offsets, and the same without any spaces.
+    `are_ready` marks the sentences that were given as ids, and so get no specials, if there are any.
     """
 
     pieces: Array
     sizes: Array
     bounds: Array
+    characters: Array | None = None
+    are_ready: Array | None = None
 
     @staticmethod
     def join(parts: Sequence[Passages]) -> Passages:
@@ -29,23 +34,48 @@ class Passages(NamedTuple):
         bounds = [part.bounds + first for part, first in zip(parts, firsts, strict=False)]
         empty = np.zeros(0, np.int16)
         pieces, sizes = (np.concatenate([empty, *(part[n] for part in parts)]) for n in (0, 1))
-        return Passages(pieces, sizes, np.concatenate([np.zeros((0, 4), np.int64), *bounds]))
+        joined = Passages(pieces, sizes, np.concatenate([np.zeros((0, 4), np.int64), *bounds]))
+        characters = [part.characters for part in parts if part.characters is not None]
+        if parts and len(characters) == len(parts):
+            joined = joined._replace(characters=np.concatenate(characters))
+        if any(part.are_ready is not None for part in parts):
+            marks = [np.zeros(len(part.bounds), bool) if part.are_ready is None else part.are_ready for part in parts]
+            joined = joined._replace(are_ready=np.concatenate(marks))
+        return joined
+
+    def in_order(self, order: Array) -> Passages:
+        are_ready = None if self.are_ready is None else self.are_ready[order]
+        return self._replace(bounds=self.bounds[order], are_ready=are_ready)
 
     def with_sentence(self, other: Passages) -> Passages:
         """The context of this one sentence, around another that has none."""
-        (_, start, stop, end), offsets = self.bounds[0], offsets_of(self.sizes)
-        pieces = np.concatenate([self.pieces[: offsets[start]], other.pieces, self.pieces[offsets[stop] :]])
-        sizes = np.concatenate([self.sizes[:start], other.sizes, self.sizes[stop:]])
-        return Passages(pieces, sizes, np.array([[0, start, len(sizes) - (end - stop), len(sizes)]]))
+        _, start, stop, end = self.bounds[0]
+        joined = Passages.join([self._words(0, start), other, self._words(stop, end)])
+        return joined._replace(bounds=np.array([[0, start, start + len(other.sizes), len(joined.sizes)]]))
+
+    def _words(self, start: int, stop: int) -> Passages:
+        run = slice(*offsets_of(self.sizes)[[start, stop]])
+        characters = None if self.characters is None else self.characters[run]
+        return Passages(self.pieces[run], self.sizes[start:stop], self.bounds[:0], characters)
+
+
+class Runs(NamedTuple):
+    """Row `r` has `sizes[r]` of some pieces from `firsts[r]`. In the flat inputs they start at `places[r]`."""
+
+    firsts: Array
+    sizes: Array
+    places: Array
 
 
 class ModelRows(NamedTuple):
     """`inputs` are [rows, pieces], and `sentences` and `lengths` give each row's.
 
     `firsts` and `counts` are [sentences, words]: each word's first place among all the rows' pieces end to end, and its
-    number of pieces. Padding has none, and its place is one past the last.
+    number of pieces. Padding and words that were cut off have none, and their place is one past the last.
 
     Packed, `inputs` are [1, pieces] with the rows end to end, and `firsts` and `counts` are [words].
+
+    `bodies` and `leads` say where the pieces of the `passages` have gone.
     """
 
     inputs: dict[str, Array]
@@ -53,11 +83,17 @@ class ModelRows(NamedTuple):
     lengths: Array
     firsts: Array
     counts: Array
+    passages: Passages
+    bodies: Runs
+    leads: Runs | None
 
 
 @dataclass(frozen=True)
 class Frame:
-    """What a model wants around a row's pieces. `types` are the token types of its specials before, body and after."""
+    """What a model wants around a row's pieces. `types` are the token types of its specials before, body and after.
+
+    That of a pair also has the specials `between` its lead and its body, and `lead_types` for the lead and for those.
+    """
 
     before: tuple[int, ...]
     after: tuple[int, ...]
@@ -66,6 +102,12 @@ class Frame:
     inputs: tuple[str, ...]
     types: tuple[int, ...]
     pad_type: int
+    between: tuple[int, ...] = ()
+    lead_types: tuple[int, ...] = ()
+
+    @property
+    def specials(self) -> tuple[int, ...]:
+        return *self.before, *self.between, *self.after
 
 
 @dataclass(frozen=True)
@@ -79,38 +121,52 @@ class Windows:
     @property
     def room(self) -> int:
         """What the specials leave of a row."""
-        return self.max_pieces - len(self.frame.before) - len(self.frame.after)
+        return self.max_pieces - len(self.frame.specials)
 
-    def cut(self, sizes: Array) -> tuple[list[int], list[int]]:
+    @property
+    def is_pair(self) -> bool:
+        return bool(self.frame.lead_types)
+
+    def rooms(self, n_leads: Array, are_ready: Array | None) -> Array:
+        """What a row has for each sentence's own pieces."""
+        rooms: Array = self.room - n_leads.astype(np.int64, copy=False)
+        return rooms if are_ready is None else np.where(are_ready, self.max_pieces, rooms)
+
+    def cut(self, sizes: Array, room: int) -> tuple[list[int], list[int]]:
         """The first word of each window of one sentence, and the word after its last."""
-        offsets, starts, stops = offsets_of(sizes), [0], list[int]()
+        offsets = offsets_of(sizes)
+        stride = self.stride if self.stride < room else room // 2
+        starts = [0]
+        stops: list[int] = []
         while True:
-            stops.append(int(offsets.searchsorted(offsets[starts[-1]] + self.room, 'right')) - 1)
+            stops.append(int(offsets.searchsorted(offsets[starts[-1]] + room, 'right')) - 1)
             if stops[-1] == len(sizes):
                 return starts, stops
             # As much overlap as the stride allows, and as leaves room for the next word.
-            earliest = max(offsets[stops[-1]] - self.stride, offsets[stops[-1] + 1] - self.room)
+            earliest = max(offsets[stops[-1]] - stride, offsets[stops[-1] + 1] - room)
             starts.append(int(offsets.searchsorted(earliest)))
 
-    def size(self, n_pieces: Array, n_context: Array | int) -> Array:
-        """The most that a sentence of one window takes from the budget."""
-        size: Array = np.minimum(n_pieces + n_context, self.room) + (self.max_pieces - self.room)
-        return size
-
-    def size_of_long(self, sizes: Array) -> int:
-        """Every window counts as full, since a batch may pad it to that."""
-        return len(self.cut(sizes)[0]) * self.max_pieces
-
     def lay_out(self, passages: Passages, extra_words: int, shaping: Shaping) -> ModelRows:
-        offsets, (_, own_starts, own_stops, _) = offsets_of(passages.sizes), passages.bounds.T
+        frame = self.frame
+        offsets = offsets_of(passages.sizes)
+        edges = offsets.take(passages.bounds)
+        _, own_starts, own_stops, _ = passages.bounds.T
         n_words = own_stops - own_starts
-        sentences, starts, stops, row_of_word = self._rows(passages, offsets)
-        first, last = offsets.take(starts), offsets.take(stops)
+        n_leads = (edges[:, 1] - edges[:, 0]) * self.is_pair
+        rooms = self.rooms(n_leads, passages.are_ready)
+        sentences, starts, stops, row_of_word = self._rows(passages, offsets, rooms, edges[:, 2] - edges[:, 1])
         if self.context:
             first, last = self._with_context(offsets, passages.bounds[sentences], starts, stops)
+        else:
+            first, last = offsets.take(starts), offsets.take(stops)
         n_pieces = last - first
-        lengths = n_pieces + (self.max_pieces - self.room)
-        shape, bodies = self._bodies(lengths, shaping)
+        lengths = n_pieces + (self.max_pieces - rooms).take(sentences)
+        shape, row_starts = self._row_starts(lengths, shaping)
+        are_framed = True if passages.are_ready is None else ~passages.are_ready.take(sentences)
+        bodies = Runs(first, n_pieces, row_starts + (lengths - n_pieces) - len(frame.after) * are_framed)
+        leads = None
+        if self.is_pair:
+            leads = Runs(edges[sentences, 0], n_leads.take(sentences), row_starts + len(frame.before))
         # Usually the rows take every word once and in order, and nothing need be picked out.
         is_all = len(row_of_word) == len(passages.sizes) and len(sentences) == len(n_words)
         is_all = is_all and bool((own_starts[1:] == own_stops[:-1]).all())
@@ -119,38 +175,63 @@ class Windows:
 
         by_word: tuple[int, ...]
         if shaping.packed:
-            by_word, beginnings = (shaping.rounded(int(n_words.sum())),), offsets_of(n_words)[:-1]
+            by_word = (shaping.rounded(int(n_words.sum())),)
+            beginnings = offsets_of(n_words)[:-1]
         else:
             by_word = len(n_words), int(n_words.max(initial=0)) + extra_words
             beginnings = np.arange(len(n_words)) * by_word[1]
-        firsts, counts = np.full(by_word, shape[0] * shape[1]), np.zeros(by_word, passages.sizes.dtype)
+        firsts = np.empty(by_word, np.int64)
+        counts = np.zeros(by_word, passages.sizes.dtype)
         places = spread(beginnings, n_words)
-        firsts.ravel()[places] = offsets[words] + (bodies - first).take(row_of_word)
+        firsts.ravel()[places] = offsets[words] + (bodies.places - first).take(row_of_word)
         counts.ravel()[places] = passages.sizes[words]
+        firsts[counts == 0] = shape[0] * shape[1]
         if self.root and len(sentences):
             rows = sentences.searchsorted(np.arange(len(n_words)))
-            to_special = -len(self.frame.before) if self.frame.before else n_pieces[rows]
-            firsts.ravel()[beginnings], counts.ravel()[beginnings] = bodies[rows] + to_special, 1
-        return ModelRows(self._inputs(pieces, bodies, n_pieces, shape), sentences, lengths, firsts, counts)
+            firsts.ravel()[beginnings] = self.first_specials(bodies, leads)[rows]
+            counts.ravel()[beginnings] = 1
+        inputs = self._inputs(shape, passages, pieces, bodies, leads, slice(None) if are_framed is True else are_framed)
+        return ModelRows(inputs, sentences, lengths, firsts, counts, passages, bodies, leads)
 
-    def _bodies(self, lengths: Array, shaping: Shaping) -> tuple[tuple[int, int], Array]:
-        """The shape of the inputs, and where each row's own pieces start once they are flattened."""
+    def first_specials(self, bodies: Runs, leads: Runs | None) -> Array:
+        """Where each row's first special lies in the flat inputs. Without any, that is the row's first place."""
+        frame = self.frame
+        opening = leads or bodies
+        if frame.before or not frame.specials:
+            return opening.places - len(frame.before)
+        closing = opening if frame.between else bodies
+        places: Array = closing.places + closing.sizes
+        return places
+
+    def _row_starts(self, lengths: Array, shaping: Shaping) -> tuple[tuple[int, int], Array]:
+        """The shape of the inputs, and where each row starts once they are flattened."""
         if shaping.packed:
-            return (1, shaping.rounded(int(lengths.sum()))), offsets_of(lengths)[:-1] + len(self.frame.before)
+            return (1, shaping.rounded(int(lengths.sum()))), offsets_of(lengths)[:-1]
         width = min(shaping.rounded(int(lengths.max(initial=0))), self.max_pieces)
-        bodies = np.arange(len(lengths)) * width + len(self.frame.before)
-        return (len(lengths), width), bodies + (width - lengths if self.frame.pads_left else 0)
+        starts = np.arange(len(lengths)) * width
+        return (len(lengths), width), starts + (width - lengths) if self.frame.pads_left else starts
 
-    def _rows(self, passages: Passages, offsets: Array) -> tuple[Array, Array, Array, Array]:
+    def _rows(
+        self, passages: Passages, offsets: Array, rooms: Array, n_own: Array
+    ) -> tuple[Array, Array, Array, Array]:
         """Each row's sentence, and its range of words. Then, for each word, the row in which it is most central."""
         _, starts, stops, _ = passages.bounds.T
         sentences = np.arange(len(starts))
-        if (offsets.take(stops) - offsets.take(starts)).max(initial=0) <= self.room:
-            return sentences, starts, stops, np.repeat(sentences, stops - starts)
-        rows, row_of_word = list[tuple[int, int, int]](), []
-        for sentence, start, stop in zip(sentences.tolist(), starts.tolist(), stops.tolist(), strict=True):
-            own, best, chosen = offsets[start : stop + 1], np.full(stop - start, -1), np.zeros(stop - start, np.int64)
-            for left, right in zip(*self.cut(passages.sizes[start:stop]), strict=True):
+        if (n_own <= rooms).all():
+            return sentences, starts, stops, sentences.repeat(stops - starts)
+        rows: list[tuple[int, int, int]] = []
+        row_of_word = []
+        for sentence, (start, stop, room) in enumerate(
+            zip(starts.tolist(), stops.tolist(), rooms.tolist(), strict=True)
+        ):
+            own = offsets[start : stop + 1]
+            if own[-1] - own[0] <= room:
+                row_of_word.append(np.full(stop - start, len(rows)))
+                rows.append((sentence, start, stop))
+                continue
+            best = np.full(stop - start, -1)
+            chosen = np.zeros(stop - start, np.int64)
+            for left, right in zip(*self.cut(passages.sizes[start:stop], room), strict=True):
                 margins = np.minimum(own[left:right] - own[left], own[right] - own[left + 1 : right + 1])
                 chosen[left:right][margins > best[left:right]] = len(rows)
                 best[left:right] = np.maximum(best[left:right], margins)
@@ -168,22 +249,31 @@ class Windows:
         first = offsets.take(offsets.searchsorted(first - np.minimum(left, np.maximum(spare // 2, spare - right))))
         return first, offsets.take(offsets.searchsorted(np.minimum(last + right, first + self.room), 'right') - 1)
 
-    def _inputs(self, pieces: Array, bodies: Array, n_pieces: Array, shape: tuple[int, int]) -> dict[str, Array]:
+    def _inputs(
+        self, shape: tuple[int, int], passages: Passages, pieces: Array, bodies: Runs, leads: Runs | None, framed: Any
+    ) -> dict[str, Array]:
+        """`pieces` are those of the `bodies`, and `framed` picks the rows that get specials."""
         frame = self.frame
-        specials = [bodies + offset for offset in range(-len(frame.before), 0)]
-        specials += [bodies + n_pieces + offset for offset in range(len(frame.after))]
-        ids, mask, places = np.full(shape, frame.pad, np.int32), np.zeros(shape, np.uint8), spread(bodies, n_pieces)
-        ids.ravel()[places], mask.ravel()[places] = pieces, 1
-        for places, special in zip(specials, (*frame.before, *frame.after), strict=True):
-            ids.ravel()[places], mask.ravel()[places] = special, 1
-        inputs: dict[str, Array] = {
-            'input_ids': ids,
-            'attention_mask': mask,
-            'token_type_ids': np.zeros(shape, np.uint8),
-        }
-        if frame.pad_type or any(frame.types):
-            types, n_before = inputs['token_type_ids'], len(frame.before)
-            types[:] = np.where(mask, frame.types[n_before], frame.pad_type)
-            for places, kind in zip(specials, frame.types[:n_before] + frame.types[n_before + 1 :], strict=True):
-                types.ravel()[places] = kind
-        return {name: inputs[name] for name in frame.inputs}
+        n_before = len(frame.before)
+        ends = (bodies.places + bodies.sizes)[framed]
+        starts = (leads or bodies).places[framed] - n_before
+        # Places in the flat inputs, with their ids and their token type.
+        parts: list[tuple[Array, Any, int]] = [(spread(bodies.places, bodies.sizes), pieces, frame.types[n_before])]
+        parts += [(starts + n, special, frame.types[n]) for n, special in enumerate(frame.before)]
+        parts += [(ends + n, special, frame.types[n_before + 1 + n]) for n, special in enumerate(frame.after)]
+        if leads is not None:
+            lead_pieces = passages.pieces.take(spread(leads.firsts, leads.sizes))
+            parts.append((spread(leads.places, leads.sizes), lead_pieces, frame.lead_types[0]))
+            between = enumerate(zip(frame.between, frame.lead_types[1:], strict=True))
+            parts += [(leads.places + leads.sizes + n, special, kind) for n, (special, kind) in between]
+        size = shape[0] * shape[1]
+        ids = np.full(size, frame.pad, np.int32)
+        mask = np.zeros(size, np.uint8)
+        types = np.full(size, frame.pad_type, np.uint8)
+        for places, own, kind in parts:
+            ids[places] = own
+            mask[places] = 1
+            if kind != frame.pad_type:
+                types[places] = kind
+        inputs: dict[str, Array] = {'input_ids': ids, 'attention_mask': mask, 'token_type_ids': types}
+        return {name: inputs[name].reshape(shape) for name in frame.inputs}

@@ -15,6 +15,7 @@ from bucketdata.arrays.ragged import INT64
 from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen
 from bucketdata.batches.composer import Composer, Kinds, kinds_of
 from bucketdata.batches.device import default_device, map_tensors, move, pinned
+from bucketdata.batches.given import selection_of
 from bucketdata.batches.pieces import OnHost, flatten_pieces
 from bucketdata.building.build import Selection
 from bucketdata.fields.field import GivesKnownPieces
@@ -157,6 +158,19 @@ class Batch(HoldsTensors):
         lens = self.lens
         places = torch.arange(self._selection.n_places(), device=lens.device)
         return places < (lens.sum() if self._selection.build.shaping.packed else lens[:, None])
+
+    @staticmethod
+    def of(transform: Transform, sentences: Iterable[Any], device: torch.device | str | int | None = None) -> Batch:
+        """Make one batch of the transform's active fields at once, with no plan, thread or cache: for serving.
+
+        Each sentence is a mapping by key, a list of tokens or, for a format of records, a string. The default `device`
+        is the current CUDA device, or else the CPU.
+        """
+        require_own_fields(transform)
+        kinds = kinds_of(transform.flattened_fields)
+        batch = Batch._compose_together([Batch(selection_of(transform, sentences, kinds))], kinds, Widen())[0]
+        device = default_device(device)
+        return batch if device.type == 'cpu' else batch.to(device)
 
     def compose(self, transform: Transform) -> Batch:
         """Compose the transform's active fields, on the current CUDA device if there is one.

@@ -25,7 +25,8 @@ def check_fields(rows: Rows, lens: Array, kinds: Mapping[str, IdKind]) -> None:
     for member, where, own in rows.by_member():
         encoders = {name: (kind, member.columns[name]) for name, kind in kinds.items() if kind.windows}
         lens_beside = partial(_lens_beside, member, own, lens[where], kinds)
-        beside = Beside(own, lens_beside, encoders, member.corpus.cells, member.corpus.locate)
+        columns = {name: member.columns[name] for name in kinds}
+        beside = Beside(own, lens_beside, columns, encoders, member.corpus.cells, member.corpus.locate)
         for name, kind in kinds.items():
             kind.check(member.columns[name], beside)
 

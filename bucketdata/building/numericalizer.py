@@ -36,6 +36,8 @@ from bucketdata.transforms.transform import field_named, slots_read
 
 logger = logging.getLogger(__name__)
 
+_ROWS_AT_ONCE = 4096
+
 
 class Numericalizer:
     """`rows` is always a view's, ascending, or `None` for a whole dataset."""
@@ -65,8 +67,10 @@ class Numericalizer:
         if not kind.has_ids:
             _FieldWork(self, bound, kind, rows).check()
             return RawColumn(kind, self.corpus.snapshot(kind), remember=not self.corpus.overlay.is_cached)
-        has_context = kind.windows is not None and kind.windows.context > 0
-        return _FieldWork(self, bound, kind, None if has_context else rows).column(chunk_size)
+        if rows is not None and kind.windows is not None and kind.windows.context:
+            # Context may come from any row, and a view takes the ids of all if those have been made.
+            rows = np.arange(len(self.corpus))
+        return _FieldWork(self, bound, kind, rows).column(chunk_size)
 
     def check(self, field: RawField, rows: Array | None) -> None:
         """Raise for a cell that this corpus's field of that name cannot read."""
@@ -138,7 +142,7 @@ class _FieldWork:
         if cache is not None and (key := self._cache_key(cache, 'ids')):
             try:
                 layer = self._cached_ids(cache, key, chunk_size)
-                if 'revision' not in layer.meta and self._kind.is_outdated(layer):
+                if 'revision' not in layer.meta and self._kind.is_outdated(layer, self._own_cells()):
                     key = key._replace(description={**key.description, 'corrected': LAYER_REVISION})
                     layer = self._cached_ids(cache, key, chunk_size)
                 return layer
@@ -149,6 +153,13 @@ class _FieldWork:
         key = Key('ids', self._field.name, description)
         shared = None if self._rows is None else self._owner.memory.find(key)
         return self._get_ids(self._owner.memory, key, shared, chunk_size, None)
+
+    def _own_cells(self) -> Iterator[Any]:
+        is_listed = np.isin(np.arange(len(self._corpus)), self._listed())
+        for start in range(0, len(is_listed), _ROWS_AT_ONCE):
+            own = is_listed[start : start + _ROWS_AT_ONCE]
+            cells = iter(self._corpus.cells(self._kind, start + np.flatnonzero(own)))
+            yield from (next(cells)[0] if is_own else None for is_own in own.tolist())
 
     def _cached_ids(self, cache: Cache, key: Key, chunk_size: int) -> NamedArrays:
         shared = None
@@ -275,15 +286,16 @@ class _FieldWork:
         position, token = (position, None) if column is None else column.first_place([position])
         row = self._listed()[position : position + 1]
         where = f'{self._corpus.locate(int(row[0]), token)}: field {self._field.name!r} cannot read this sentence'
+        key = self._corpus.column_key(self._slots[0])
+        name = repr(key[0] if isinstance(key, list) else self._field.name)
         is_plain = self._field.fn is None and isinstance(error, TypeError)
         if is_plain and (item := _nested_item(self._corpus.cells(self._kind, row)[0][0])) is not None:
-            key = self._corpus.column_key(self._slots[0])
             raise FormatError(
-                f'{where}: the items of {key[0] if isinstance(key, list) else self._field.name!r} are not tokens, '
+                f'{where}: the items of {name} are not tokens, '
                 f'but such as {shorten(repr(item))}. Make tokens of them with fn= or, for a chart, use a ChartField.'
             ) from error
         if isinstance(error, ValueError) and not isinstance(error, BucketDataError):
-            raise FormatError(f"{where}: {error}. Correct the sentence, or the field's code.") from error
+            raise FormatError(f"{where}: {error}. Correct that cell of {name}, or the field's code.") from error
         if hasattr(error, 'add_note'):
             error.add_note(where)
         else:

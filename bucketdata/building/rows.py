@@ -18,11 +18,13 @@ from bucketdata.arrays.taken import Picks, Taken
 from bucketdata.building.numericalizer import Numericalizer, rows_digest
 from bucketdata.corpus.corpus import Corpus, Excerpt
 from bucketdata.corpus.own_documents import is_counted
+from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
-from bucketdata.fields.kind import kind_of
+from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.sources.documents import Document
 from bucketdata.sources.source import IN_MEMORY
+from bucketdata.support.checks import FailedAt
 from bucketdata.support.parallel import Workers
 from bucketdata.transforms.overlay import HasIds, Link, Overlay
 from bucketdata.transforms.sentence import Sentence, cells_for, link_of
@@ -203,10 +205,22 @@ def loose_rows(sentences: Sequence[Sentence]) -> Rows:
 
 class _LooseNumericalizer(Numericalizer):
     def column(self, field: RawField, rows: Array | None, chunk_size: int) -> Column:
-        """A sentence's own `fields` count where it has them."""
-        kind = kind_of(field)
-        name = field.name
-        sentences = self.corpus.sentences.values()
-        values = [each.fields[name] if name in each.fields else kind.ids(*cells_for(each, kind)) for each in sentences]
-        links = map(link_of, sentences)
-        return kind.column_of(values, [None if link is None else (link.columns.get(name), link.row) for link in links])
+        return loose_column(self.corpus, kind_of(field))
+
+
+def loose_column(corpus: Corpus, kind: Kind) -> Column:
+    """A sentence's own `fields` count where it has them."""
+    name = kind.field.name
+    sentences = corpus.sentences.values()
+    lacking = [row for row, each in enumerate(sentences) if name not in each.fields]
+    try:
+        made = iter(kind.encode_all([cells_for(corpus.sentences[row], kind) for row in lacking], 0))
+    except FailedAt as failure:
+        position, error = failure.args
+        if isinstance(error, ValueError) and not isinstance(error, BucketDataError):
+            place = f'{IN_MEMORY}:{lacking[position] + 1}'
+            raise FormatError(f'{place}: field {name!r} cannot read this sentence: {error}.') from error
+        raise error from None
+    values = [each.fields[name] if name in each.fields else next(made) for each in sentences]
+    links = map(link_of, sentences)
+    return kind.column_of(values, [None if link is None else (link.columns.get(name), link.row) for link in links])

@@ -93,6 +93,8 @@ class SentenceJob:
         name = self._field.name
         total = max(-(-len(rows) // size), 1)
         workers = replace(workers, uses=self._field)
+        if self._kind.uses_all_cpus and workers.n_jobs is None:
+            workers = replace(workers, n_jobs=1)
         shards = stage.run(workers, self.numericalize_task, self._tasks(rows, size), f'Numericalising {name}', total)
         with closing(shards):
             return join_shards(name, map(noting_unseen, shards), rows, stage.spool)
@@ -109,20 +111,31 @@ class SentenceJob:
 
     def numericalize_task(self, task: _Task) -> Shard:
         items: list[Any] = [(row,) for row in task.rows.tolist()] if self._by_hook else self._cells(task)
-        encode = self._through_sentence if self._by_hook else self._kind.encode
         with tally_unseen() as tally:
-            results = map_located(lambda cells: (encode(*cells), not tally), items, task.start)
-        arrays, meta = self._kind.to_shard([value for value, _ in results], self._codec)
-        n_seen = sum(were_seen for _, were_seen in results)
-        unseen = [Unseen.of(tally, [task.start + n_seen, _first_token(items[n_seen][0], tally)])] if tally else []
+            values = self._encode_all(items, task.start)
+        arrays, meta = self._kind.to_shard(values, self._codec)
+        unseen = []
+        if tally:
+            n_seen = next((n for n, item in enumerate(items) if self._has_unseen(item, task.start + n)), 0)
+            unseen.append(Unseen.of(tally, [task.start + n_seen, _first_token(items[n_seen][0], tally)]))
         return arrays, {**meta, 'unseen': unseen}
+
+    def _encode_all(self, items: list[Any], first: int) -> list[Any]:
+        if self._by_hook:
+            return map_located(lambda item: self._through_sentence(*item), items, first)
+        return self._kind.encode_all(items, first)
+
+    def _has_unseen(self, item: Any, position: int) -> bool:
+        with tally_unseen() as tally:
+            self._encode_all([item], position)
+        return bool(tally)
 
     def _tasks(self, rows: Array, size: int) -> Iterator[tuple[str, _Task]]:
         """Their names differ from those of earlier releases, whose unfinished work must not be adopted."""
         for start in range(0, max(len(rows), 1), size):
             own = rows[start : start + size]
             cells = self._corpus.cells(self._kind, own) if self._sends_cells else None
-            yield f'rows-{start}-{start + len(own)}', _Task(start, own, cells)
+            yield f'rows-{start}-to-{start + len(own)}', _Task(start, own, cells)
 
     def _cells(self, task: _Task) -> list[tuple[Any, ...]]:
         return self._corpus.cells(self._kind, task.rows) if task.cells is None else task.cells

@@ -21,8 +21,9 @@ from bucketdata.cache.joining import JOINED, chunk_in, metas_in
 from bucketdata.errors import CacheError
 from bucketdata.files.outputs import atomic_file
 
-# Only a layer with a shard of several chunks needs format 2.
-CACHE_FORMAT = 2
+# A layer has the lowest format that holds it, so that earlier releases can share a folder for as long as they may.
+CACHE_FORMAT = 3
+_KINDS_OF_FORMAT_3 = ('encoded',)
 # A process may hold about 65,000 mappings.
 _MOST_MAPPED = 16_384
 MANIFEST = 'manifest.json'
@@ -42,7 +43,8 @@ def is_readable(folder: Path) -> bool:
 
 def write_manifest(folder: Path, content: dict[str, Any], scratch: Path) -> None:
     is_joined = any(JOINED in shard['meta'] for shard in content['shards'])
-    manifest = {'library': 'bucketdata', 'format': CACHE_FORMAT if is_joined else 1, **content}
+    version = 3 if content.get('meta', {}).get('kind') in _KINDS_OF_FORMAT_3 else 2 if is_joined else 1
+    manifest = {'library': 'bucketdata', 'format': version, **content}
     write_json(folder / MANIFEST, {**manifest, 'checksum': json_digest(manifest)}, scratch)
 
 

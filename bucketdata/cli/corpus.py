@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bucketdata.corpus.keywords import keywords_of
+from bucketdata.fields.derived import Derived
 from bucketdata.fields.raw import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import HEAD_BYTES, open_bytes, open_text
@@ -17,17 +18,19 @@ from bucketdata.formats.columns.format import ColumnsFormat
 from bucketdata.formats.columns.transform import Columns
 from bucketdata.formats.conll.format import CoNLLFormat
 from bucketdata.formats.conll.transform import CoNLL
+from bucketdata.formats.csv.transform import CSV
 from bucketdata.formats.diagnosis import TREE_START
 from bucketdata.formats.jsonl.format import JSONLines, JSONLinesFormat
-from bucketdata.formats.text import Text
+from bucketdata.formats.text.transform import Text
 from bucketdata.formats.tree.format import BracketsFormat
 from bucketdata.formats.tree.transform import Tree
 from bucketdata.transforms.chunk_transform import ChunkTransform
-from bucketdata.transforms.transform import Slot, Transform
+from bucketdata.transforms.transform import Slot, Transform, fields_in
 
 _SUFFIXES = {
     'conll': CoNLLFormat.suffixes,
     'columns': (*ColumnsFormat.suffixes, '.csv'),
+    'csv': (),
     'tree': (*BracketsFormat.suffixes, '.fid'),
     'jsonl': JSONLinesFormat.suffixes,
     'arrow': ArrowFormat.suffixes,
@@ -43,12 +46,14 @@ def add_corpus_arguments(parser: argparse.ArgumentParser, words: bool = False) -
     )
     if words:
         parser.add_argument(
-            '--column', help="the words' column: a position or a header's name, or a key for jsonl and arrow"
+            '--column', help="the words' column: a position or a header's name, or a key for csv, jsonl and arrow"
         )
 
 
 def reader_options(args: argparse.Namespace, transform: Transform) -> dict[str, Any]:
     options: dict[str, Any] = {'encoding': args.encoding} if args.encoding else {}
+    if isinstance(transform, CSV):
+        options['header'] = True
     known, takes_any = keywords_of(transform)
     for option in args.option:
         name, equals, text = option.partition('=')
@@ -75,13 +80,17 @@ def make_transform(
 ) -> ChunkTransform:
     kind, column = args.format or _guess_format(data, args.encoding or 'utf-8'), getattr(args, 'column', None)
     if column and kind in ('conll', 'tree', 'text'):
-        raise ValueError(f'--column is for columns, jsonl and arrow, and this is read as {kind}. Leave it out.')
+        raise ValueError(f'--column is for columns, csv, jsonl and arrow, and this is read as {kind}. Leave it out.')
     if kind == 'conll':
         return CoNLL(FORM=words, HEAD=heads)
     if kind == 'tree':
         return Tree(words)
     if kind == 'columns':
         return Columns({int(column or 0) if re.fullmatch(r'-?\d*', column or '') else column: words})
+    if kind == 'csv':
+        # Without a field any column will do, and a file's first is always there.
+        key = int(column) if column and column.isdecimal() else column or ('text' if words else 0)
+        return CSV({key: [Derived(field, str.split) for field in fields_in(words)]})
     if kind == 'text':
         return Text({'words': words})
     return (JSONLines if kind == 'jsonl' else Arrow)({column or 'tokens': words})

@@ -22,7 +22,9 @@ _READER_OPTIONS = (
     'empty_nodes',
     'header',
     'implicit',
+    'quoting',
     'ragged',
+    'records',
     'sentence_by',
     'sep',
     'split_at',
@@ -55,7 +57,7 @@ def warn_of_near_misses(keywords: Mapping[str, Any], transform: Transform) -> No
     has_own_load = overrides(transform, 'load')
     bypassed = transform._reader_options() if isinstance(transform, ChunkTransform) and not reads_any else ()
     for keyword in (each for each in keywords if each not in known):
-        is_given = keyword in _READER_OPTIONS and keywords[keyword]
+        is_given = keyword in _READER_OPTIONS and bool(keywords[keyword]) != (keyword == 'quoting')
         if is_given and not has_own_load:
             warnings.warn(f'{name} has no option {keyword}=, so it has no effect.', stacklevel=3)
         elif is_given and keyword in bypassed:

@@ -1,5 +1,6 @@
 """The corpus of a `Format`: chunks of columns, whose sentences are made when they are asked for."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ from bucketdata.sources.class_labels import agreed_names
 from bucketdata.sources.documents import Document, Documents
 from bucketdata.sources.format import miscounted
 from bucketdata.sources.source import ChunkInfo, Source, adler_of, table_sums
+from bucketdata.support.checks import Remarks
 from bucketdata.support.checksums import joined_adler, joined_crcs, spelled
 from bucketdata.transforms.cells import ChunkSentence
 from bucketdata.transforms.chunk_transform import ChunkTransform
@@ -28,6 +30,8 @@ from bucketdata.transforms.overlay import Address, Assigned, Link, Overlay, is_c
 from bucketdata.transforms.reader import ChunkReader, overlapping_slots
 from bucketdata.transforms.sentence import Sentence, restore
 from bucketdata.transforms.transform import field_named, slots_of, slots_read
+
+logger = logging.getLogger(__name__)
 
 
 class ChunkCorpus(Corpus):
@@ -54,6 +58,7 @@ class ChunkCorpus(Corpus):
         is_one_table = not self._is_text and len(source.files) == 1
         self.table_file = (source.files[0], file_signature(source.files[0].path)) if is_one_table else None
         self._documents = Documents(readers)
+        self._remarks = Remarks(logger)
 
     def __len__(self) -> int:
         return self.bounds[-1]
@@ -142,6 +147,15 @@ class ChunkCorpus(Corpus):
                 is_ours = type(value) is int and len(assigned) < len(self)
                 documents[position] = self._documents.numbered([value])[0] if is_ours else named_document(value)
         return documents
+
+    def neighbourhoods(self) -> list[Any]:
+        has_documents = 'document' in slots_of(self.transform) or 'document' in self.overlay.addresses()
+        if self.transform._has_records and not has_documents and len(self) > len({i.origin.file for i in self.infos}):
+            self._remarks.say(
+                f'{self.name}: context= takes all the records of a file for one document, so a record gets the text '
+                "of its neighbours. To part them, bind RawField('document') to the key that names their documents."
+            )
+        return super().neighbourhoods()
 
     def locate(self, row: int, token: int | None = None) -> str:
         reader, local = self.place(row)

@@ -10,6 +10,7 @@ from bucketdata.fields.counting import Countable, datasets_in
 from bucketdata.fields.id_kind import IdKind
 from bucketdata.fields.kind import GetCells, Kind, as_columns, is_field, kind_for, kind_of, refuse_hooks
 from bucketdata.fields.raw import RawField
+from bucketdata.support.checks import map_located
 from bucketdata.support.fingerprint import Fingerprinter
 
 _OWN_ATTRIBUTES = ('name', 'field', 'fn', 'reads', 'write')
@@ -84,6 +85,7 @@ class DerivedKind:
 
     reads_tokens = False
     needs_list = False
+    takes_number = False
     needs_probe = True
     counted_by_type = ()
     encoded_by_type = ()
@@ -122,6 +124,12 @@ class DerivedKind:
     def encode(self, *cells: Any) -> Any:
         return self._inner.encode(*self._derive(cells))
 
+    def encode_all(self, cells: list[tuple[Any, ...]], first: int) -> list[Any]:
+        return self._inner.encode_all(map_located(self._derive, cells, first), first)
+
+    def text(self, *cells: Any) -> Any:
+        return cast(Any, self._inner).text(*self._derive(cells))
+
     def length_of_cells(self, *cells: Any) -> int | None:
         return self._inner.length_of_cells(*self._derive(cells))
 
@@ -134,7 +142,7 @@ class DerivedKind:
             )
         cells = get_cells()
         # The column may be empty where it is predicted, so the inner field is not shown a value made from it.
-        value = self._inner.to_cell(value, lambda: ('', *cells[1 + len(derived.reads) :]))
+        value = self._inner.to_cell(value, lambda filled=False: ('', *cells[1 + len(derived.reads) :]))
         return derived.write(value, *cells[1 : 1 + len(derived.reads)])
 
     def _derive(self, cells: tuple[Any, ...]) -> tuple[Any, ...]:

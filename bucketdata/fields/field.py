@@ -23,6 +23,7 @@ from bucketdata.fields.counting import token_counts
 from bucketdata.fields.id_kind import no_vocab_error
 from bucketdata.fields.raw import RawField
 from bucketdata.fields.vocab import Vocab, default_id
+from bucketdata.support.checks import read_numbers
 from bucketdata.support.fingerprint import PartlyKeyed
 
 Special = str | float | None
@@ -46,9 +47,6 @@ class GivesKnownPieces(Sized):
     def split_words(self, words: Sequence[str]) -> list[list[str]]:
         raise NotImplementedError
 
-    def split_text(self, text: str) -> list[list[str]]:
-        raise NotImplementedError
-
     def _splits_in_bulk(self) -> bool:
         """Whether `split_words` gives what calling this for each word would."""
         raise NotImplementedError
@@ -68,7 +66,8 @@ class Field(RawField, PartlyKeyed):
         bos: A token to put before each sentence, such as a parser's root.
         eos: A token to put after each sentence.
         lower: Make the tokens lower case.
-        use_vocab: With `False`, the values must be numbers, and a special that is a number is used as given.
+        use_vocab: With `False`, the values must be numbers, and a special that is a number is used as given. A cell may
+            then be one number, which gives `[B]`, and a whole cell may spell its numbers, as in CSV.
         tokenize: A function from a whole sentence to its tokens.
         fn: A function from a sentence's raw value to another. It runs first.
         cache_key: Stands for your code where the cache cannot read it or should not try it. Change it with that code.
@@ -174,6 +173,9 @@ class Field(RawField, PartlyKeyed):
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
             tokens = self.preprocess(sequence)
+            if not self.use_vocab and isinstance(tokens := read_numbers(tokens), Real):
+                yield torch.from_numpy(single_number(self, tokens))
+                continue
             ids = ids_of(self, tokens if isinstance(tokens, torch.Tensor | np.ndarray) else list(tokens))
             yield torch.from_numpy(between_ends(self, ids))
 
@@ -273,6 +275,12 @@ def numbers_of(values: Any) -> Array:
     if numbers.dtype.kind in 'iu' or (not numbers.size and isinstance(values, list)):
         return numbers.astype(np.int64)
     return numbers.astype(np.float32) if numbers.dtype.kind == 'f' and isinstance(values, list) else numbers
+
+
+def single_number(field: Field, number: Any) -> Array:
+    if field.bos is not None or field.eos is not None:
+        raise ValueError(f'{number!r} is one number for the whole sentence, which has no place for a bos or an eos')
+    return numbers_of([number]).reshape(())
 
 
 def _beyond_int64(values: Any) -> int | None:

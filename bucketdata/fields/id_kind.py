@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -41,6 +41,8 @@ class IdKind(Kind):
     encoded_by_type: tuple[str, ...] = ()
     # Whether the ids come from code that is not ours or Python's, so that the cache must try it on a sample.
     needs_probe = True
+    # Whether `encode_all` keeps all CPUs busy by itself, so that a pool gains nothing.
+    uses_all_cpus = False
 
     @property
     def cache_key(self) -> Any:
@@ -55,8 +57,11 @@ class IdKind(Kind):
         tokens = [attempt(lambda cells: list(self.tokens(*cells)), cells) for cells in sample]
         return tokens + [attempt(self.ids, *cells) for cells in sample if with_ids]
 
-    def is_outdated(self, layer: NamedArrays) -> bool:
-        """Whether an earlier release may have stored wrong values in this layer of its own."""
+    def is_outdated(self, layer: NamedArrays, cells: Iterable[Any]) -> bool:
+        """Whether an earlier release may have stored wrong values in this layer of its own.
+
+        `cells` are those of all its rows, with `None` where a view has none. They are read only if they are asked for.
+        """
         return False
 
     def require_ready(self, class_names: Callable[[], list[str] | None], corpus_name: str) -> None:
@@ -71,10 +76,6 @@ class IdKind(Kind):
     def count_types(self, column: MergedColumn) -> TokenCounts | None:
         """The counts of `tokens` for a whole column, or `None` if they must be counted sentence by sentence."""
         return None
-
-    def encode(self, cell: Any, *others: Any) -> Any:
-        """`ids`, or a form of them that is cheaper for `to_shard`."""
-        return self.ids(cell, *others)
 
     def encode_types(self, column: MergedColumn) -> TypeIds | None:
         """The ids of a whole column, or `None` if they must be made sentence by sentence."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -14,11 +15,14 @@ from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.windows import Windows
 from bucketdata.fields.own_compose import OwnCompose
 from bucketdata.fields.placing import Placed, Placing
-from bucketdata.support.checks import overrides
+from bucketdata.support.checks import map_located, overrides
+
+logger = logging.getLogger(__name__)
 
 Maker = TypeVar('Maker', bound=Callable[..., Any])
-# Gives a field's own cell in one sentence, and then those of the columns that it `reads`.
-GetCells = Callable[[], tuple[Any, ...]]
+# Gives a field's own cell in one sentence, and then those of the columns that it `reads`. With `filled=True`, another
+# sentence's cell stands in for an empty one, to show how the column is spelled.
+GetCells = Callable[..., tuple[Any, ...]]
 
 # The column that says of each word whether a space comes before it, and its two values.
 SPACES = '<spaces>'
@@ -26,10 +30,14 @@ SPACE = 'space'
 NO_SPACE = 'none'
 
 _KINDS: dict[type, Callable[[Any, frozenset[str]], Any]] = {}
+# For a class of fields, the kinds that an option chooses in place of its own.
+_KINDS_BY_OPTION: dict[type, dict[str, Callable[[Any, frozenset[str]], Any]]] = {}
 
 
-def kind_for(field_class: type) -> Callable[[Maker], Maker]:
-    """Declare the kind of a class of fields, and of its subclasses."""
+def kind_for(field_class: type, option: str = '') -> Callable[[Maker], Maker]:
+    """Declare the kind of a class of fields and of its subclasses, or of those of them that have an option set."""
+    if option:
+        return cast(Callable[[Any], Any], partial(_KINDS_BY_OPTION.setdefault(field_class, {}).setdefault, option))
     return cast(Callable[[Any], Any], partial(_KINDS.setdefault, field_class))
 
 
@@ -40,7 +48,11 @@ def is_field(value: object) -> bool:
 def kind_of(field: Any) -> Kind:
     """A field's kind as it is now. Only this asks which of its hooks are overridden."""
     hooks = frozenset(hook for hook in ('preprocess', 'transform', 'compose') if overrides(field, hook))
-    kind = next(_KINDS[base] for base in type(field).__mro__ if base in _KINDS)(field, hooks)
+    base = next(filter(_KINDS.__contains__, type(field).__mro__))
+    make = _KINDS[base]
+    for option, chosen in _KINDS_BY_OPTION.get(base, {}).items():
+        make = chosen if getattr(field, option) else make
+    kind = make(field, hooks)
     return cast(Kind, OwnCompose(kind) if 'compose' in hooks else kind)
 
 
@@ -58,12 +70,19 @@ class Beside(NamedTuple):
     rows: Array
     # Gives the sentences' lengths with which the field of a name should agree.
     lens: Callable[[str], Array]
-    # Each active encoder's kind and its column, by name.
+    # The column of each active field that has ids, and each active encoder's kind and its column, by name.
+    columns: Mapping[str, Any]
     encoders: Mapping[str, tuple[Any, Any]]
     # Gives a kind's cells for some rows.
     cells: Callable[[Any, Array], list[tuple[Any, ...]]]
     # Gives the place of a row, for a message.
     locate: Callable[[int], str]
+
+    def warn(self, name: str, are_concerned: Array, problem: str) -> None:
+        """Count the rows that have a problem in a field, and name the first."""
+        if are_concerned.any():
+            place = self.locate(int(self.rows[are_concerned.argmax()]))
+            logger.warning('%s: in field %r, %d sentence(s) have %s.', place, name, are_concerned.sum(), problem)
 
 
 class Kind:
@@ -72,13 +91,16 @@ class Kind:
     `ids` defines the result. A column of those is placed, and then assembled into what a batch holds.
     """
 
-    # The columns beside the one that the field is bound to. Their cells come as `others`.
+    # The columns beside the one that the field is bound to, or fields that stand for theirs. Their cells are `others`.
     reads: tuple[Any, ...] = ()
     has_ids = False
     uses_vocab = False
     # Whether each item of a cell that is a list is a token, and whether the cell must be such a list.
     reads_tokens = False
     needs_list = False
+    # Whether the cell may be a number in place of that list, and whether an empty string means no value to the field.
+    takes_number = False
+    ignores_empty = False
     # What the batch holds: classes to predict, several ids for each token, or a matrix of tokens by tokens.
     is_label = False
     has_pieces = False
@@ -105,6 +127,14 @@ class Kind:
         if len(results) != 1:
             raise TypeError(f'transform() must give one value for each sentence, and gave {len(results)} for one')
         return results[0]
+
+    def encode(self, cell: Any, *others: Any) -> Any:
+        """`ids`, or a form of them that is cheaper for `column_of` and `to_shard`."""
+        return self.ids(cell, *others)
+
+    def encode_all(self, cells: list[tuple[Any, ...]], first: int) -> list[Any]:
+        """`encode` for some sentences. An error becomes `FailedAt`, with positions that count from `first`."""
+        return map_located(lambda each: self.encode(*each), cells, first)
 
     def length(self, ids: Any) -> int | None:
         """A sentence's length, or `None` if these ids are not those of its tokens."""

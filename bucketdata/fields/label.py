@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
-from itertools import dropwhile
+from itertools import compress, dropwhile
 from typing import Any
 
 import numpy as np
 import torch
 
 from bucketdata.arrays.interned import MergedColumn
-from bucketdata.arrays.ragged import Shard
+from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.arrays.taken import Taken
 from bucketdata.errors import FormatError
 from bucketdata.fields.counting import Countable, TokenCounts, datasets_in, sorted_counts, summed, token_counts
@@ -21,7 +22,10 @@ from bucketdata.fields.kind import Beside, GetCells, has_length, kind_for
 from bucketdata.fields.placing import Placed, Placing, place_tokens
 from bucketdata.fields.tokens import TokensKind, holds_integers
 from bucketdata.fields.vocab import Vocab
+from bucketdata.support.checks import shorten
 from bucketdata.support.tagged_json import TaggedJSON
+
+logger = logging.getLogger(__name__)
 
 
 class LabelField(Field):
@@ -33,23 +37,31 @@ class LabelField(Field):
 
     `ignore` is a label, or a list of them, that stands for none, such as `'_'`. It is no class, and is -100.
 
+    With `multiple`, a cell lists any number of labels of its sentence, and a batch is `[B, classes]`: floats that are 1
+    for those, and else 0.
+
     >>> tags = LabelField('tags', ['O', 'B'])
     >>> next(tags.transform([['B', 'O']])), tags.decode([[1, 0, 0]], [2])
     (tensor([1, 0]), [['B', 'O']])
     """
 
     _ignored: tuple[Any, ...] = ()
+    _is_multiple = False
 
-    def __init__(self, name: str, labels: Any = None, *, fn: Any = None, ignore: Any = None) -> None:
+    def __init__(
+        self, name: str, labels: Any = None, *, fn: Any = None, ignore: Any = None, multiple: bool = False
+    ) -> None:
         super().__init__(name, fn=fn)
-        # Only where it is set, since a field's attributes are part of a cache's key.
+        # Only where they are set, since a field's attributes are part of a cache's key.
+        if multiple:
+            self._is_multiple = True
         if ignore is not None:
             self._ignored = tuple(sorted(ignore, key=repr)) if isinstance(ignore, list | tuple | Set) else (ignore,)
         if not all(type(label) in (str, int) for label in self._ignored):
             raise TypeError(f"ignore takes a label, such as '_', or a list of them; got {ignore!r}.")
         if labels is not None:
             feature = getattr(labels, 'feature', labels)
-            self.vocab = _vocab_of(getattr(feature, 'names', feature))
+            self.vocab = vocab_of(getattr(feature, 'names', feature))
             if both := [label for label in self._ignored if label in self.labels]:
                 raise ValueError(f'{both[0]!r} is among the labels, and is also to be ignored. Leave it out of one.')
 
@@ -92,11 +104,21 @@ class LabelField(Field):
             names = next(filter(None, found), None)
             totals = summed(token_counts(data, self) if names is None else ())
             del totals[IGNORED]
-            self.vocab = _vocab_of(names or sorted(label for label, count in totals.items() if count >= min_freq))
+            self.vocab = vocab_of(names or sorted(label for label, count in totals.items() if count >= min_freq))
+            if scores := [label for label in self.labels if _is_score(label)]:
+                logger.warning(
+                    f'Field {self.name!r} makes {len(self.labels)} classes of numbers such as {scores[0]!r}. If they '
+                    f'are scores, use Field({self.name!r}, use_vocab=False). If they are classes, pass them as labels.'
+                )
         return self
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
+            if self._is_multiple:
+                yield torch.zeros(len(self.labels), device='cpu').index_fill_(
+                    0, torch.from_numpy(self._ids_of_set(sequence)), 1
+                )
+                continue
             value = self.preprocess(sequence)
             ids = torch.from_numpy(ids_of(self, _listed(value)))
             yield ids if _is_sequence(value) else ids[0]
@@ -104,8 +126,11 @@ class LabelField(Field):
     def decode(self, ids: Any, lens: Any = None) -> list[Any]:
         """Turn ids back into labels: those of `[B]`, or of the first `lens` of each row of `[B, words]`.
 
-        -100 becomes `None`. Without `lens`, it is dropped at a row's end.
+        -100 becomes `None`. Without `lens`, it is dropped at a row's end. With `multiple`, it takes `[B, classes]` of
+        truth values, such as `logits > 0`, and gives a list of labels for each sentence.
         """
+        if self._is_multiple:
+            return self._decoded_sets(torch.as_tensor(ids))
         labels = {**dict(enumerate(self.labels)), IGNORED: None}
         rows: list[Any] = (
             ids.tolist() if hasattr(ids, 'tolist') else [_listed(row) if _is_sequence(row) else int(row) for row in ids]
@@ -129,6 +154,36 @@ class LabelField(Field):
                 f'decode takes ids below {len(labels) - 1}, as [B] or [B, words]; found {error}. '
                 'For scores, take argmax(-1).'
             ) from None
+
+    def _decoded_sets(self, chosen: torch.Tensor) -> list[list[Any]]:
+        labels = self.labels
+        if chosen.shape[1:] != (len(labels),) or not ((chosen == 0) | (chosen == 1)).all():
+            raise ValueError(
+                f'decode takes truth values as [B, {len(labels)}], such as logits > 0; got {chosen.dtype} of shape '
+                f'{list(chosen.shape)}.'
+            )
+        return [list(compress(labels, row)) for row in chosen.tolist()]
+
+    def _label_set(self, cell: Any) -> list[Any]:
+        value = self.preprocess(cell)
+        labels = _listed(sorted(value, key=repr) if isinstance(value, Set) else value)
+        if not (_is_sequence(value) or isinstance(value, Set)) or not all(
+            isinstance(each, str | int) for each in labels
+        ):
+            raise ValueError(
+                f'multiple=True takes a list of labels, and this is {shorten(repr(value))}. Make one with fn=, such as '
+                "lambda cell: cell.split('|') if cell else []"
+            )
+        if len(set(labels)) < len(labels) and set(labels) <= {0, 1}:
+            raise ValueError(
+                f'{shorten(repr(value))} looks like a vector with an entry for each class. Serve it as it is, with '
+                'Field(name, use_vocab=False, fn=per_token(float))'
+            )
+        return labels
+
+    def _ids_of_set(self, cell: Any) -> Array:
+        ids = ids_of(self, self._label_set(cell))
+        return ids.compress(ids != IGNORED)
 
     def _spellings(self, tokens: Any) -> Any:
         tokens = self._as_names(tokens)
@@ -156,7 +211,11 @@ class LabelKind(TokensKind):
 
     def __init__(self, field: LabelField, hooks: frozenset[str]) -> None:
         super().__init__(field, hooks)
-        self.needs_list = False
+        self.needs_list = self.takes_number = False
+        self.ignores_empty = '' in field._ignored
+
+    def has_single_values(self) -> bool:
+        return True
 
     def require_ready(self, class_names: Callable[[], list[str] | None], corpus_name: str) -> None:
         super().require_ready(class_names, corpus_name)
@@ -174,6 +233,8 @@ class LabelKind(TokensKind):
         return filter(self._is_class, _listed(self.field.preprocess(cell)))
 
     def count_types(self, column: MergedColumn) -> TokenCounts | None:
+        if not self.is_by_type(column):
+            return None
         counts = summed((group.tokens, group.counts) for group in self.groups(column))
         for label in (IGNORED, *self.field._ignored):
             del counts[label]
@@ -185,13 +246,16 @@ class LabelKind(TokensKind):
 
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
         """A column of whole numbers holds labels as their ids."""
-        is_numbered = self.field.fn is None and holds_integers(get_cells()[0])
+        is_numbered = self.field.fn is int or (self.field.fn is None and holds_integers(get_cells(filled=True)[0]))
         return super().to_cell(self._as_ids(value) if is_numbered else value, get_cells)
 
     def remark_on_unseen(self, total: int, examples: list[str]) -> str:
         remedy = 'Make it with all the labels, or build a new one on a list of all the data.'
         if all(re.fullmatch(r"'-?\d+'", example) for example in examples):
-            remedy = f"If these are the classes' ids, read them as numbers with fn=per_token(int). Otherwise: {remedy}"
+            remedy = (
+                "If these are the classes' ids, read them as numbers with fn=per_token(int) or, for one label of each "
+                f'sentence, fn=int. Otherwise: {remedy}'
+            )
         return (
             f'gives -100, which a loss ignores, to {total} label(s) that are not among its classes, such as '
             f'{", ".join(examples)}. {remedy}'
@@ -216,7 +280,7 @@ class LabelKind(TokensKind):
             raise FormatError(
                 f'{beside.locate(int(row[0]))}: field {self.field.name!r} has {n_labels[position]} labels for '
                 f'{n_words[position]} words. For a label on each word, {remedy}. For several labels of the whole '
-                'sentence, make a vector of them in a CustomField.'
+                'sentence, pass multiple=True.'
             )
 
     def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
@@ -238,12 +302,18 @@ def _binding(data: Any, name: str) -> list[Any]:
     return data._binding(name) if isinstance(data, Countable) else [data]
 
 
-def _vocab_of(labels: Iterable[Any]) -> Vocab:
+def vocab_of(labels: Iterable[Any]) -> Vocab:
     if isinstance(labels, str | set | frozenset | dict) or len(set(labels := list(labels))) < len(labels):
         raise ValueError(f'labels must be a list of distinct classes, in the order of their ids; got {labels!r}.')
     vocab = Vocab({}, specials=labels, unk_index=IGNORED)
     vocab.specials = []
     return vocab
+
+
+def _is_score(label: Any) -> bool:
+    if isinstance(label, float):
+        return not label.is_integer()
+    return isinstance(label, str) and re.fullmatch(r'-?\d+\.\d*[1-9]\d*', label) is not None
 
 
 def _is_sequence(value: Any) -> bool:

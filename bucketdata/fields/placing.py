@@ -33,6 +33,7 @@ class Placing(NamedTuple):
     extras: tuple[int, ...]
     # The places that the batches' one encoder has before each sentence's words.
     n_roots: int
+    has_encoder: bool
     # The lengths of all the build's sentences, and what gives the field's ids in all of them.
     all_lens: Array
     whole: Callable[[], Taken]

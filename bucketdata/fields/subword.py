@@ -1,6 +1,5 @@
 """The field of characters and word pieces."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -22,8 +21,6 @@ from bucketdata.fields.placing import Placed, Placing, place_tokens
 from bucketdata.fields.tokens import Ends, TokensKind, TypeGroup, joined
 from bucketdata.support.checks import map_located, whole_number
 from bucketdata.support.tagged_json import TaggedJSON
-
-logger = logging.getLogger(__name__)
 
 _MOST_PIECES = 1 << 27
 # Pieces beyond this many are stored apart, so that one long URL does not widen the table for every type.
@@ -91,11 +88,11 @@ class SubwordKind(TokensKind):
     def is_tokenwise(self) -> bool:
         return True
 
-    def is_outdated(self, layer: NamedArrays) -> bool:
+    def is_outdated(self, layer: NamedArrays, cells: Iterable[Any]) -> bool:
         """Sentence by sentence, last pieces with the padding's id were not counted."""
         pad_is_piece = self.field.pad in (None, self.field.unk) or not self.uses_vocab
         is_miscounted = layer.meta['kind'] == 'blocks' and pad_is_piece and self.field.pad_index >= 0
-        return is_miscounted or super().is_outdated(layer)
+        return is_miscounted or super().is_outdated(layer, cells)
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
         return (piece for token in cell for piece in self.field.preprocess(token))
@@ -144,12 +141,7 @@ class SubwordKind(TokensKind):
         if isinstance(self.field.tokenize, GivesKnownPieces):
             limit = self.field.tokenize._piece_limit()
             problem = f"more pieces than the model's limit of {limit}. tokenizer.encoder() would cut windows"
-            self.report(column.sizes[beside.rows].astype(int) > limit, problem, beside)
-
-    def report(self, is_long: Array, problem: str, beside: Beside) -> None:
-        if is_long.any():
-            place = beside.locate(int(beside.rows[is_long.argmax()]))
-            logger.warning('%s: in field %r, %d sentence(s) have %s.', place, self.field.name, is_long.sum(), problem)
+            beside.warn(self.field.name, column.sizes[beside.rows].astype(int) > limit, problem)
 
     def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
         return place_tokens(ids, placing, width=self.field.fix_len)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ids import Column, IdColumn, NamedArrays, Sequences
-from bucketdata.arrays.interned import MergedColumn, Strings, TextColumn, merge_tables
+from bucketdata.arrays.interned import WHOLE_CELLS, MergedColumn, Strings, TextColumn, merge_tables
 from bucketdata.arrays.ragged import INT64, Array, Shard, narrow, offsets_of, promote, sum_rows
 from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen
@@ -25,7 +25,7 @@ from bucketdata.fields.placing import Placed, Placing, place_tokens, widened
 from bucketdata.fields.shards import arrays_shard, objects_shard
 from bucketdata.fields.tokenwise import token_function
 from bucketdata.fields.vocab import Vocab
-from bucketdata.support.checks import map_located
+from bucketdata.support.checks import map_located, read_numbers
 from bucketdata.support.fingerprint import Fingerprinter
 from bucketdata.support.tagged_json import TaggedJSON
 
@@ -80,8 +80,11 @@ class TokensKind(IdKind):
         self.uses_vocab = field.use_vocab
         self.runs_own_code = not hooks.isdisjoint({'preprocess', 'transform'})
         self.reads_tokens = self.needs_list = self.is_tokenwise() and not self.runs_own_code
-        self.counted_by_type = () if 'preprocess' in hooks else self.text_kinds()
-        self.encoded_by_type = () if self.runs_own_code else self.text_kinds()
+        self.takes_number = self.needs_list and field.fn is None and self.has_single_values()
+        is_plain = field.fn in (None, int, float) and field.tokenize is None and not field.lower
+        kinds = self.text_kinds() + (WHOLE_CELLS if is_plain and self.has_single_values() else ())
+        self.counted_by_type = () if 'preprocess' in hooks else kinds
+        self.encoded_by_type = () if self.runs_own_code else kinds
 
     @property
     def needs_probe(self) -> bool:  # type: ignore[override]
@@ -90,6 +93,17 @@ class TokensKind(IdKind):
 
     def is_tokenwise(self) -> bool:
         return self.field.tokenize is None and (self.field.fn is None or token_function(self.field.fn) is not None)
+
+    def has_single_values(self) -> bool:
+        """Whether a cell may be one value for its whole sentence."""
+        return self.rank == 1 and not self.uses_vocab and self.field.bos is None and self.field.eos is None
+
+    def is_by_type(self, column: MergedColumn) -> bool:
+        """Whole cells are types only if each is a single value."""
+        if column.kind not in WHOLE_CELLS:
+            return True
+        firsts = column.types.first_bytes()
+        return not np.isin(firsts, list(b'[{n' if column.kind == 'value' else b'[ ')).any()
 
     def text_kinds(self) -> tuple[str, ...]:
         """The kinds of text column whose types the field can take one by one."""
@@ -119,13 +133,14 @@ class TokensKind(IdKind):
         is_own = 'transform' in self.hooks or not isinstance(getattr(self.field, 'vocab', {}), Vocab | dict)
         return super().answers(sample, with_ids and is_own)
 
-    def is_outdated(self, layer: NamedArrays) -> bool:
+    def is_outdated(self, layer: NamedArrays, cells: Iterable[Any]) -> bool:
         """Numbers of 2**63 and more were wrapped around."""
         arrays = (layer.arrays[name] for name in ('values', 'head') if name in layer.arrays)
         return not self.uses_vocab and any(each.dtype == np.int64 and each.min(initial=0) < -(2**31) for each in arrays)
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
-        return cast(Iterable[Any], self.field.preprocess(cell))
+        tokens = self.field.preprocess(cell)
+        return () if isinstance(tokens, Real) and not self.uses_vocab else cast(Iterable[Any], tokens)
 
     def length_of_cells(self, cell: Any, *others: Any) -> int | None:
         if 'transform' in self.hooks and (hasattr(self.field, 'vocab') or not self.uses_vocab):
@@ -135,7 +150,10 @@ class TokensKind(IdKind):
 
     def n_tokens(self, cell: Any) -> int | None:
         """Without `bos` and `eos`, and without the vocabulary."""
-        return len(cell if self.reads_tokens else list(self.field.preprocess(cell)))
+        tokens = cell if self.reads_tokens else self.field.preprocess(cell)
+        if not self.uses_vocab and isinstance(tokens := read_numbers(tokens), Real):
+            return None
+        return len(list(tokens))
 
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
         """Whole numbers are refused in a field of strings, since a model's ids would be written as labels."""
@@ -153,6 +171,9 @@ class TokensKind(IdKind):
 
     def group(self, types: list[Any], counts: Array, first: int, text_kind: str) -> TypeGroup:
         """`first` is the number of the first of these types, for errors."""
+        if text_kind in WHOLE_CELLS:
+            types = map_located(self.field.preprocess, types, first)
+            return TypeGroup(types if self.uses_vocab else map_located(read_numbers, types, first), counts)
         if self.field.fn is not None:
             types = map_located(token_function(self.field.fn), types, first)
         return TypeGroup(map_located(str.lower, types, first) if self.field.lower else types, counts)
@@ -162,6 +183,8 @@ class TokensKind(IdKind):
             yield self.group(types, column.counts[first : first + len(types)], first, column.kind)
 
     def count_types(self, column: MergedColumn) -> TokenCounts | None:
+        if not self.is_by_type(column):
+            return None
         tables = []
         counts = []
         for group in self.groups(column):
@@ -178,6 +201,8 @@ class TokensKind(IdKind):
 
     def encode_types(self, column: MergedColumn) -> TypeIds | None:
         """`None` if the tokens turn out to be anything but single numbers."""
+        if not self.is_by_type(column):
+            return None
         ids = []
         lengths = []
         dtypes = []
@@ -195,6 +220,8 @@ class TokensKind(IdKind):
         if dtype == np.bool_ and (self.field.bos is not None or self.field.eos is not None or self.has_pieces):
             dtype = INT64
         meta = {'dtype': dtype_with_specials(self.field, dtype).name, 'pad': self.field.pad_index}
+        if column.kind in WHOLE_CELLS:
+            meta['kind'] = 'scalars'
         return self.type_ids(meta, joined(ids), lengths)
 
     def type_ids(self, meta: dict[str, Any], ids: Array, lengths: list[Any]) -> TypeIds:
@@ -253,12 +280,26 @@ class TokensKind(IdKind):
         return self.place_arrays(small, placing._replace(whole=lambda: small))._replace(dtype=odd_type)
 
     def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
+        if _are_vectors(ids, placing) and self.field.name not in placing.shaping.size_by:
+            return Placed(ids.gather((0,) * len(placing.extras)))
         return place_tokens(ids, placing)
 
     def assemble(self, placed: Placed, placing: Placing) -> list[Any]:
         if placed.dtype is None:
             return widened(placed.items, placing.widen)
         return [tensor.to(placed.dtype) for tensor in widened(placed.items, Widen())]
+
+
+def _are_vectors(ids: Taken, placing: Placing) -> bool:
+    """Beside an encoder, equally many floats in sentences of any length are scores of the whole text, and no tokens."""
+    shaping = placing.shaping
+    if not placing.has_encoder or not (shaping.packed or shaping.multiple > 1):
+        return False
+    if not all(type(column) is Sequences and column.dtype.kind == 'f' for column in ids.columns.values()):
+        return False
+    length = placing.whole().common_length
+    shortest, longest = int(placing.all_lens.min()), int(placing.all_lens.max())
+    return length is not None and (shortest < longest or abs(longest - length) > 2)
 
 
 def holds_integers(value: Any) -> bool:

@@ -72,6 +72,9 @@ def _decompressed(file: Any, stack: ExitStack) -> Any:
     is_bzip2 = start.startswith(b'BZh') and start[4:10] in (b'1AY&SY', b'\x17rE8P\x90')
     if is_bzip2 or start.startswith((b'\x1f\x8b', b'\xfd7zXZ', b'\x28\xb5\x2f\xfd')):
         return stack.enter_context(xopen(file, 'rb', threads=0))
+    # Zstandard may start with a frame that is to be skipped, as all that pzstd writes does.
+    if start[1:4] == b'\x2a\x4d\x18' and start[0] >> 4 == 5:
+        return stack.enter_context(xopen(file, 'rb', threads=0, format='zst'))
     return file
 
 

@@ -100,7 +100,7 @@ def _names_a_file(name: str, suffixes: Collection[str]) -> bool:
     # A web address is an ordinary token.
     is_stored = is_url(name) and not _WEB_ADDRESS.match(name)
     has_suffix = content_suffix(without_secrets(name)) in (*suffixes, '.txt')
-    return is_stored or has_suffix or bool(glob.glob(os.path.expanduser(name)))
+    return is_stored or has_suffix or bool(glob.glob(_as_pattern(os.path.expanduser(name))))
 
 
 def _expand(item: Any, suffixes: Collection[str], options: Mapping[str, Any] | None) -> Sequence[File | Remote]:
@@ -116,8 +116,16 @@ def _expand(item: Any, suffixes: Collection[str], options: Mapping[str, Any] | N
         names = [name]
     else:
         # Not fsspec's glob, which skips linked folders without a word.
-        names = list(filter(os.path.isfile, glob.glob(name, recursive=True)))
+        names = list(filter(os.path.isfile, glob.glob(_as_pattern(name), recursive=True)))
     return [File(str(Path(each)), Path(each)) for each in _chosen(name, is_folder, names, suffixes)]
+
+
+def _as_pattern(name: str) -> str:
+    """The folders at its start that exist are meant as they are, brackets and all."""
+    folder = os.path.dirname(name)
+    while folder != os.path.dirname(folder) and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return glob.escape(folder) + name[len(folder) :]
 
 
 def _at_url(url: str, suffixes: Collection[str], options: Mapping[str, Any] | None) -> list[Remote]:

@@ -17,6 +17,13 @@ READ_SIZE = 1 << 20
 # What a file holds is judged by so much of it.
 HEAD_BYTES = 1 << 16
 LONE_CARRIAGE_RETURN = 'found a carriage return inside the line. Convert the line ends to LF or CRLF.'
+# How some files start that users take for a corpus. Their errors would blame the encoding.
+_NOT_TEXT = {
+    (b'\xd0\xcf\x11\xe0',): 'an old Excel spreadsheet or a document. Save it as CSV or as text',
+    (b'x\x01', b'x\x9c', b'x\xda'): "compressed with zlib, as spaCy's DocBin is. Convert it to JSON Lines",
+    (b'\x80\x02', b'\x80\x03', b'\x80\x04', b'\x80\x05'): 'a pickle. Load it, and pass its sentences',
+    (b'\x93NUM',): 'a NumPy array. Load it, and pass its sentences',
+}
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,9 @@ class TextStream:
     def __init__(self, name: str, file: IO[bytes], encoding: str) -> None:
         self.name, self.file, self._line = name, file, 1
         start = self._read_raw(4)
+        for starts, kind in _NOT_TEXT.items() if encoding == 'utf-8' else ():
+            if start.startswith(starts):
+                raise FormatError(f'{name}:1: this is not text, but {kind}.')
         detected = json.detect_encoding(start)
         has_mark = detected in ('utf-8-sig', 'utf-16', 'utf-32')
         self.encoding = _codec_without_bom(
@@ -125,6 +135,8 @@ class TextStream:
             *lines, rest = (rest + text).split(b'\n') if text or not rest else (rest, b'')
             for line in [*lines, rest] if len(rest) > limit else lines:
                 number += 1
+                if len(line) > limit and b'\r' in line.rstrip(b'\r'):
+                    raise FormatError(f'{self.name}:{number}: {LONE_CARRIAGE_RETURN}')
                 if len(line) > limit:
                     raise FormatError(f'{self.name}:{number}: the line exceeds {limit:,} bytes. Is it the right file?')
                 yield number, line.rstrip(b'\r')
@@ -149,6 +161,11 @@ def open_text(file: File, encoding: str = 'utf-8') -> Iterator[TextStream]:
         raise ValueError(f"{file.name} is open as text, so encoding= cannot apply. Open it with mode 'rb'.")
     with open_bytes(file) as opened:
         yield TextStream(file.name, opened, encoding)
+
+
+def has_returns_alone(text: bytes) -> bool:
+    """Whether carriage returns end the lines, as on old Macs, so that to a reader all of it is one line."""
+    return b'\n' not in text.rstrip() and b'\r' in text.rstrip()
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:

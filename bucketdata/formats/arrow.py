@@ -30,6 +30,8 @@ from bucketdata.transforms.chunk_transform import KeyedTransform, instances_of
 _ROWS_PER_CHUNK = 16_384
 _BYTES_PER_CHUNK = 1 << 25
 _BYTES_PER_BATCH = 1 << 15
+_ROWS_MEASURED = 16
+_ROWS_PER_READ = 2048
 _PARQUET_SUFFIXES = ('.parquet', '.pq')
 # For each chunk in use, its schema and dictionaries, and the row with which each of its batches starts, by its offset.
 _LAYOUTS: WeakKeyDictionary[Chunk, tuple[bytes, dict[int, int]]] = WeakKeyDictionary()
@@ -234,7 +236,12 @@ def _parquet_batches(file: Any) -> Iterator[Any]:
     """Fewer rows at a time where they are large."""
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
-        n_rows = _rows_within(_BYTES_PER_CHUNK, group.total_byte_size, group.num_rows)
+        # The stored size counts a repeated text once, so the first rows are decoded and measured too.
+        first = next(file.iter_batches(_ROWS_MEASURED, row_groups=[number]), None)
+        decoded = 0 if first is None else first.nbytes * group.num_rows // len(first)
+        n_rows = min(
+            _rows_within(_BYTES_PER_CHUNK, max(group.total_byte_size, decoded), group.num_rows), _ROWS_PER_READ
+        )
         n_read = 0
         for batch in file.iter_batches(n_rows, row_groups=[number]):
             n_read += len(batch)
@@ -281,6 +288,7 @@ class Arrow(KeyedTransform):
     """
 
     _format = ArrowFormat()
+    _has_records = True
 
     def _source(self, data: Any, *, on_error: str = 'raise', **unrelated: Any) -> Source:
         return self._open(data, self._format, 'utf-8', on_error)

@@ -21,6 +21,8 @@ _LOOKED_AT = 4096
 _FOREIGN = {
     "Negra's export format": re.compile(rb'^#(BOS|FORMAT) \d', re.MULTILINE),
     'CCGbank': re.compile(rb'\AID=\S+ PARSER=|^\(<[TL] ', re.MULTILINE),
+    "brat's standoff annotation": re.compile(rb'^T\d+\t\S+ \d+ \d+(;\d+ \d+)*\t', re.MULTILINE),
+    "PubTator's standoff annotation": re.compile(rb'^\w+\|t\|.*\n\w+\|a\|', re.MULTILINE),
 }
 _LEAF = re.compile(rb'\([^\s()]* ([^\s()]+)\)')
 _WORD_AND_TAG = re.compile(rb'\S+([/|_])[^\s/|_]+')
@@ -33,7 +35,7 @@ def guess_foreign(head: bytes) -> str | None:
     leaves = _LEAF.findall(head.partition(b'\n')[0])
     if any(leaf.startswith(b'0=') for leaf in leaves) and all(re.match(rb'\d+=.', leaf) for leaf in leaves):
         kinds.append('discontinuous brackets')
-    lines = [line.split() for line in _whole_lines(head)]
+    lines = [line.split() for line in _whole_lines(head) if not line.startswith(b'# ')]
     if b'\t' not in head and (max(map(len, lines), default=0) > 2 or len(set(map(len, lines))) > 1):
         marks = {match and match[1] for line in lines for match in map(_WORD_AND_TAG.fullmatch, line)}
         kinds += [f'word{mark.decode()}TAG' for mark in marks if mark and len(marks) == 1]
@@ -58,7 +60,7 @@ def not_plain_text(head: bytes) -> str | None:
     has_tabs = all(b'\t' in line for line in lines)
     is_numbered = [row[:1] for row in rows[:2]] == [[b'1'], [b'2']]
     has_breaks = len(rows) > 2 and re.search(rb'\S[ \t\r]*\n[ \t\r]*\n\S', head) is not None
-    is_even = len(set(map(len, rows))) == 1
+    is_even = len(set(map(len, rows))) == 1 and (len(rows[0]) > 1 or has_breaks)
     if guess := guess_foreign(head):
         cause = f'it {guess.removesuffix(".")}'
     elif TREE_START.match(head.lstrip()):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from bucketdata.arrays.interned import TextColumn
-from bucketdata.files.reading import LONE_CARRIAGE_RETURN, not_utf8
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, has_returns_alone, not_utf8
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.support.checks import shorten
@@ -35,7 +35,7 @@ def chunk_of_records(
     places = []
     line = 0
     counted = 0
-    ends_in_returns = b'\n' not in text and b'\r' in text.strip()
+    ends_in_returns = b'\n' not in text and has_returns_alone(text.lstrip())
     for start, stop in spans:
         first = _BLANK_LINES.match(text, start, stop).end()  # type: ignore[union-attr]
         sentence = text[first:stop].rstrip()

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from bucketdata.errors import FormatError
-from bucketdata.files.reading import TextStream
+from bucketdata.files.reading import LONE_CARRIAGE_RETURN, TextStream, has_returns_alone
 from bucketdata.sources.format import Format
 from bucketdata.sources.limits import MAX_SENTENCE_BYTES, TOO_LONG
+
+_MOST_SKIPPED = 1 << 21
 
 
 def ranges(stream: TextStream, format: Format, size: int) -> Iterator[tuple[int, int]]:
@@ -54,7 +56,7 @@ def cut_stream(head: bytes, stream: TextStream, format: Format, size: int) -> It
             return
 
 
-def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -> Iterator[bytes]:
+def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int, skip: bool) -> Iterator[bytes]:
     """For a format without a boundary. A block ends where a sound sentence starts that another follows."""
     buffer = bytearray(head)
     line = 1
@@ -78,11 +80,13 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int) -
             del buffer[: len(data)]
             line += data.count(b'\n')
             yield data
-        elif margin > MAX_SENTENCE_BYTES:
+            continue
+        # Parsing takes many times a buffer's size, so one that is past the limit grows little further.
+        is_past_limit = any(why.startswith((TOO_LONG, LONE_CARRIAGE_RETURN)) for _, why in chunk.faults)
+        if margin > MAX_SENTENCE_BYTES or (is_past_limit and (not skip or margin > _MOST_SKIPPED)):
             offset, message = min(chunk.faults, default=(0, TOO_LONG))
             raise FormatError(f'{stream.name}:{line + offset}: {message}')
-        else:
-            margin *= 4
+        margin *= 4
 
 
 def _too_long_error(text: bytes, line: int, format: Format, name: str) -> FormatError:
@@ -90,6 +94,8 @@ def _too_long_error(text: bytes, line: int, format: Format, name: str) -> Format
     assert format.boundary is not None
     start = max((match.end() for match in format.boundary.finditer(text)), default=0)
     line += text.count(b'\n', 0, start)
+    if has_returns_alone(text[start:]):
+        return FormatError(f'{name}:{line}: {LONE_CARRIAGE_RETURN}')
     # The format may know a remedy.
     messages = (message for _, message in format.parse_chunk(text[start:], ()).faults if message.startswith(TOO_LONG))
     return FormatError(f'{name}:{line}: {next(messages, TOO_LONG)}')

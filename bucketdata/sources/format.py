@@ -11,11 +11,12 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from bucketdata.arrays.interned import WHOLE_CELLS, TextColumn
 from bucketdata.arrays.ragged import Array
 from bucketdata.files.outputs import Output
 from bucketdata.sources.by_sentence import chunk_of_records, holds_boundary
 from bucketdata.sources.chunk import Chunk
-from bucketdata.support.checks import shorten
+from bucketdata.support.checks import read_numbers, shorten
 
 # What a field needs of a column, such as ('heads', 'HEAD').
 Check = Sequence[str]
@@ -25,6 +26,10 @@ Failure = tuple[int, int, str]
 Doubt = tuple[int, int, str | None, str]
 # A chunk, and the new cells of some of its rows by column.
 EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
+NO_TOKENS = (
+    'a sentence has no tokens, and would be a row of length 0. '
+    "Remove such sentences, or leave them out by a field's name, as in dataset.filter(lambda s: s.words)."
+)
 _KEY_AND_VALUE = re.compile(r'^#+ *([^\s=][^\t\n=]*?) *= *(.*?)[ \t\r]*$', re.MULTILINE)
 
 
@@ -75,6 +80,8 @@ class Format:
     _annotations: ClassVar[Mapping[str, Annotation]] = {}
     # The line that opens a document which has none of its own, if the format knows of documents.
     _document_mark: ClassVar[str] = ''
+    # Whether a carriage return alone may end a line.
+    _takes_returns: ClassVar[bool] = False
     _can_blank: ClassVar[bool] = False
     # The suffix under which sentences that were plain text must be `_completed`.
     _strict_suffix: ClassVar[str | None] = None
@@ -145,22 +152,19 @@ class Format:
         return None if self.column_names() is None else ('_',) * int(chunk.lengths[row])
 
     def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
-        """Yield the sentences that lack what a field needs. By default it knows 'present', 'list' and 'aligned'."""
+        """Yield the sentences that lack what a field needs. It knows 'present', 'list', 'numbers' and 'aligned'."""
         kind, name, *other = check
-        lengths = _list_lengths(chunk, name)
+        column = chunk.columns.get(name)
         if kind == 'aligned':
+            lengths = _list_lengths(chunk, name)
             expected = _list_lengths(chunk, other[0])
             for row in np.flatnonzero((lengths != expected) & (lengths >= 0) & (expected >= 0)).tolist():
                 message = f'{name!r} has {lengths[row]} items and {other[0]!r} has {expected[row]}.'
                 yield row, 0, f'{message} If that is intended, pass aligned=False to the transform.'
             return
-        for row in np.flatnonzero(lengths < 0).tolist():
-            value = self.cell(chunk, row, name)
-            if value is None:
-                yield row, 0, f'{name!r} is missing or null. Correct the name or, to predict it, call transform.eval().'
-            elif kind == 'list' and (name in chunk.columns or not isinstance(value, list | tuple) or None in value):
-                found = shorten(json.dumps(value, default=str))
-                yield row, 0, f'{name!r} must be a list without nulls, found {found}. Make one of it with fn=.'
+        for row in range(len(chunk)) if column is None else _suspects(column, kind):
+            if fault := fault_in(self.cell(chunk, row, name), kind, name):
+                yield row, 0, fault
 
     def losses(self, chunk: Chunk, check: Check) -> Mapping[str, Array]:
         """Count for each sentence what a field with this check cannot represent, by the phrase that reports it."""
@@ -168,11 +172,10 @@ class Format:
 
     def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
         """Find what was read, but perhaps not as it was meant, to be warned of. By default that is empty sentences."""
-        for row in np.flatnonzero(chunk.lengths == 0)[:1].tolist():
-            remedy = (
-                "Remove such sentences, or leave them out by a field's name, as in dataset.filter(lambda s: s.words)."
-            )
-            yield row, 0, None, f'a sentence has no tokens, and would be a row of length 0. {remedy}'
+        rows = np.flatnonzero(chunk.lengths == 0)
+        firsts = {name: rows[_list_lengths(chunk, name)[rows] == 0][:1] for name in chunk.columns} if len(rows) else {}
+        for name, own in firsts.items():
+            yield from ((row, 0, name, NO_TOKENS) for row in own.tolist())
 
     def _guess_foreign(self, head: bytes) -> str | None:
         """What other kind of file this head looks like. It only words an error or a warning."""
@@ -329,15 +332,47 @@ def with_options(kind: type[Format], options: Mapping[str, Any]) -> Format:
     return format
 
 
+def fault_in(cell: Any, kind: str, name: str) -> str | None:
+    """Why a cell fails a check of that kind."""
+    if cell is None:
+        return f'{name!r} is missing or null. Correct the name or, to predict it, call transform.eval().'
+    if kind == 'numbers':
+        try:
+            cell = read_numbers(cell)
+        except ValueError as error:
+            return f'in {name!r}, {error}.'
+    is_list = isinstance(cell, list | tuple) and None not in cell
+    if kind not in ('list', 'numbers') or is_list or (kind == 'numbers' and isinstance(cell, int | float)):
+        return None
+    message = f'{name!r} must be a list without nulls, found {shorten(json.dumps(cell, default=str))}.'
+    if isinstance(cell, int | float):
+        return f'{message} For a class use a LabelField, and for a score pass use_vocab=False.'
+    return f'{message} Make one of it with fn=.'
+
+
+def _suspects(column: TextColumn, kind: str) -> list[int]:
+    """The rows that may fail a check, found once for each type."""
+    if column.kind not in WHOLE_CELLS:
+        return []
+    if kind in ('list', 'numbers'):
+        cells = column.types.tolist() if column.kind == 'string' else map(json.loads, column.types.tolist())
+        is_odd = np.array([fault_in(cell, kind, '') is not None for cell in cells], bool)
+    else:
+        is_odd = (column.types.first_bytes() == ord('n')) & (column.kind == 'value')
+    return np.flatnonzero(is_odd[column.ids]).tolist()
+
+
 def _list_lengths(chunk: Chunk, name: str) -> Array:
     """Each sentence's number of items in a column, or -1 where that is not a list without nulls."""
     column = chunk.columns.get(name)
-    if column is None:
+    if column is None or column.kind == 'string':
         return np.full(len(chunk), -1)
     if column.kind != 'value':
         return np.diff(column.offsets)
-    values = map(json.loads, column.types.tolist())
-    return np.array([len(v) if type(v) is list and None not in v else -1 for v in values], np.int64)[column.ids]
+    lists = np.flatnonzero(column.types.first_bytes() == ord('['))
+    lengths = np.full(len(column.types), -1)
+    lengths[lists] = [-1 if None in items else len(items) for items in map(json.loads, column.types.take(lists))]
+    return lengths[column.ids]
 
 
 def _as_strings(cell: Any) -> Any:

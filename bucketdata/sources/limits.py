@@ -10,6 +10,8 @@ TOO_LONG = (
     f'the sentence exceeds {MAX_SENTENCE_TOKENS:,} tokens or {MAX_SENTENCE_BYTES >> 20} MiB. '
     'Are the breaks between sentences missing, or is this another format?'
 )
+# Ends the message of a fault that leaves the rest of its file in doubt.
+UNSKIPPABLE = "on_error='skip' cannot leave this out, since its end is not known."
 
 
 def check_split_at(split_at: int | None) -> None:

@@ -10,11 +10,19 @@ from typing import Any, cast
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.errors import FormatError
 from bucketdata.files.nfs import refresh
-from bucketdata.files.reading import HEAD_BYTES, File, TextStream, open_bytes, open_text
+from bucketdata.files.reading import (
+    HEAD_BYTES,
+    LONE_CARRIAGE_RETURN,
+    File,
+    TextStream,
+    has_returns_alone,
+    open_bytes,
+    open_text,
+)
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.cutting import cut_by_parsing, cut_stream, ranges
 from bucketdata.sources.format import Check, Format, TableFormat
-from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK
+from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK, UNSKIPPABLE
 from bucketdata.support.checksums import Sum, crcs_by_name
 
 CHUNK_BYTES = 1 << 23
@@ -114,7 +122,7 @@ class Block:
         if failed:
             firsts = format._first_line_numbers(chunk).tolist()
             faults += [(firsts[row] + line, why) for row, (line, why) in sorted(failed.items())[:MAX_FAULTS_PER_CHUNK]]
-        faults.sort(key=lambda fault: fault[0])
+        faults.sort(key=lambda fault: (UNSKIPPABLE not in fault[1], fault[0]))
         n_lines = chunk.n_lines or text.count(b'\n') if format._is_text else chunk.n_found
         counts = len(chunk) - len(failed), n_lines, chunk.n_found, chunk.n_faulty + len(failed)
         chunk = chunk.without(failed)
@@ -198,7 +206,7 @@ class Source:
             if previous.origin.file == info.origin.file:
                 info.first_line = previous.first_line + previous.n_lines
                 info.first_in_file = previous.first_in_file + previous.n_found
-        if info.faults and not self.skip:
+        if info.faults and (not self.skip or UNSKIPPABLE in info.faults[0][1]):
             raise FormatError(f'{info.messages()[0]} {self.remedy}'.rstrip())
         return info
 
@@ -207,7 +215,7 @@ class Source:
         while len(head) < HEAD_BYTES and (more := stream.read(HEAD_BYTES)):
             head += more
         origin = Origin(self._settled(head, stream.name), number, stream.encoding, stream.mark_size > 0)
-        blocks = _block_data(head, stream, origin.format, self.files[number].path.absolute())
+        blocks = _block_data(head, stream, origin.format, self.files[number].path.absolute(), self.skip)
         yield Block(origin, self.checks, next(blocks), opens_file=True, guess=self.format._guess_foreign(head))
         yield from (Block(origin, self.checks, data) for data in blocks)
 
@@ -223,6 +231,8 @@ class Source:
         try:
             return self.format.for_file(head)
         except ValueError as error:
+            if has_returns_alone(head) and not self.format._takes_returns:
+                raise FormatError(f'{name}:1: {LONE_CARRIAGE_RETURN}') from error
             guess = self.format._guess_foreign(head)
             raise FormatError(f'{name}:1: {error}' + (f' The file {guess}' if guess else '')) from error
 
@@ -256,9 +266,11 @@ def table_sums(format: Format, chunk: Chunk) -> dict[str, Sum]:
     return crcs_by_name(cast(TableFormat, format)._content(chunk))
 
 
-def _block_data(head: bytes, stream: TextStream, format: Format, path: Path) -> Iterator[bytes | tuple[Path, int, int]]:
+def _block_data(
+    head: bytes, stream: TextStream, format: Format, path: Path, skip: bool
+) -> Iterator[bytes | tuple[Path, int, int]]:
     if format.boundary is None:
-        return cut_by_parsing(head, stream, format, CHUNK_BYTES)
+        return cut_by_parsing(head, stream, format, CHUNK_BYTES, skip)
     if stream.is_verbatim:
         return ((path, start, stop) for start, stop in ranges(stream, format, CHUNK_BYTES))
     return cut_stream(head, stream, format, CHUNK_BYTES)

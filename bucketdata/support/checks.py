@@ -1,8 +1,10 @@
 """Checks on what a caller passed, installed or hooked in."""
 
 import importlib
+import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from numbers import Integral
 from types import ModuleType
@@ -79,6 +81,21 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {package}, which bucketdata's `{extra}` extra provides. "
             f'Run `pip install {package}`, or `pip install ".[{extra}]"` in a checkout.'
         ) from error
+
+
+def read_numbers(cell: Any) -> Any:
+    """The number or the list that a string spells, and any other cell as it is."""
+    if not isinstance(cell, str):
+        return cell
+    # Python would take 1_000 for a number.
+    for read in (int, float, json.loads) if '_' not in cell else ():
+        with suppress(ValueError, RecursionError):
+            if type(numbers := read(cell)) in (int, float, list):
+                return numbers
+    remedy = (
+        "For a decimal comma, pass fn=lambda cell: cell.replace(',', '.')" if ',' in cell else 'Convert it with fn='
+    )
+    raise ValueError(f'use_vocab=False needs numbers, found {shorten(cell)}. {remedy}')
 
 
 def shorten(text: bytes | str, limit: int = 60) -> str:

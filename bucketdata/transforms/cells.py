@@ -162,6 +162,9 @@ class ChunkSentence(_FormatSentence):
     def _raw_length(self) -> int:
         return int(self.values.reader.chunk.lengths[self.values.row])
 
+    def _example(self, slot: int) -> Any:
+        return self.values.reader.example(slot)
+
     def _offered(self, name: str) -> Any:
         return self.values.place(name) if name in _PLACES else super()._offered(name)
 

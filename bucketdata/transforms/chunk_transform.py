@@ -2,25 +2,27 @@
 
 import inspect
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
-from bucketdata.fields.kind import is_field, kind_of
+from bucketdata.fields.kind import Kind, is_field, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import File
 from bucketdata.files.remote import Remote
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.documents import Documents
-from bucketdata.sources.format import Check, Format
+from bucketdata.sources.format import NO_TOKENS, Check, Format, fault_in, miscounted
+from bucketdata.sources.limits import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
-from bucketdata.support.checks import shorten, skips_faults
+from bucketdata.support.checks import overrides, shorten, skips_faults
 from bucketdata.support.parallel import on_threads
 from bucketdata.support.progress import progress_bar
 from bucketdata.transforms.cells import ChunkSentence
@@ -41,6 +43,10 @@ class ChunkTransform(Transform):
     _keys: Sequence[Any]
     # A probe's `load` parses only as far as its sentences are taken, and reports nothing.
     _is_probed: bool = False
+    # Whether a sentence that is given in Python may be a string.
+    _takes_strings = False
+    # Whether its sentences are records, each of which may come from anywhere.
+    _has_records = False
 
     def load(self, data: Any, **kwargs: Any) -> Iterator[Sentence]:
         """Read the sentences of `data`. A `Dataset` reads the same columns without making these objects."""
@@ -50,6 +56,17 @@ class ChunkTransform(Transform):
     def checks_for(self, field: RawField) -> list[Check]:
         """Say what a field needs of its column. `Format.check` finds the sentences that lack it."""
         return []
+
+    def _given(self, instances: list[Any]) -> list[Sentence]:
+        if overrides(self, 'load'):
+            return cast(list[Sentence], super()._given(instances))
+        for number, instance in enumerate(instances, 1) if not self._takes_strings else ():
+            if isinstance(instance, str):
+                raise FormatError(
+                    f'{IN_MEMORY}:{number}: expected a list of tokens, found {shorten(instance)}. Split it.'
+                )
+        # Not through `load`, which would take strings for the names of files.
+        return list(_sentences_of(list(_parsed(self, self._source(instances), 1))))
 
     def _readers(self, data: Any, options: Mapping[str, Any]) -> Iterator[ChunkReader]:
         found, options = self._find(data, options)
@@ -94,12 +111,32 @@ class ChunkTransform(Transform):
             except (ValueError, TypeError) as error:
                 raise FormatError(f'{name}:{number}: {error}') from error
 
-    def _open(self, data: Any, format: Format, encoding: str, on_error: str) -> Source:
+    def _open(self, data: Any, format: Format, encoding: str, on_error: str, is_cut: bool = False) -> Source:
+        """`is_cut` says that the format cuts long sentences itself."""
         fields = self.flattened_fields if skips_faults(on_error) else []
         checks = sorted({tuple(check) for field in fields for check in self.checks_for(field)})
         if are_files(data):
             return Source(format, data, encoding, on_error == 'skip', checks)
+        if on_error != 'skip' and not is_cut and isinstance(data, list | tuple | Iterator):
+            data = self._within_limit(data)
         return Source(format, [], encoding, on_error == 'skip', checks, {0: partial(self._spell_all, data)})
+
+    def _within_limit(self, data: Any) -> Any:
+        """A sentence that is too long is refused before it is spelled, which would take long."""
+
+        def checked(number: int, instance: Any) -> Any:
+            if self._n_tokens_in(instance) > MAX_SENTENCE_TOKENS:
+                raise FormatError(f'{IN_MEMORY}:{number}: {TOO_LONG}')
+            return instance
+
+        if isinstance(data, Iterator):
+            return map(checked, count(1), data)
+        deque(map(checked, count(1), [data] if data and isinstance(data[0], str) else data), maxlen=0)
+        return data
+
+    def _n_tokens_in(self, instance: Any) -> int:
+        cells = map(instance.get, self._keys) if isinstance(instance, Mapping) else [instance]
+        return max((len(cell) for cell in cells if isinstance(cell, list | tuple)), default=0)
 
 
 class KeyedTransform(ChunkTransform):
@@ -118,7 +155,8 @@ class KeyedTransform(ChunkTransform):
             )
         # A column that a field only reads gets an empty slot, so that it is parsed.
         fields = (field for slot in columns.values() for field in fields_in(slot) if is_field(field))
-        self._keys = list(dict.fromkeys([*columns, *(key for field in fields for key in kind_of(field).reads)]))
+        read = (key for field in fields for key in kind_of(field).reads if not is_field(key))
+        self._keys = list(dict.fromkeys([*columns, *read]))
         self._check_keys()
         self.fields = [f'COLUMN_{key}' for key in self._keys]
         vars(self).update(zip(self.fields, map(columns.get, self._keys), strict=True))
@@ -134,10 +172,10 @@ class KeyedTransform(ChunkTransform):
     def checks_for(self, field: RawField) -> list[Check]:
         kind = kind_of(field)
         key = self._keys[slots_of(self)[field.name]]
-        checks: list[Check] = [('list' if kind.needs_list else 'present', key)]
+        checks: list[Check] = [(_need_of(kind), key)]
         if self._lines_up(field) and any(kind_of(first).reads_tokens for first in fields_in(self[0])):
             checks.append(('aligned', key, self._keys[0]))
-        return checks + [('present', other) for other in kind.reads]
+        return checks + [('present', other) for other in kind.reads if not is_field(other)]
 
     def _lines_up(self, field: RawField) -> bool:
         return self._aligned and kind_of(field).reads_tokens
@@ -151,11 +189,53 @@ class KeyedTransform(ChunkTransform):
         if not all(isinstance(key, str) for key in self._keys):
             raise TypeError(f'The keys of {type(self).__name__} are names, such as "tokens"; got {self._keys}.')
 
+    def _given(self, instances: list[Any]) -> list[Sentence]:
+        """These are never spelled and parsed, which would take longer than all the rest."""
+        if overrides(self, 'load'):
+            return super()._given(instances)
+        slots = slots_of(self)
+        needs = [(slots[field.name], kind_of(field)) for field in self.flattened_fields]
+        sentences = []
+        for index, instance in enumerate(instances):
+            try:
+                record = self._record(instance)
+                values = [record.get(key) for key in self._keys]
+                self._check_values(values, needs)
+            except (ValueError, TypeError) as error:
+                raise FormatError(f'{IN_MEMORY}:{index + 1}: {error}') from error
+            sentence = object.__new__(Sentence)
+            vars(sentence).update(transform=self, index=index, values=values, fields={})
+            if 'meta' not in slots:
+                vars(sentence)['meta'] = {key: cell for key, cell in record.items() if key not in self._keys}
+            sentences.append(sentence)
+        return sentences
+
+    def _check_values(self, values: list[Any], needs: list[tuple[int, Kind]]) -> None:
+        for slot, kind in needs:
+            cell = values[slot]
+            if isinstance(cell, str | list) and len(cell) > (
+                MAX_SENTENCE_BYTES if isinstance(cell, str) else MAX_SENTENCE_TOKENS
+            ):
+                raise ValueError(TOO_LONG)
+            if fault := fault_in(cell, _need_of(kind), self._keys[slot]):
+                raise ValueError(fault)
+            are_lists = slot and isinstance(cell, list) and isinstance(values[0], list)
+            if are_lists and len(cell) != len(values[0]) and self._lines_up(kind.field):
+                raise ValueError(f'{self._keys[slot]!r} {miscounted(len(cell), len(values[0]))}')
+
+    def _record(self, instance: Any) -> Mapping[Any, Any]:
+        """A sentence of `Batch.of` by key. A string is the first key's cell."""
+        return {self._keys[0]: instance} if isinstance(instance, str) and self._has_records else self._cells(instance)
+
     def _cells(self, instance: Any) -> dict[str, Any]:
         """A mapping as it is. The cells of a list of tokens go to the keys in order."""
         if isinstance(instance, Mapping):
             return {key: as_lists(value) for key, value in instance.items()}
         return dict(zip(self._keys, map(list, zip(*token_rows(instance), strict=True)), strict=False))
+
+
+def _need_of(kind: Kind) -> str:
+    return 'numbers' if kind.takes_number else 'list' if kind.needs_list else 'present'
 
 
 def named_columns(transform: ChunkTransform, format: Format) -> list[str] | None:
@@ -213,14 +293,21 @@ def doubts_in(source: Source, infos: Iterable[ChunkInfo], transform: ChunkTransf
     first: dict[str, str] = {}
     for info in infos:
         for number, line, column, message in info.doubts or ():
-            if transform is None or column is None or _is_taken_as_it_stands(transform, info.origin.format, column):
+            if transform is not None and column is not None and message == NO_TOKENS:
+                # Any other list, such as one of spans, may well be empty.
+                is_shown = column == transform._column_names(info.origin.format)[0]
+            else:
+                is_shown = not transform or not column or _is_taken_as_it_stands(transform, info.origin.format, column)
+            if is_shown:
                 first.setdefault(column or message, f'{info.name}:{info.line(number, line)}: {message}')
     return [*source.warnings, *first.values()]
 
 
 def _is_taken_as_it_stands(transform: ChunkTransform, format: Format, column: str) -> bool:
     slots = (slot for slot, name in enumerate(transform._column_names(format)) if name == column)
-    return any(field.fn is None for slot in slots for field in fields_in(transform[slot]))
+    return any(
+        field.fn is None and not kind_of(field).ignores_empty for slot in slots for field in fields_in(transform[slot])
+    )
 
 
 def _columns_read(transform: ChunkTransform, format: Format) -> set[str]:
@@ -237,8 +324,8 @@ def report(
     if n_faulty := sum(info.n_faulty for info in infos):
         faults = '\n  '.join([message for info in infos for message in info.messages()][:FAULTS_SHOWN])
         logger.warning('%s: skipped %d faulty sentence(s), starting with:\n  %s', source.name, n_faulty, faults)
-    for what, count in sum((Counter(info.left_out) for info in infos), Counter()).items():
-        logger.warning('%s: left out %d %s.', source.name, count, what)
+    for what, total in sum((Counter(info.left_out) for info in infos), Counter()).items():
+        logger.warning('%s: left out %d %s.', source.name, total, what)
     if source.files and not any(info.n_found for info in infos):
         logger.warning('%s holds no sentences.', source.name)
     for doubt in transform._after_reading(readers) if any(info.n_sentences for info in infos) else ():

@@ -38,6 +38,7 @@ class ChunkReader:
 
     def __post_init__(self) -> None:
         self.format = self.info.origin.format
+        self._examples: dict[int, Any] = {}
 
     def column(self, slot: int) -> TextColumn | None:
         name = self.names[slot]
@@ -55,6 +56,14 @@ class ChunkReader:
         """A value as it is in the source."""
         self.column(slot)
         return self.format.cell(self.chunk, row, self.names[slot])
+
+    def example(self, slot: int) -> Any:
+        """A filled cell in a slot. Without any, a table gives a list of mappings, since its lists cannot mix types."""
+        if slot not in self._examples:
+            cells = map(column.cell, range(len(self.chunk))) if (column := self.column(slot)) else ()
+            default: Any = None if self.format._is_text else [{}]
+            self._examples[slot] = next((cell for cell in cells if cell not in (None, (), '', {})), default)
+        return self._examples[slot]
 
     def hides(self, slot: int) -> bool:
         return not self.transform.training and self.names[slot] in self.format._made_columns
@@ -123,9 +132,10 @@ class ChunkReader:
         if isinstance(value, list) and len(value) > MAX_SENTENCE_TOKENS:
             raise ValueError(TOO_LONG)
         for kind, name, *other in self.checks[slot] if isinstance(slot, int) else ():
-            if kind == 'present' and value is None and name == self.name_of(slot):
+            if kind in ('present', 'numbers') and value is None and name == self.name_of(slot):
                 raise ValueError(f'{name!r} needs a value, found None.')
-            if kind == 'list' and (not isinstance(value, list) or None in value):
+            is_listed = kind == 'list' or (kind == 'numbers' and not isinstance(value, int | float))
+            if is_listed and (not isinstance(value, list) or None in value):
                 raise ValueError(f'{name!r} needs a list without None, found {shorten(repr(value))}.')
             tokens = self.format.cell(self.chunk, row, other[0]) if kind == 'aligned' else None
             if isinstance(value, list) and isinstance(tokens, list | tuple) and len(value) != len(tokens):

@@ -11,7 +11,7 @@ from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.support.checks import reraise_from_property
 from bucketdata.transforms.overlay import ABSENT, Address, Link, Loan, is_cell
-from bucketdata.transforms.transform import Transform, field_named, length_fields, slots_of
+from bucketdata.transforms.transform import Transform, field_named, length_fields, slot_read, slots_of
 from bucketdata.transforms.watch import outline, put
 
 OWN_ATTRIBUTES = frozenset({'transform', 'index', 'values', 'fields'})
@@ -103,6 +103,10 @@ class Sentence:
     def _raw_length(self) -> int:
         return next((len(value) for value in self.values if isinstance(value, Sized)), 0)
 
+    def _example(self, slot: int) -> Any:
+        """A filled cell of another sentence in that slot, if one is known."""
+        return None
+
     def _stands_for(self) -> Sequence[Sentence]:
         """The sentences of a file that this one stands for, and that get what is assigned to it."""
         return [self]
@@ -117,10 +121,12 @@ def link_of(sentence: Sentence) -> Link | None:
     return fields if type(fields) is Link else None
 
 
-def cells_for(sentence: Sentence, kind: Kind) -> tuple[Any, ...]:
-    """A field's own cell, and then those of the columns that it reads beside that."""
-    others = (sentence.values[sentence.transform._slot_of_column(column)] for column in kind.reads)
-    return getattr(sentence, kind.field.name), *others
+def cells_for(sentence: Sentence, kind: Kind, filled: bool = False) -> tuple[Any, ...]:
+    """A field's own cell, and then those of the columns that it reads beside that. `filled` is as in `GetCells`."""
+    own = getattr(sentence, kind.field.name)
+    if filled and (own is None or (type(own) in (list, tuple) and not own)):
+        own = sentence._example(sentence.maps[kind.field.name])
+    return own, *(sentence.values[slot_read(sentence.transform, column)] for column in kind.reads)
 
 
 def predict(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> None:

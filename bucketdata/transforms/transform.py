@@ -144,6 +144,10 @@ class Transform:
             )
         return self.fields.index(column)
 
+    def _given(self, instances: list[Any]) -> list[Any]:
+        """The sentences of `Batch.of`."""
+        return list(self.load(instances))
+
     def _require_copyable(self, sentence: Any) -> None:
         """Raise if another dataset's sentence does not have the values of these slots."""
 
@@ -190,7 +194,15 @@ def field_named(transform: Transform, name: str) -> RawField:
 
 def slots_read(transform: Transform, kind: Kind) -> list[int]:
     """A field's own slot, and then those of the columns that it reads beside that."""
-    return [slots_of(transform)[kind.field.name], *map(transform._slot_of_column, kind.reads)]
+    return [slots_of(transform)[kind.field.name], *(slot_read(transform, column) for column in kind.reads)]
+
+
+def slot_read(transform: Transform, column: Any) -> int:
+    """The slot of one of a kind's `reads`."""
+    if not is_field(column):
+        return transform._slot_of_column(column)
+    field_named(transform, column.name)
+    return slots_of(transform)[column.name]
 
 
 def slots_of(transform: Transform) -> dict[str, int]:

@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 
+from bucketdata.arrays.characters import PlacedTexts
 from bucketdata.arrays.packing import Packing
 from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor
 
 IGNORED = -100
+NO_CHARACTERS = (
+    'They need a string in each cell, and a tokenizer that gives offsets. If they have both, the cache is of an '
+    'earlier release, so rebuild it with binarize=True.'
+)
 
 
 class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
@@ -25,9 +30,16 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
 
     packing: Packing | None = None
 
-    def __init__(self, inputs: dict[str, torch.Tensor], places: tuple[torch.Tensor, ...], has_root: bool) -> None:
+    def __init__(
+        self,
+        inputs: dict[str, torch.Tensor],
+        places: tuple[torch.Tensor, ...],
+        has_root: bool,
+        texts: PlacedTexts | None = None,
+    ) -> None:
         self._inputs = inputs
         self._has_root = has_root
+        self._texts = texts
         # As in `ModelRows`.
         self.sentences, self._firsts, self._counts = places
 
@@ -47,6 +59,11 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         if name.startswith('_') or name not in self._inputs:
             raise AttributeError(f'An Encoding has no attribute {name!r}.')
         return self._inputs[name]
+
+    @property
+    def characters(self) -> torch.Tensor:
+        """`[rows, pieces, 2]`: each piece's offsets in its own running text. Specials and padding have zeros."""
+        return torch.from_numpy(self._placed_texts().characters()).to(self['input_ids'].device)
 
     def for_model(self, model: Any) -> dict[str, Any]:
         """Return the arguments for a Hugging Face model, packed or not: `model(**encoding.for_model(model))`."""
@@ -85,7 +102,8 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         if labels.shape[:2] != firsts.shape:
             raise ValueError(
                 f'to_pieces takes a label for each word, here {list(firsts.shape)}; got {list(labels.shape)}. '
-                'Leave bos and eos out of that field, as a LabelField does.'
+                'Leave bos and eos out of that field, as a LabelField does. For several values of each sentence, take '
+                'values[encoding.sentences].'
             )
         return self._scattered(labels.flatten(0, 1), firsts)
 
@@ -95,6 +113,11 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         twin._inputs = {name: on_tensor(tensor) for name, tensor in self._inputs.items()}
         twin.packing = self.packing and self.packing._mapped(on_tensor, on_object)
         return twin
+
+    def _placed_texts(self) -> PlacedTexts:
+        if self._texts is None:
+            raise ValueError(f'These pieces have no characters. {NO_CHARACTERS}')
+        return self._texts
 
     def _scattered(self, labels: torch.Tensor, firsts: torch.Tensor) -> torch.Tensor:
         labels = labels if labels.is_signed() else labels.long()

@@ -2,34 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain, islice, pairwise
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 import torch
 
+from bucketdata.arrays.characters import PlacedTexts
 from bucketdata.arrays.gather import Stack
 from bucketdata.arrays.ids import Column, IdColumn, NamedArrays
 from bucketdata.arrays.packing import packing_of
-from bucketdata.arrays.ragged import INT64, Array, narrow, offsets_of, spread
+from bucketdata.arrays.ragged import INT64, Array, Shard, narrow, offsets_of, spread
 from bucketdata.arrays.shaping import Shaping
 from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen
 from bucketdata.arrays.windows import ModelRows, Passages, Windows
+from bucketdata.fields.encoder import stored
+from bucketdata.fields.encoder.cells import Given, given, given_lead, is_text_or_words
 from bucketdata.fields.encoder.column import EncodedColumn, StandIns
+from bucketdata.fields.encoder.doubts import doubts_about
+from bucketdata.fields.encoder.encoded import Encoded, Form, fitted
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.fields.encoder.packed_encoding import PackedEncoding
-from bucketdata.fields.field import GivesKnownPieces
-from bucketdata.fields.kind import Beside, Counts, kind_for
+from bucketdata.fields.field import GivesKnownPieces, ids_of
+from bucketdata.fields.kind import Beside, Counts, kind_for, refuse_hooks
 from bucketdata.fields.placing import Placed, Placing
-from bucketdata.fields.shards import open_column
+from bucketdata.fields.shards import objects_shard, open_column
 from bucketdata.fields.subword import SubwordField, SubwordKind
+from bucketdata.support.checks import map_located
+from bucketdata.support.fingerprint import Fingerprinter
 from bucketdata.support.tagged_json import TaggedJSON
 
 
 class EncoderField(SubwordField):
-    """What `TransformerTokenizer.encoder` makes. A sentence's own ids are `[words, pieces]`, padded with -1."""
+    """What `TransformerTokenizer.encoder` makes. A sentence's own ids are `[words, pieces]`, padded with -1.
+
+    `truncate` is the side on which a long sentence is cut, if it is. `fn` takes a whole cell, and not a word.
+    """
+
+    tokenize: Any
+    # These are set on a field only where they are given, since its attributes are part of a cache's key.
+    truncate: str | None = None
+    after: Any = None
 
     def __init__(self, name: str, tokenizer: GivesKnownPieces, windows: Windows, unk: Any, root: Any) -> None:
         # A word keeps as many pieces as fit one window.
@@ -37,32 +53,34 @@ class EncoderField(SubwordField):
         self.windows = windows
 
     def __repr__(self) -> str:
-        options = ', '.join(
-            f'{name}={getattr(self.windows, name)}' for name in ('max_pieces', 'stride', 'context', 'root')
-        )
-        return f'{self.tokenize!r}.encoder({self.name!r}, {options})'
+        shown = ('max_pieces', 'root') if self.truncate else ('max_pieces', 'stride', 'context', 'root')
+        options = [f'{name}={getattr(self.windows, name)}' for name in shown]
+        options += ['truncate=True'] if self.truncate else []
+        options += [] if self.after is None else [f'after={self.after!r}']
+        options += [] if self.fn is None else [f'fn={getattr(self.fn, "__name__", self.fn)}']
+        return f'{self.tokenize!r}.encoder({self.name!r}, {", ".join(options)})'
 
     @property
     def pad_index(self) -> int:
         """No id of the model, since a word may be spelled like its pad token."""
         return -1
 
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        if self.after is not None:
+            raise TypeError(f'Field {self.name!r} reads two columns. Use Batch.of(transform, sentences).')
+        kind = EncoderKind(self, frozenset())
+        return (kind.ids(sequence) for sequence in sequences)
+
     def compose(self, batch: Iterable[Any]) -> Encoding:
         kind = EncoderKind(self, frozenset())
-        values = [torch.as_tensor(ids) for ids in batch]
+        values = list(batch)
         column = kind.column_of(values, [None] * len(values))
         return kind.encoding(
             self.windows.lay_out(column.passages(np.arange(len(values))), 0, Shaping()), False, Widen()
         )
 
     def _words(self, sequence: Any) -> list[list[Any]]:
-        assert isinstance(self.tokenize, GivesKnownPieces)
-        if not isinstance(sequence, str):
-            return self.tokenize.split_words(list(sequence))
-        # In a script without spaces, a "word" of running text may be a paragraph. Its pieces then count as words.
-        words = self.tokenize.split_text(sequence)
-        room = self.windows.room
-        return [part for word in words for part in ([word] if len(word) < room else ([piece] for piece in word))]
+        return cast(list[list[Any]], self.tokenize.split_words(list(sequence)))
 
 
 @kind_for(EncoderField)
@@ -77,42 +95,106 @@ class EncoderKind(SubwordKind):
         super().__init__(field, hooks)
         self.windows = field.windows
         self.needs_list = False
+        self.counted_by_type = ()
+        if field.after is not None:
+            refuse_hooks(field, hooks, 'Do that work in fn')
+            self.reads = (*self.reads, field.after)
 
-    def n_tokens(self, cell: Any) -> int:
-        return len(self.field._words(cell) if isinstance(cell, str) else cell)
+    @property
+    def uses_all_cpus(self) -> bool:  # type: ignore[override]
+        return not self.runs_own_code and self.field.tokenize._is_parallel()
+
+    def is_tokenwise(self) -> bool:
+        return self.field.fn is None
+
+    def text_kinds(self) -> tuple[str, ...]:
+        field = self.field
+        return ('text',) if field.fn is None and field.truncate is None and field.after is None else ()
+
+    def key(self, printer: Fingerprinter) -> dict[str, Any]:
+        # The stride decides whether the first text of a pair leaves room enough.
+        return super().key(printer) | ({'stride': self.windows.stride} if self.windows.is_pair else {})
+
+    def is_outdated(self, layer: NamedArrays, cells: Iterable[Any]) -> bool:
+        """Objects and nested lists were taken for words, and a text without pieces got the unknown one."""
+        if layer.meta['kind'] != 'blocks' or self.runs_own_code:
+            return False
+        pairs = zip(cells, (layer.arrays['sizes'] - self.windows.root).tolist(), strict=True)
+        return any(
+            not is_text_or_words(cell) or (n_pieces == 1 and not len(self.encode(cell).pieces))
+            for cell, n_pieces in pairs
+            if cell is not None
+        )
+
+    def text(self, cell: Any, *others: Any) -> Any:
+        """What is tokenized of a sentence, beside any lead."""
+        return cell if self.field.fn is None else self.field.fn(cell)
+
+    def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
+        return super().tokens(cell) if self.runs_own_code else self.encode(cell, *others).pieces.tolist()
+
+    def ids(self, cell: Any, *others: Any) -> Any:
+        if 'transform' in self.hooks:
+            return super().ids(cell)
+        return self.encode(cell, *others).tensor(self._root)
+
+    def length_of_cells(self, cell: Any, *others: Any) -> int | None:
+        if self.reads_tokens and not isinstance(cell, str):
+            return len(cell) + self.windows.root
+        return len(self.ids(cell, *others))
+
+    def encode(self, cell: Any, *others: Any) -> Any:
+        if 'transform' in self.hooks:
+            return super().ids(cell)
+        return self._fitted(*self._split(self._given(cell, *others)))
+
+    def encode_all(self, cells: list[tuple[Any, ...]], first: int) -> list[Any]:
+        if 'transform' in self.hooks:
+            return super().encode_all(cells, first)
+        sentences = map_located(lambda each: self._given(*each), cells, first)
+        split = iter(self._split(list(chain.from_iterable(sentences))))
+        return map_located(lambda texts: self._fitted(*islice(split, len(texts))), sentences, first)
+
+    def to_shard(self, values: list[Any], codec: TaggedJSON | None) -> Shard:
+        if not all(isinstance(value, Encoded | torch.Tensor) for value in values):
+            return objects_shard(values, codec)
+        return stored.narrowed(self._shard_of(values))
 
     def open(self, layer: NamedArrays, codec: TaggedJSON, neighbourhoods: Callable[[], list[Any]]) -> Any:
-        stored = open_column(layer, codec)
-        if not isinstance(stored, IdColumn):
-            return stored
+        column = self._flat(layer) if layer.meta['kind'] == stored.KIND else open_column(layer, codec)
+        if not isinstance(column, IdColumn):
+            return column
         if not self.windows.context:
-            return EncodedColumn(stored, self.windows, None)
+            return EncodedColumn(column, self.windows, None)
         keys = neighbourhoods()
         changes = (row for row, (before, own) in enumerate(pairwise(keys), 1) if before != own)
-        return EncodedColumn(stored, self.windows, np.array([0, *changes, len(keys)]))
+        return EncodedColumn(column, self.windows, np.array([0, *changes, len(keys)]))
 
     def column_of(self, values: list[Any], origins: Sequence[Any]) -> EncodedColumn:
-        stored = super().column_of([torch.as_tensor(ids) for ids in values], origins)
+        arrays, meta = self._shard_of(values)
+        column = self._flat(SimpleNamespace(arrays=arrays, meta=meta))
         if not self.windows.context:
-            return EncodedColumn(stored, self.windows, None)
+            return EncodedColumn(column, self.windows, None)
         if not all(origin and isinstance(origin[0], EncodedColumn) for origin in origins):
             raise ValueError(
                 f'Field {self.field.name!r} takes context from a corpus, so it needs the sentences of a built Dataset, '
                 'and not copies of them or their ids.'
             )
-        return StandIns(stored, self.windows, origins)
+        return StandIns(column, self.windows, origins)
 
     def measure(self, column: Any, rows: Array) -> Counts:
-        """A step's tokens are each sentence's pieces and specials, without any context or overlap."""
+        """A step's tokens are each sentence's pieces, lead and specials, without any context or overlap."""
         counts = super().measure(column, rows)
         if not isinstance(column, EncodedColumn):
             return counts
-        return counts._replace(tokens=column.n_pieces.take(rows) + (self.windows.max_pieces - self.windows.room))
+        tokens = column.n_pieces.take(rows) - column.rooms.take(rows) + self.windows.max_pieces
+        return Counts(counts.lens, counts.sizes, tokens)
 
     def check(self, column: Any, beside: Beside) -> None:
-        if isinstance(column, EncodedColumn):
-            problem = f'a word that fills a whole row of {self.windows.max_pieces} pieces. Any more of it is left out'
-            self.report(column.arrays['shapes'][beside.rows, 1] >= self.windows.room, problem, beside)
+        for are_concerned, problem in (
+            doubts_about(self.field, column, beside) if isinstance(column, EncodedColumn) else ()
+        ):
+            beside.warn(self.field.name, are_concerned, problem)
 
     def padded_columns(self, column: Any) -> list[IdColumn]:
         return []
@@ -150,14 +232,72 @@ class EncoderKind(SubwordKind):
         # A mask of the padding alone would let packed sentences attend to each other.
         names = [name for name in rows.inputs if not (is_packed and name == 'attention_mask')]
         inputs = {name: widen(rows.inputs[name], INT64) for name in names}
+        texts = None if rows.passages.characters is None else PlacedTexts(rows, self.windows)
         if not is_packed:
-            return Encoding(inputs, places, self.windows.root)
-        encoding = PackedEncoding(inputs, places, self.windows.root)
+            return Encoding(inputs, places, self.windows.root, texts)
+        encoding = PackedEncoding(inputs, places, self.windows.root, texts)
         encoding.packing = packing_of(rows.lengths, rows.inputs['input_ids'].size, widen)
         return encoding
 
     def n_cells(self, composed: Any, is_packed: bool, is_counted: bool) -> int:
         return composed['input_ids'].numel() if isinstance(composed, Encoding) else 0
+
+    @property
+    def _root(self) -> int | None:
+        return self.field.bos_index if self.windows.root else None
+
+    def _given(self, cell: Any, *others: Any) -> list[Given]:
+        """A sentence's own text, words or ids, and then any lead."""
+        field = self.field
+        windows = self.windows
+        own = given(self.text(cell), len(field.vocab), field.fn is not None)
+        if isinstance(own, np.ndarray) and (windows.is_pair or windows.root or windows.context):
+            raise ValueError('its whole numbers are ready ids, to which after=, root= and context= can add nothing')
+        return [own, given_lead(others[-1], field.after)] if windows.is_pair else [own]
+
+    def _split(self, texts: list[Given]) -> list[Encoded]:
+        """All the running text goes to the tokenizer together, and so do all the words."""
+        running = self._split_running([text for text in texts if isinstance(text, str)])
+        words = self._split_words([text for text in texts if isinstance(text, list)])
+        return [
+            Encoded(text, np.ones(len(text), np.int64), Form.IDS)
+            if isinstance(text, np.ndarray)
+            else next(running if isinstance(text, str) else words)
+            for text in texts
+        ]
+
+    def _split_running(self, texts: list[str]) -> Iterator[Encoded]:
+        field = self.field
+        split: list[Encoded] = list(field.tokenize._encode_texts(texts))
+        if field.vocab is vars(field.tokenize).get('vocab'):
+            return iter(split)
+        # Another vocabulary, as one from a saved state is, may number the pieces in its own way.
+        seen = sorted({piece for each in split for piece in each.pieces.tolist()})
+        ids = ids_of(field, field.tokenize.convert_ids_to_tokens(seen))
+        if ids.tolist() == seen:
+            return iter(split)
+        return (each._replace(pieces=ids[np.searchsorted(seen, each.pieces)]) for each in split)
+
+    def _split_words(self, sentences: list[list[str]]) -> Iterator[Encoded]:
+        words = self.field._words(list(chain.from_iterable(sentences)))
+        ids = ids_of(self.field, list(chain.from_iterable(words)))
+        sizes = np.array(list(map(len, words)), np.int64)
+        offsets = offsets_of(sizes)
+        for start, stop in pairwise(accumulate(map(len, sentences), initial=0)):
+            yield Encoded(ids[offsets[start] : offsets[stop]], sizes[start:stop])
+
+    def _fitted(self, own: Encoded, lead: Encoded | None = None) -> Encoded:
+        return fitted(own, lead, self.windows, self.field.truncate)
+
+    def _shard_of(self, values: list[Any]) -> Shard:
+        root = self.windows.root
+        sentences = [
+            each if isinstance(each, Encoded) else Encoded.of_tensor(torch.as_tensor(each), root) for each in values
+        ]
+        return stored.encoded_shard(sentences, self.windows)
+
+    def _flat(self, layer: NamedArrays) -> stored.Flat:
+        return stored.Flat(layer, self.windows.is_pair, self._root)
 
 
 def _passages(ids: Taken) -> Passages:
@@ -165,5 +305,4 @@ def _passages(ids: Taken) -> Passages:
     found = [column.passages(rows) for column, _, rows in shares]
     if len(found) == 1:
         return cast(Passages, found[0])
-    passages = Passages.join(found)
-    return passages._replace(bounds=passages.bounds[np.argsort(np.concatenate([where for _, where, _ in shares]))])
+    return Passages.join(found).in_order(np.argsort(np.concatenate([where for _, where, _ in shares])))

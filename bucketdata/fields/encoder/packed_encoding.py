@@ -87,7 +87,8 @@ def _attention_arguments(packing: Packing, attention: str, is_causal: bool, dtyp
         from torch.nn.attention.flex_attention import create_block_mask
 
         return {'attention_mask': create_block_mask(may_attend, None, None, size, size, segments.device)}
-    if attention.startswith('flash_attention'):
+    # Without flash_attn, transformers puts a name such as 'kernels-community/flash-attn2' in its place.
+    if 'flash' in attention:
         n_padding = size - packing.n_tokens
         offsets = torch.nn.functional.pad(packing.offsets, (0, int(n_padding > 0)), value=size)
         longest = max(packing.longest, n_padding)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from bucketdata.fields.encoder.cells import Given
 from bucketdata.fields.encoder.field import EncoderField, EncoderKind
-from bucketdata.fields.kind import NO_SPACE, SPACES, kind_for
+from bucketdata.fields.kind import NO_SPACE, SPACES, kind_for, refuse_hooks
 from bucketdata.support.checks import import_extra
 
 # By tokenizer, its size and its twin without start marks.
@@ -28,8 +29,6 @@ class SpacedEncoderField(EncoderField):
         return f'{super().__repr__().removesuffix(")")}, spaces=True)'
 
     def _words(self, sequence: Any) -> list[list[Any]]:
-        if isinstance(sequence, str):
-            return super()._words(sequence)
         spaced = iter(super()._words([word for word in sequence if type(word) is not _Joined]))
         joined = iter(split_unmarked(self.tokenize, [str(word) for word in sequence if type(word) is _Joined]))
         return [next(joined if type(word) is _Joined else spaced) for word in sequence]
@@ -41,17 +40,19 @@ class SpacedEncoderKind(EncoderKind):
 
     def __init__(self, field: SpacedEncoderField, hooks: frozenset[str]) -> None:
         super().__init__(field, hooks)
+        refuse_hooks(field, hooks, 'Do that work in fn')
         self.needs_list = True
-
-    def ids(self, cell: Any, *others: Any) -> Any:
-        (spaces,) = others
-        if isinstance(cell, str) or len(cell) != len(spaces):
-            raise ValueError(f'spaces=True needs a word for each of its {len(spaces)} tokens')
-        return super().ids([_marked(word, space) for word, space in zip(cell, spaces, strict=True)])
 
     def split_types(self, types: list[Any], first: int) -> list[list[Any]]:
         """A type is a word and its space, with a tab between."""
         return self.field._words([_marked(*each.rsplit('\t', 1)) for each in types])
+
+    def _given(self, cell: Any, *others: Any) -> list[Given]:
+        words, *leads = super()._given(cell, *others)
+        spaces = others[0]
+        if not isinstance(words, list) or len(words) != len(spaces):
+            raise ValueError(f'spaces=True needs a word for each of its {len(spaces)} tokens')
+        return [list(map(_marked, words, spaces)), *leads]
 
 
 def _marked(word: str, space: str) -> str:

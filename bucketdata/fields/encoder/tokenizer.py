@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain, groupby, pairwise
@@ -14,17 +14,19 @@ from typing import Any
 import numpy as np
 
 from bucketdata.arrays.windows import Frame, Windows
+from bucketdata.fields.encoder.doubts import NO_LIMIT
+from bucketdata.fields.encoder.encoded import Encoded, Form
 from bucketdata.fields.encoder.field import EncoderField
 from bucketdata.fields.encoder.rules import digest_of, digest_of_rules
+from bucketdata.fields.encoder.running_text import tokenized
 from bucketdata.fields.encoder.spaced import SpacedEncoderField, split_unmarked
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
-from bucketdata.support.checks import import_extra, reraise_from_property, whole_number
+from bucketdata.support.checks import import_extra, overrides, reraise_from_property, whole_number
 from bucketdata.support.fingerprint import fingerprint
 
 _WORDS_PER_CALL = 1000
-_NO_LIMIT = 1 << 30
 _INPUTS = ('input_ids', 'token_type_ids', 'attention_mask')
 # Their positions start after the pad token's id.
 _OFFSET_POSITIONS = ('roberta', 'camembert', 'longformer', 'mpnet')
@@ -37,26 +39,23 @@ class TransformerTokenizer(GivesKnownPieces):
     gets the `kwargs`. Attributes that this lacks, such as `padding_side`, are those of the wrapped `tokenizer`.
     """
 
-    # A byte-level tokenizer marks a word's start by the space before it. The user's own object is not changed for that.
+    # A byte-level tokenizer marks a word's start by the space before it, which running text has of its own.
     _word_prefix = ''
 
     def __init__(self, name: Any, **kwargs: Any) -> None:
         transformers = import_extra('transformers', 'transformers')
         if isinstance(name, str | os.PathLike):
-            load = transformers.AutoTokenizer.from_pretrained
             self.name = str(name)
-            self.tokenizer = load(name, **kwargs)
-            if not hasattr(self.tokenizer, 'backend_tokenizer') or _is_byte_level(self.tokenizer):
-                self.tokenizer = load(name, **{'add_prefix_space': True, **kwargs})
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **kwargs)
         elif isinstance(name, transformers.PreTrainedTokenizerBase) and not kwargs:
             self.name = name.name_or_path
             self.tokenizer = name
-            if _is_byte_level(name) and name.tokenize('a') != name.tokenize(' a'):
-                self._word_prefix = ' '
         else:
             raise TypeError(
                 f"Give a model's name or folder, or a transformers tokenizer without options; got {name!r}."
             )
+        if kwargs.get('add_prefix_space') is not False and _needs_word_prefix(self.tokenizer):
+            self._word_prefix = ' '
         self.unk: str = self.tokenizer.unk_token or self.tokenizer.eos_token
         self.pad: str = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.bos: str | None = self.tokenizer.cls_token or self.tokenizer.bos_token
@@ -131,8 +130,13 @@ class TransformerTokenizer(GivesKnownPieces):
         context: int = 0,
         root: bool = False,
         spaces: bool = False,
+        truncate: bool = False,
+        after: str | int | None = None,
+        fn: Callable[[Any], Any] | None = None,
     ) -> EncoderField:
-        """Make a field whose batches are `Encoding` objects. It takes a list of words, or a string as running text.
+        """Make a field whose batches are `Encoding` objects.
+
+        A cell is a string of running text, a list of words, or a list of ready ids, which get no specials.
 
         Args:
             max_pieces: The longest row, with the specials. The default is the model's limit. A longer sentence is cut
@@ -141,12 +145,17 @@ class TransformerTokenizer(GivesKnownPieces):
             context: Add up to this many pieces of the sentence's document on each side, as far as a row has room.
             root: Make the model's first special token word 0.
             spaces: In CoNLL-U, give no start mark to a word after `SpaceAfter=No`, or inside a multiword token.
+            truncate: Cut a long sentence to one row, in place of windows. A pair loses pieces of its longer text.
+            after: A column whose text comes first in each row, which makes the two a pair.
+            fn: A function from a sentence's cell to its text, words or ids.
         """
-        frame = self._frame()
+        _refuse_idle_options(truncate, after, stride, context, fn)
+        frame = self._frame(is_pair=after is not None)
         limit = self._piece_limit()
         max_pieces = limit if max_pieces is None else whole_number('max_pieces', max_pieces)
-        room = max_pieces - len(frame.before) - len(frame.after)
-        specials = (*frame.before, *frame.after)
+        specials = frame.specials
+        room = max_pieces - len(specials)
+        stride = 0 if truncate else stride
         stride = min(128, max_pieces // 4, max(room - 1, 0)) if stride is None else whole_number('stride', stride, 0)
         if room <= stride:
             raise ValueError(
@@ -159,12 +168,17 @@ class TransformerTokenizer(GivesKnownPieces):
             warnings.warn(f'max_pieces={max_pieces} is over the limit of {self.name}, {limit}.', stacklevel=2)
         windows = Windows(frame, max_pieces, stride, whole_number('context', context, 0), bool(root))
         first_special = self.tokenizer.convert_ids_to_tokens(specials[0]) if root else None
-        if spaces and (not hasattr(self.tokenizer, 'backend_tokenizer') or split_unmarked(self, ['a']) == [self('a')]):
+        if spaces and not self._marks_words():
             raise ValueError(
                 f'{self.name} has no mark for the start of a word that could be left off. Leave spaces out.'
             )
         field = (SpacedEncoderField if spaces else EncoderField)(name, self, windows, self.unk, first_special)
         field.vocab = self.vocab
+        field.fn = fn
+        if truncate:
+            field.truncate = self.tokenizer.truncation_side
+        if after is not None:
+            field.after = after
         return field
 
     def split_text(self, text: str) -> list[list[str]]:
@@ -202,26 +216,58 @@ class TransformerTokenizer(GivesKnownPieces):
         return type(self) is TransformerTokenizer
 
     def _piece_limit(self) -> int:
-        return int(min(self.tokenizer.model_max_length, _positions_of(self.name), _NO_LIMIT))
+        return int(min(self.tokenizer.model_max_length, _positions_of(self.name), NO_LIMIT))
 
-    def _frame(self) -> Frame:
-        """Found by encoding one word, since a tokenizer need not add the specials that it has."""
-        options = {'return_special_tokens_mask': True, 'return_token_type_ids': True}
-        sample = self.tokenizer('a', **options)
-        names = self.tokenizer('a').keys()
+    def _is_parallel(self) -> bool:
+        """Whether the tokenizer's own threads share the texts of one call."""
+        is_allowed = os.environ.get('TOKENIZERS_PARALLELISM', '').lower() not in ('false', '0')
+        return is_allowed and hasattr(self.tokenizer, 'backend_tokenizer')
+
+    def _marks_words(self) -> bool:
+        """Whether a word's first piece shows that a space came before it."""
+        return hasattr(self.tokenizer, 'backend_tokenizer') and split_unmarked(self, ['a']) != [self('a')]
+
+    def _keeps_spaces(self) -> bool:
+        """Whether several spaces give other pieces than one."""
+        return bool(self.tokenizer.tokenize('a   a') != self.tokenizer.tokenize('a a'))
+
+    def _marker_ids(self) -> set[int]:
+        """Those of the specials that frame a row or pad it. The unknown piece is none, since any text may give it."""
+        ids = {self.vocab.get(token) for token in (self.pad, self.bos, self.eos) if token not in (None, self.unk)}
+        return {each for each in ids if each is not None}
+
+    def _encode_texts(self, texts: list[str]) -> Iterable[Encoded]:
+        if len(self.tokenizer) > len(vars(self).get('vocab', ())):
+            self._catch_up()
+        if not overrides(self, 'split_text'):
+            return tokenized(self.tokenizer, texts)
+        split = (self.split_text(text) for text in texts)
+        ids = self.tokenizer.convert_tokens_to_ids
+        return [
+            Encoded(np.array(ids(list(chain(*words))), np.int64), np.array(list(map(len, words)), np.int64), Form.TEXT)
+            for words in split
+        ]
+
+    def _frame(self, is_pair: bool) -> Frame:
+        """Found by encoding one word or two, since a tokenizer need not add the specials that it has."""
+        texts = ('a', 'a') if is_pair else ('a',)
+        sample = self.tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
+        names = self.tokenizer(*texts).keys()
         ids = sample['input_ids']
         types = sample['token_type_ids']
-        is_special = sample['special_tokens_mask']
-        start = is_special.index(0)
-        stop = len(ids) - is_special[::-1].index(0)
+        own = [place for place, is_special in enumerate(sample['special_tokens_mask']) if not is_special]
+        start, stop = own[0], own[-1] + 1
+        between = slice(own[len(own) // 2 - 1] + 1, own[len(own) // 2]) if is_pair else slice(0)
         return Frame(
             before=tuple(ids[:start]),
             after=tuple(ids[stop:]),
             pad=self.vocab.get(self.pad, 0),
             pads_left=self.tokenizer.padding_side == 'left',
             inputs=tuple(name for name in _INPUTS if name in names),
-            types=(*types[: start + 1], *types[stop:]),
+            types=(*types[:start], *types[stop - 1 :]),
             pad_type=self.tokenizer.pad_token_type_id,
+            between=tuple(ids[between]),
+            lead_types=(types[start], *types[between]) if is_pair else (),
         )
 
     def _catch_up(self) -> None:
@@ -253,9 +299,26 @@ def _positions_of(name: str) -> int:
             name, local_files_only=True, trust_remote_code=False
         )
         offset = config.pad_token_id + 1 if any(kind in config.model_type for kind in _OFFSET_POSITIONS) else 0
-        return int(config.max_position_embeddings - offset) if config.max_position_embeddings > 0 else _NO_LIMIT
-    return _NO_LIMIT
+        return int(config.max_position_embeddings - offset) if config.max_position_embeddings > 0 else NO_LIMIT
+    return NO_LIMIT
 
 
-def _is_byte_level(tokenizer: Any) -> bool:
-    return 'ByteLevel' in repr(getattr(getattr(tokenizer, 'backend_tokenizer', None), 'pre_tokenizer', None))
+def _needs_word_prefix(tokenizer: Any) -> bool:
+    if hasattr(tokenizer, 'backend_tokenizer'):
+        is_byte_level = 'ByteLevel' in repr(tokenizer.backend_tokenizer.pre_tokenizer)
+    else:
+        is_byte_level = hasattr(tokenizer, 'byte_encoder')
+    return is_byte_level and bool(tokenizer.tokenize('a') != tokenizer.tokenize(' a'))
+
+
+def _refuse_idle_options(truncate: Any, after: Any, stride: int | None, context: int, fn: Any) -> None:
+    if type(truncate) is not bool:
+        raise TypeError(f'truncate is True or False, got {truncate!r}. The length is max_pieces.')
+    if after is not None and type(after) not in (str, int):
+        raise TypeError(f"after takes a column's key, such as 'question', and not a field; got {after!r}.")
+    if fn is not None and not callable(fn):
+        raise TypeError(f'fn must be a function of a cell, got {fn!r}.')
+    if truncate and stride is not None:
+        raise ValueError('stride is the overlap of windows, and truncate=True makes none. Leave one out.')
+    if context and (truncate or after is not None):
+        raise ValueError('context cannot be added to a truncated text, or to a pair. Leave one out.')

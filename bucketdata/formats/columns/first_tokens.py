@@ -65,9 +65,9 @@ def separator_doubt(tokens: Sequence[Token], head: bytes, sep: str | None) -> Do
 
 
 def quote_doubt(tokens: Sequence[Token], sep: str | None) -> Doubt | None:
-    """A doubt if cells keep quotes. R quotes every string, and a spreadsheet those that hold a quote."""
+    """A doubt if cells keep quotes. R quotes every string."""
     quoted = [token for token in tokens if any(re.fullmatch('".+"', cell) for cell in token.cells)]
-    odd = quoted if len(quoted) == len(tokens) > 1 else [token for token in quoted if '""""' in token.cells]
+    odd = quoted if len(quoted) == len(tokens) > 1 else [each for each in quoted if sep == ' ' and '""""' in each.cells]
     if sep in QUOTED_SEPARATORS or not odd:
         return None
     remedy = 'If they are no part of the cells, save the file without them, or as CSV.'

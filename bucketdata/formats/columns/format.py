@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,14 @@ from bucketdata.arrays.ragged import Array, spread
 from bucketdata.files.reading import HEAD_BYTES
 from bucketdata.formats import diagnosis
 from bucketdata.formats.columns import first_tokens
-from bucketdata.formats.lines.delimited import DelimitedGrid
+from bucketdata.formats.columns.other_kinds import guess_records, line_doubts
+from bucketdata.formats.lines.delimited import (
+    HIDDEN_FEED,
+    QUOTED_SEPARATORS,
+    DelimitedGrid,
+    with_breaks_hidden,
+    with_breaks_shown,
+)
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs, SpacedGrid
 from bucketdata.formats.lines.line import Line, chart_rows, token_values, with_plain_cells
 from bucketdata.sources.chunk import Chunk
@@ -67,7 +74,8 @@ class ColumnsFormat(Format):
 
     @property
     def boundary(self) -> re.Pattern[bytes] | None:  # type: ignore[override]
-        return BLANK_LINE if self.sentence_by is None and self.split_at is None else None
+        # In a spreadsheet, a blank line may lie inside a cell, and the one between sentences may have separators.
+        return BLANK_LINE if self._ends_at_blank_lines and self.sep not in QUOTED_SEPARATORS else None
 
     @property
     def header(self) -> re.Pattern[bytes] | None:  # type: ignore[override]
@@ -75,7 +83,8 @@ class ColumnsFormat(Format):
 
     def for_file(self, head: bytes) -> Format:
         """The separator and the width are those of most lines, so that an error names the line that is wrong."""
-        lines = [line.rstrip(b' \t\r') for line in head.split(b'\n')]
+        whole_rows = with_breaks_hidden(head.decode('latin-1'), self.sep).encode('latin-1', 'replace')
+        lines = [line.rstrip(b' \t\r') for line in whole_rows.split(b'\n')]
         rows = [number for number, line in enumerate(lines) if line and not DOCUMENT_START.match(line)]
         is_remark = self._is_comment if self.comment_pattern or type(self.comments) is str else _starts_with_hash
         rows = [number for number in rows if not is_remark(lines[number])] or rows
@@ -119,16 +128,20 @@ class ColumnsFormat(Format):
         return super().cell(chunk, row, column)
 
     def token_lines(self, text: str) -> Sequence[int]:
-        lines = enumerate(line.rstrip(TRAILING) for line in text.split('\n'))
-        return [number for number, line in lines if line.strip(self.sep) and not self._is_comment(line.encode())]
+        rows = with_breaks_hidden(text, self.sep).split('\n')
+        lines = list(accumulate((1 + row.count(HIDDEN_FEED) for row in rows), initial=0))
+        return [lines[number] for number in self._token_rows(rows)]
 
     def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
         yield from self._first_doubts(chunk) if opens_file and len(chunk) else ()
         exempt = [] if self.sentence_by is None else [self.column_names()[self._id_position]]
         yield from diagnosis.odd_cells(self, chunk, exempt)
+        yield from line_doubts(chunk, self.sep)
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        tokens, edited = self.token_lines(text), None
+        text = with_breaks_hidden(text, self.sep)
+        tokens = self._token_rows(text.split('\n'))
+        edited = None
         if self.sep in ('\t', ' ') and self.sentence_by is None and REST not in edits:
             new = {self._fixed_position(name): values for name, values in edits.items()}
             edited = with_plain_cells(text, tokens, self.sep, new) if min(new, default=0) >= 0 else None
@@ -139,7 +152,7 @@ class ColumnsFormat(Format):
         for line in (texts[number].rstrip(TRAILING).encode() for number in tokens):
             if written._is_edge(line) or written._is_comment(line):
                 raise ValueError(f'{shorten(line)} would not read back as a token.')
-        return '\n'.join(texts)
+        return with_breaks_shown('\n'.join(texts))
 
     def render_header(self, text: str, added: Sequence[str]) -> str:
         *above, last = text.removesuffix('\n').split('\n')
@@ -152,8 +165,7 @@ class ColumnsFormat(Format):
         previous = None
         for sentence in sentences:
             if self.sentence_by is not None:
-                text = sentence.decode()
-                own = self._line(text.split('\n')[self.token_lines(text)[0]])[self._id_position]
+                own = self._first_token(sentence.decode())[self._id_position]
                 if previous is not None and own in (*_NO_ID, previous):
                     raise ValueError(
                         f'Two neighbouring sentences have the id {previous!r}, and would read back as one. '
@@ -163,7 +175,8 @@ class ColumnsFormat(Format):
             yield sentence + newline * (self.gap if self.sentence_by is None else 1)
 
     def _guess_foreign(self, head: bytes) -> str | None:
-        return diagnosis.guess_foreign(head) if self.sep is None and self._infers_comments else None
+        guess = diagnosis.guess_foreign(head) if self.sep is None and self._infers_comments else None
+        return guess or (guess_records(head, self.sep) if self.sentence_by is None else None)
 
     def _gap_between_files(self, last: bytes, first: bytes) -> bytes:
         joined, _ = self.join([last, first], b'\n')
@@ -175,8 +188,12 @@ class ColumnsFormat(Format):
         kept.update([] if self.sentence_by is None else [self.column_names()[self._id_position]])
         edits: dict[str, Any] = {name: ['_'] * len(tokens) for name in self.column_names() if name not in kept}
         if REST in edits:
-            edits[REST] = [['_'] * (len(self._line(text.split('\n')[tokens[0]])) - self.width)] * len(tokens)
+            edits[REST] = [['_'] * (len(self._first_token(text)) - self.width)] * len(tokens)
         return self.render(text, edits)
+
+    @property
+    def _ends_at_blank_lines(self) -> bool:
+        return self.sentence_by is None and self.split_at is None
 
     @property
     def _infers_comments(self) -> bool:
@@ -192,6 +209,16 @@ class ColumnsFormat(Format):
         if self.sep == '\t':
             return self.width if self.varies or self.has_header else 0
         return 0 if self.sep == ' ' and self.varies else self.width
+
+    def _token_rows(self, rows: Sequence[str]) -> list[int]:
+        lines = list(enumerate(row.rstrip(TRAILING) for row in rows))
+        if self.sep in QUOTED_SEPARATORS:
+            lines = [(number, line) for number, line in lines if not set(line.split(self.sep)) <= {'', '""'}]
+        return [number for number, line in lines if line.strip(self.sep) and not self._is_comment(line.encode())]
+
+    def _first_token(self, text: str) -> Line:
+        rows = with_breaks_hidden(text, self.sep).split('\n')
+        return self._line(rows[self._token_rows(rows)[0]])
 
     def _edited_lines(self, text: str, tokens: Sequence[int], edits: Mapping[str, Any]) -> list[str]:
         texts = text.split('\n')
@@ -248,7 +275,8 @@ class ColumnsFormat(Format):
             if names.count(key) > 1 or (key not in names and key in (*self.required, self.sentence_by)):
                 sep = diagnosis.likely_separator(head, ',;|') if len(names) == 1 else None
                 remedy = f'Pass sep={sep!r}.' if sep else 'Correct the key, or give the column by its position.'
-                raise ValueError(f'the header must name the column {key!r} once, and has {names}. {remedy}')
+                shown = names if len(str(names)) < 500 else shorten(str(names))
+                raise ValueError(f'the header must name the column {key!r} once, and has {shown}. {remedy}')
         if len(names) != self.width and not self.ragged:
             raise ValueError(
                 f'the header {shorten(grid.line(number))} has {len(names)} column(s), and most lines have '
@@ -337,8 +365,9 @@ class ColumnsFormat(Format):
     def _first_doubts(self, chunk: Chunk) -> Iterator[Doubt]:
         text, tokens = chunk.text[:HEAD_BYTES], list[first_tokens.Token]()
         for row in range(len(chunk)):
-            lines = text[chunk.starts[row] : chunk.stops[row]].decode(errors='replace').split('\n')[:_LINES_LOOKED_AT]
-            own = self.token_lines('\n'.join(lines))
+            sentence = text[chunk.starts[row] : chunk.stops[row]].decode(errors='replace')
+            lines = with_breaks_hidden(sentence, self.sep).split('\n')[:_LINES_LOOKED_AT]
+            own = self._token_rows(lines)
             tokens += (first_tokens.Token(row, n, lines[n], list(self._line(lines[n]))) for n in own)
             if not own or len(tokens) >= _LINES_LOOKED_AT:
                 break
@@ -350,7 +379,7 @@ class ColumnsFormat(Format):
         doubts = [first_tokens.separator_doubt(tokens, text, self.sep), first_tokens.quote_doubt(tokens, self.sep)]
         if self.has_header is not False and not any(isinstance(key, str) for key in self.keys):
             doubts.append(first_tokens.header_doubt(tokens, self.names, chunk.text[:]))
-        if self.boundary is not None:
+        if self._ends_at_blank_lines:
             names = self.names or (tokens[0].cells if self.has_header is None else ())
             doubts.append(first_tokens.break_doubt(tokens, names, chunk))
         yield from filter(None, doubts)
@@ -366,5 +395,5 @@ def _starts_with_hash(line: bytes) -> bool:
 def _unbalanced(grid: Grid, line: int) -> str:
     return (
         f'a quote is left open in {shorten(grid.line(line))}. '
-        'Put a cell that holds a quote in quotes, and double that. A cell cannot hold a line break.'
+        'Put a cell that holds a quote in quotes, and double that. For an example to a row, use CSV.'
     )

@@ -9,6 +9,7 @@ from bucketdata.fields.raw import RawField
 from bucketdata.files.reading import File, head_of, member_suffix
 from bucketdata.formats.columns.format import DOCUMENT_START, ColumnsFormat
 from bucketdata.formats.diagnosis import likely_separator
+from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS
 from bucketdata.formats.lines.grid import REST
 from bucketdata.formats.lines.line import cell_text
 from bucketdata.sources.format import Check, Format
@@ -17,6 +18,7 @@ from bucketdata.sources.source import Source
 from bucketdata.transforms.chunk_transform import KeyedTransform, are_files, token_rows
 from bucketdata.transforms.transform import Slot
 
+_QUOTED_BLANK = re.compile(rb'^[,;]*""[,;"]*\r?$', re.MULTILINE)
 _ONE_CELL = re.compile(rb'[^",\t]*|"([^"]|"")*"')
 
 
@@ -113,7 +115,15 @@ class Columns(KeyedTransform):
                     warnings.append(f'{data[0].name}:1: it is split at {sep!r}, and spaces would fit too. {remedy}')
             format = replace(format, sep=sep, has_header=has_header)
             format = replace(format, sentence_by=sentence_by, **_comment_options(comments))
-        return replace(self._open(data, format, encoding, on_error), warnings=warnings)
+        source = self._open(data, format, encoding, on_error, is_cut=split_at is not None)
+        if (
+            source.files
+            and sep in QUOTED_SEPARATORS
+            and (source.skip or _QUOTED_BLANK.search(head_of(data[0], encoding)))
+        ):
+            # Earlier releases took a row of quoted empty cells for a token, and skipped only some lines of a cell.
+            source = replace(source, options={'corrected': 'quoted rows'})
+        return replace(source, warnings=warnings)
 
     def _fixed_keys(self) -> list[Any]:
         return [key for key in self._keys if key != REST]

@@ -9,6 +9,7 @@ from typing import Any
 
 from bucketdata.fields.kind import SPACES, is_field, kind_of
 from bucketdata.fields.raw import RawField
+from bucketdata.files.reading import HEAD_BYTES
 from bucketdata.formats.conll import charts, dependencies
 from bucketdata.formats.conll.comments import STRUCTURAL, comment_in
 from bucketdata.formats.conll.format import CoNLLFormat
@@ -187,6 +188,14 @@ class CoNLL(TreebankTransform):
                 'a field that is bound to ID is in no batch, though each sentence has its values. '
                 "To serve them, bind Derived(field, lambda words, ids: ids, reads=['ID']) to FORM."
             )
+        encoders: list[Any] = [field for field in fields_in(self.FORM) if kind_of(field).windows]
+        for field in (each for each in encoders if SPACES not in kind_of(each).reads):
+            head = readers[0].chunk.text[:HEAD_BYTES]
+            if 2 * head.count(b'SpaceAfter=No') > head.count(b'\t') / 9 and field.tokenize._marks_words():
+                yield (
+                    f'most words have SpaceAfter=No, and field {field.name!r} puts a space before each. For the '
+                    'pieces of the text as it was written, make that encoder with spaces=True.'
+                )
         for slot, key in enumerate(self._extra, len(COLUMNS)):
             format: Any = readers[0].format
             if key == SPACES or key in format.absent:

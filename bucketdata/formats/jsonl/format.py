@@ -3,17 +3,26 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from bucketdata.files.reading import File
+from bucketdata.formats.jsonl.nested import likely_path, lines_of, values_in
 from bucketdata.formats.jsonl.regular import MAX_NESTING, regular_chunk
 from bucketdata.sources.by_sentence import chunk_of_records
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Format, with_options
+from bucketdata.sources.format import Check, Failure, Format, with_options
+from bucketdata.sources.limits import MAX_SENTENCE_BYTES, TOO_LONG
+from bucketdata.sources.source import IN_MEMORY, Source
 from bucketdata.support.checks import shorten
-from bucketdata.transforms.chunk_transform import KeyedTransform
+from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
 
 _SEPARATORS = re.compile(r'[\s,:]*')
-_ARRAY_START = re.compile(rb'\s*\[\s*(?=[{\]])')
+_ARRAY_START = re.compile(rb'\s*\[(?:\s*(?=[{\]])|[ \t\r]*\n\s*)')
+# An object whose first line ends where a value or a key is still to come.
+_INDENTED_OBJECT = re.compile(rb'\s*\{(?:[^\n]*[\[{])?[ \t\r]*\n')
+_NESTED = "If it holds the records, name their list, as with records='data' or records='data.paragraphs.qas'."
 _AFTER_OBJECT = re.compile(r'[ \t\r\n]*(,[ \t\r\n]*|(?=\]))')
 
 
@@ -27,20 +36,31 @@ class JSONLinesFormat(Format):
         return None if self.is_array else Format.boundary
 
     def for_file(self, head: bytes) -> Format:
+        if _INDENTED_OBJECT.match(head) and not any(line.startswith(b'{"') for line in head.split(b'\n')[1:]):
+            raise ValueError(f'the file has a JSON object over several lines, and not one to a line. {_NESTED}')
         return with_options(type(self), {'is_array': True}) if _ARRAY_START.match(head) else self
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         if not self.is_array:
             chunk = regular_chunk(text, wanted) if wanted else None
-            return super().parse_chunk(text, wanted) if chunk is None else chunk
+            chunk = super().parse_chunk(text, wanted) if chunk is None else chunk
+            chunk.faults = [(line, f'{why} {_NESTED}' if why == TOO_LONG else why) for line, why in chunk.faults]
+            return chunk
         spans: list[tuple[int, int]] = []
         try:
             spans.extend(_objects_in(text))
         except json.JSONDecodeError as error:
             chunk, found = chunk_of_records(self, text, wanted, spans), shorten(text[error.pos :])
-            chunk.faults.append(
-                (error.lineno - 1, f'invalid JSON ({error.msg}) at {found}. All after this is lost. Is the file whole?')
-            )
+            why = f'invalid JSON ({error.msg}) at {found}. All after this is lost. Is the file whole?'
+            # A block that is being cut may stop inside an object that is sound, and too long.
+            start = spans[-1][1] if spans else 0
+            is_cut = error.msg.startswith('Unterminated') or error.pos > len(text) - 100
+            if is_cut and len(text) - start > MAX_SENTENCE_BYTES:
+                chunk.faults.append(
+                    (text.count(b'\n', 0, text.index(b'{', start) if b'{' in text[start:] else start), TOO_LONG)
+                )
+            else:
+                chunk.faults.append((error.lineno - 1, why))
             chunk.n_found, chunk.n_faulty = chunk.n_found + 1, chunk.n_faulty + 1
             return chunk
         return chunk_of_records(self, text, wanted, spans)
@@ -62,25 +82,47 @@ class JSONLinesFormat(Format):
                 f'invalid JSON ({reason}): {shorten(text)}. Is there one whole object to a line?'
             ) from None
         if not isinstance(record, dict):
-            raise ValueError(f'expected a JSON object, found {shorten(text)}. Is there one object to a line?')
+            remedy = 'Make each item an object with keys.' if self.is_array else 'Is there one object to a line?'
+            raise ValueError(f'expected a JSON object, found {shorten(text)}. {remedy}')
         if text.count('[') + text.count('{') > MAX_NESTING and _depth(record) > MAX_NESTING:
             raise ValueError(f'the object is nested over {MAX_NESTING} levels deep. Is this the right file?')
         return record
 
+    def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
+        for row, line, message in super().check(chunk, check):
+            path = likely_path(self.parse(chunk.sentence_text(row))) if not row and 'is missing' in message else None
+            is_nested = path is not None and f'"{check[1]}"' in chunk.sentence_text(row)
+            yield (
+                row,
+                line,
+                f'{message} If it is in nested records, name them, as with records={path!r}.' if is_nested else message,
+            )
+
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
-        """Replace the text of the edited values only."""
+        """Replace the text of the values that have changed, in the style of the rest."""
         decoder, spans, position = json.JSONDecoder(), {}, text.index('{') + 1
         while text[start := _skip(text, position)] != '}':
             key, position = decoder.raw_decode(text, start)
             start = _skip(text, position)
             position = decoder.raw_decode(text, start)[1]
             spans[key] = start, position
-        values = {key: json.dumps(value, ensure_ascii=False, allow_nan=False) for key, value in edits.items()}
+        is_compact = bool(spans) and all(text[start - 1] == ':' for start, _ in spans.values())
+        comma, colon = separators = (',', ':') if is_compact else (', ', ': ')
+        values = {
+            key: json.dumps(value, ensure_ascii=False, allow_nan=False, separators=separators)
+            for key, value in edits.items()
+        }
         for key, value in edits.items():
             if _depth(value) >= MAX_NESTING or json.loads(values[key]) != value:
                 raise ValueError(f'{key!r} would not read back from {shorten(values[key])}. Are all its keys strings?')
-        added = ''.join(f', {json.dumps(key, ensure_ascii=False)}: {values[key]}' for key in values if key not in spans)
-        text = text[:position] + (added if spans else added[2:]) + text[position:]
+        for key in values.keys() & spans.keys():
+            before = text[slice(*spans[key])]
+            if before != values[key] and _is_same(json.loads(before), edits[key]):
+                values[key] = before
+        added = ''.join(
+            comma + json.dumps(key, ensure_ascii=False) + colon + values[key] for key in values if key not in spans
+        )
+        text = text[:position] + (added if spans else added.removeprefix(comma)) + text[position:]
         for (start, stop), key in sorted(((spans[key], key) for key in values if key in spans), reverse=True):
             text = text[:start] + values[key] + text[stop:]
         return text
@@ -115,6 +157,11 @@ def _skip(text: str, position: int) -> int:
     return _SEPARATORS.match(text, position).end()  # type: ignore[union-attr]
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    """To Python, 1 also equals 1.0 and true."""
+    return bool(first == second) and json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
+
+
 def _depth(value: Any) -> int:
     depth, level = 0, [value]
     while level := [v for v in level if type(v) in (list, dict)]:
@@ -122,14 +169,48 @@ def _depth(value: Any) -> int:
     return depth
 
 
+def _nested_lines(file: File, encoding: str, path: str, keys: list[str]) -> Iterator[bytes]:
+    return lines_of(values_in(file, encoding), path, keys, file.name)
+
+
 class JSONLines(KeyedTransform):
     """Reads a JSON object to a line, or an array of them: `JSONLines({'tokens': WORD, 'tags': TAG})`.
 
     `targets` lists the keys that a model predicts, by default the last. Lists that are read token by token must be
-    equally long unless `aligned=False`. Reader options, given to `Dataset`: `encoding` and `on_error='skip'`.
+    equally long unless `aligned=False`.
+
+    Reader options, given to `Dataset`:
+        encoding, on_error: As for every format.
+        records: The keys that lead to the records in nested JSON, such as `'data.paragraphs.qas'`. A record also has
+            the keys of the objects around it. They are saved as JSON Lines, and an error's line is a record's number.
     """
 
     _format = JSONLinesFormat()
+    _has_records = True
+
+    def _source(
+        self,
+        data: Any,
+        *,
+        encoding: str = 'utf-8',
+        on_error: str = 'raise',
+        records: str | None = None,
+        **unrelated: Any,
+    ) -> Source:
+        source = self._open(data, self._format, encoding, on_error)
+        if records is None:
+            return source
+        if not isinstance(records, str) or not all(records.split('.')):
+            raise ValueError(f"records must be keys with dots between, such as 'data.paragraphs.qas'; got {records!r}.")
+        keys = sorted(self._keys)
+        if not are_files(data):
+            values = [data] if isinstance(data, Mapping) else data
+            return replace(source, spelled={0: partial(lines_of, values, records, keys, IN_MEMORY)})
+        return replace(
+            source,
+            spelled={number: partial(_nested_lines, file, encoding, records, keys) for number, file in enumerate(data)},
+            options={'records': records, 'keys': keys},
+        )
 
     def _spell(self, instance: Any) -> str:
         return json.dumps(self._cells(instance), ensure_ascii=False) + '\n'

@@ -17,7 +17,9 @@ from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
 
 MAX_NESTING = 100
-_ODD_NUMBERS = [re.compile(name + rb'[ \t\r]*[],}]') for name in (b'Inf', b'-NaN')]
+# Arrow lets these pass: some spellings of numbers and, under an unbound key, any word that starts as null does.
+_ODD_VALUES = [re.compile(name + rb'[ \t\r]*[],}]') for name in (b'Inf', b'-NaN', b'nan')]
+_ODD_VALUES.append(re.compile(rb'":[ \t\[]*n(?!ull\b)'))
 _TYPES = {str: pa.string(), int: pa.int64()}
 
 
@@ -30,9 +32,8 @@ def regular_chunk(text: bytes, wanted: Collection[str]) -> Chunk | None:
     if grid.faults or not len(starts) or not are_objects:
         return None
     brackets = np.flatnonzero((grid.bytes | 0x20) == ord('{'))  # Square ones differ in that bit alone.
-    # Arrow also takes `Inf` and `-NaN` for numbers.
     if np.diff(brackets.searchsorted(stops), prepend=0).max() > MAX_NESTING or any(
-        odd.search(text) for odd in _ODD_NUMBERS
+        odd.search(text) for odd in _ODD_VALUES
     ):
         return None
     try:

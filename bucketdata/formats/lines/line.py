@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS, quoted, unquoted
+from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS, quoted, unquoted, with_breaks_shown
 from bucketdata.formats.lines.grid import TRAILING
 from bucketdata.sources.format import miscounted
 from bucketdata.sources.limits import MAX_LINE_BYTES
@@ -47,7 +47,7 @@ class Line:
         """Replace a cell, or add one at the end."""
         if position == len(self):
             self._insert(position)
-        elif isinstance(value, str) and value == self[position]:
+        elif isinstance(value, str) and value == with_breaks_shown(self[position]):
             return
         if value == ' ' and self._sep != ' ' and position == 0 < len(self) - 1:
             text = ' '

@@ -48,6 +48,8 @@ class Segments(ChunkTransform):
     _keys = ('chars', 'breaks')
     fields = ['CHAR', 'BREAK']
 
+    _takes_strings = True
+
     def __init__(self, CHAR: Slot = None, BREAK: Slot = None, *, expand: Expand | None = None) -> None:
         super().__init__()
         if expand is not None and not callable(expand):

@@ -41,6 +41,13 @@ PAD, BEFORE, AFTER, LETTERS = 0, 2, 3, 'abcdefgh'
 pretrained = cache(TransformerTokenizer)
 
 
+@cache
+def for_words(model):
+    """The tokenizer as one loads it for text that is already split."""
+    is_byte_level = model in ('FacebookAI/roberta-base', 'openai-community/gpt2')
+    return transformers.AutoTokenizer.from_pretrained(model, **({'add_prefix_space': True} if is_byte_level else {}))
+
+
 def letters(template='[CLS] $A [SEP]', **options):
     """A tokenizer that gives a piece for each letter. Only a word's first is below 12."""
     tokens = ['[PAD]', '[UNK]', '[CLS]', '[SEP]', *LETTERS, *(f'##{letter}' for letter in LETTERS)]
@@ -65,7 +72,7 @@ def test_the_ids_are_the_tokenizers_own_on_every_treebank(model, corpora):
     tokenizer = pretrained(model)
     paths = sorted(corpora.glob('conllu/*/*.conllu'))
     for batch in Dataset(CoNLL(FORM=tokenizer.encoder('p', max_pieces=10**4)), paths).build(50_000, 8).loader:
-        theirs = tokenizer.tokenizer([list(s.p) for s in batch.sentences], is_split_into_words=True, verbose=False)
+        theirs = for_words(model)([list(s.p) for s in batch.sentences], is_split_into_words=True, verbose=False)
         assert batch[0].keys() == theirs.keys()
         for row, (ours, length) in enumerate(zip(rows_of(batch[0]), batch.lens.tolist(), strict=True)):
             n_erased = length - len(set(theirs.word_ids(row)) - {None})
@@ -81,7 +88,7 @@ def test_a_tokenizer_object_gives_the_same_and_is_left_as_it_was(model):
         for each in (TransformerTokenizer(own), pretrained(model))
     )
     assert rows_of(by_object[0]) == rows_of(by_name[0]) and own('Owls hunt') == before
-    assert rows_of(by_name[0]) == pretrained(model).tokenizer(words, is_split_into_words=True)['input_ids']
+    assert rows_of(by_name[0]) == for_words(model)(words, is_split_into_words=True)['input_ids']
 
 
 def documents(rng):

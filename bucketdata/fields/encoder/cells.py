@@ -1,0 +1,62 @@
+"""Tells what an encoder's cell holds: running text, words or ready ids. Anything else is refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array
+from bucketdata.support.checks import shorten
+
+# A string, a list of strings, or an array of ids.
+Given = str | list[str] | Array
+_TAKES = 'an encoder takes a string, a list of words or a list of ids'
+
+
+def given(cell: Any, n_ids: int, has_fn: bool) -> Given:
+    """`n_ids` is the size of the tokenizer's vocabulary."""
+    if isinstance(cell, str):
+        return _encodable(cell)
+    items = cell.tolist() if hasattr(cell, 'tolist') else cell
+    kinds = set(map(type, items)) if isinstance(items, list | tuple) else {None}
+    if kinds == {int}:
+        if not 0 <= min(items) <= max(items) < n_ids:
+            odd = next(item for item in items if not 0 <= item < n_ids)
+            raise ValueError(f'{odd} is not among the {n_ids:,} ids of its tokenizer. Are these ids of another one?')
+        return np.array(items, np.int64)
+    if None not in kinds and all(issubclass(kind, str) for kind in kinds):  # type: ignore[arg-type]
+        _encodable(''.join(items))
+        return list(items)
+    remedy = 'Have its fn return one of those' if has_fn else 'Make one of those with fn='
+    raise ValueError(f'{_TAKES}, and this is {_described(items)}: {shorten(repr(cell))}. {remedy}')
+
+
+def given_lead(cell: Any, column: Any) -> Given:
+    """The first text of a pair."""
+    if not is_text_or_words(cell):
+        raise ValueError(
+            f'after={column!r} needs a string or a list of words there, and that is {_described(cell)}: '
+            f'{shorten(repr(cell))}'
+        )
+    return given(cell, 0, False)
+
+
+def is_text_or_words(cell: Any) -> bool:
+    return isinstance(cell, str) or (isinstance(cell, list | tuple) and all(isinstance(word, str) for word in cell))
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        found = error.object[max(error.start - 10, 0) : error.end + 10]
+        raise ValueError(f'{found!a} holds half of a surrogate pair, which is no character. Remove it') from None
+    return text
+
+
+def _described(cell: Any) -> str:
+    if isinstance(cell, Mapping):
+        return 'an object'
+    if isinstance(cell, list | tuple):
+        return 'a list of lists' if any(isinstance(item, list | tuple) for item in cell) else 'another kind of list'
+    return 'missing' if cell is None else 'a number' if isinstance(cell, int | float) else f'a {type(cell).__name__}'

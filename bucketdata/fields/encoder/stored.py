@@ -1,0 +1,119 @@
+"""How an encoder's ids are stored where they are made sentence by sentence. See docs/stored-formats.md."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from bucketdata.arrays.gather import Gather, Stack
+from bucketdata.arrays.ids import IdColumn, NamedArrays
+from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of, spread
+from bucketdata.arrays.windows import Passages, Windows
+from bucketdata.fields.encoder.encoded import NO_PIECES, Encoded, Form
+
+KIND = 'encoded'
+# The columns of a layer's `counts`. The first three are a sentence's entries in `word_sizes`, `values` and `starts`.
+N_WORDS, N_PIECES, N_STARTS, FORM, N_LEAD, N_CUT, N_LEAD_CUT = range(7)
+_NO_CHARACTERS = np.zeros((0, 4), np.int32)
+
+
+def encoded_shard(sentences: Sequence[Encoded], windows: Windows) -> Shard:
+    """A sentence's stored words are its lead if it is a pair, its root if it has one, and then its own."""
+    pieces = [NO_PIECES]
+    word_sizes = [NO_PIECES]
+    characters = [_NO_CHARACTERS]
+    facts = []
+    root = int(windows.root)
+    for own in sentences:
+        lead = own.lead
+        if windows.is_pair and lead is None:
+            raise ValueError('The ids of a pair lack its first text. Assign the raw values, and build again.')
+        n_lead = 0 if lead is None else len(lead.pieces)
+        opening = [n_lead] * windows.is_pair + [0] * root
+        pieces += [own.pieces] if lead is None else [lead.pieces, own.pieces]
+        word_sizes += [np.array(opening), own.sizes] if opening else [own.sizes]
+        if own.characters is not None:
+            if lead is not None:
+                characters.append(np.zeros((n_lead, 4), np.int32) if lead.characters is None else lead.characters)
+            characters.append(own.characters)
+        n_pieces = n_lead + len(own.pieces)
+        shape = root + len(own.sizes), max(own.sizes.tolist(), default=0), root + len(own.pieces)
+        entries = len(opening) + len(own.sizes), n_pieces, 0 if own.characters is None else n_pieces
+        facts.append((*shape, *entries, int(own.form), n_lead, own.n_cut, own.n_lead_cut))
+    table = np.array(facts, np.int64).reshape(-1, 10)
+    offsets = np.concatenate(characters)
+    arrays: dict[str, Array] = {
+        'shapes': table[:, :2],
+        'sizes': table[:, 2],
+        'counts': table[:, 3:],
+        'values': np.concatenate(pieces),
+        'word_sizes': np.concatenate(word_sizes),
+        # From its start, a piece's other offsets nearly always fit a byte.
+        'starts': offsets[:, 0],
+        'extents': offsets[:, 1:] - offsets[:, :1],
+    }
+    return arrays, {'kind': KIND, 'dtypes': ['int64'], 'dtype': 'int64', 'pad': -1}
+
+
+def narrowed(shard: Shard) -> Shard:
+    return {name: narrow(array) for name, array in shard[0].items()}, shard[1]
+
+
+class Flat(IdColumn):
+    """The column of such shards. `root` is the id that a sentence's own ids show for its root."""
+
+    def __init__(self, layer: NamedArrays, is_pair: bool, root: int | None) -> None:
+        super().__init__(layer)
+        self._is_pair = is_pair
+        self._root = root
+        self.counts = self.arrays['counts']
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Flat, (self._layer, self._is_pair, self._root)
+
+    @cached_property
+    def starts(self) -> Array:
+        """[sentences, 3]: where each one starts in `word_sizes`, `values` and `starts`."""
+        entries = self.counts[:, : N_STARTS + 1]
+        starts: Array = entries.cumsum(0, np.int64) - entries
+        return starts
+
+    def value(self, row: int) -> torch.Tensor:
+        pieces, sizes, _, characters, _ = self.passages(np.array([row]))
+        form, n_lead, n_cut, n_lead_cut = self.counts[row, FORM:].tolist()
+
+        def text(run: slice, own_sizes: Array) -> Encoded:
+            own_characters = None if characters is None else characters[run]
+            return Encoded(pieces[run], own_sizes.astype(np.int64), Form(form), own_characters)
+
+        own = text(slice(n_lead, None), sizes[self._is_pair + (self._root is not None) :])
+        lead = text(slice(n_lead), sizes[:1]) if self._is_pair else None
+        return own._replace(lead=lead, n_cut=n_cut, n_lead_cut=n_lead_cut).tensor(self._root)
+
+    def row(self, row: int) -> Array:
+        return self.value(row).numpy()
+
+    def gather(self, gather: Gather) -> list[Stack]:
+        raise TypeError("An encoder's ids are laid out by its windows.")
+
+    def passages(self, rows: Array) -> Passages:
+        """These rows without any context."""
+        counts = self.counts.take(rows, axis=0)
+        starts = self.starts.take(rows, axis=0)
+        n_words, n_pieces, n_starts, forms = counts.T[: FORM + 1]
+        stops = offsets_of(n_words)
+        bounds = np.array([stops[:-1], stops[:-1] + self._is_pair, stops[1:], stops[1:]]).T
+        places = spread(starts[:, N_PIECES], n_pieces)
+        pieces = self.arrays['values'].take(places)
+        sizes = self.arrays['word_sizes'].take(spread(starts[:, N_WORDS], n_words))
+        given_as = set(forms.tolist())
+        characters = None
+        if given_as == {Form.TEXT} and n_starts.tolist() == n_pieces.tolist():
+            if len(self.arrays['starts']) < len(self.arrays['values']):
+                places = spread(starts[:, N_STARTS], n_pieces)
+            characters = np.zeros((len(places), 4), np.int32)
+            characters[:, 1:] = self.arrays['extents'].take(places, axis=0)
+            characters += self.arrays['starts'].take(places)[:, None]
+        return Passages(pieces, sizes, bounds, characters, forms == int(Form.IDS) if Form.IDS in given_as else None)

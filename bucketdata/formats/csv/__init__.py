@@ -1,0 +1,1 @@
+"""CSV with an example to a row."""

@@ -1,0 +1,49 @@
+"""Spells assigned values as the cells of a spreadsheet."""
+
+import json
+import re
+import warnings
+from typing import Any
+
+from bucketdata.support.checks import shorten
+
+# What a spreadsheet would run. Signs alone, as in the label `++`, and a number are safe.
+_FORMULA = re.compile(r'\s*[=+\-@](?![+\-]*$)|[\t\r]')
+_NUMBER = re.compile(r'[+-](\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?')
+
+
+def cell_text(value: Any) -> str:
+    """`None` is an empty cell, and a list or a mapping is its JSON."""
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if value is not None and not isinstance(value, str | int | float):
+        raise ValueError(f'a cell needs a string, a number or a list, found {shorten(repr(value))}.')
+    return '' if value is None else str(value)
+
+
+def new_cell(value: Any, before: str) -> str:
+    """The cell for an assigned value. It is the one `before` if that says the same."""
+    text = cell_text(value)
+    if text == before or (not isinstance(value, str) and _spells(before, text)):
+        return before
+    if isinstance(value, list | tuple) and before.strip()[:1] not in ('', '['):
+        raise ValueError(
+            f'a list is written as JSON, and this cell held {shorten(before)}. Join the items as the file does, and '
+            'assign that string.'
+        )
+    if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        if f"'{text}" != before:
+            warnings.warn(
+                "A value starts like a spreadsheet's formula, so its cell gets a ' before it, which reading keeps.",
+                stacklevel=1,
+            )
+        return f"'{text}"
+    return text
+
+
+def _spells(cell: str, text: str) -> bool:
+    """Whether two texts are the same number or list."""
+    try:
+        return bool(json.loads(cell) == json.loads(text))
+    except (ValueError, RecursionError):
+        return False

@@ -1,0 +1,79 @@
+"""Reads the rows of CSV with the standard library, and finds where each lies in the text."""
+
+import csv
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from bucketdata.sources.limits import MAX_SENTENCE_BYTES
+
+# How bytes that are not UTF-8 pass through, so that only their own row is at fault.
+_UNDECODED = 'surrogateescape'
+
+
+class Row(NamedTuple):
+    """A row is `text[start:stop]`, without its line end. It has no `cells` if there is an `error`."""
+
+    start: int
+    stop: int
+    cells: list[str]
+    error: str | None = None
+
+
+class Dialect(NamedTuple):
+    sep: str
+    quoting: bool
+    # Whether spaces follow each separator, as people type them.
+    is_spaced: bool = False
+
+    def rows(self, text: bytes) -> Iterator[Row]:
+        """All but those whose cells are all blank. After an error, it goes on with the next line."""
+        # The module's own limit is a whole process's, and is too low for a long text.
+        csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_SENTENCE_BYTES))
+        lines = text.splitlines(keepends=True)
+        bounds = [0, *accumulate(map(len, lines))]
+        reader = csv.reader(
+            (line.decode(errors=_UNDECODED) for line in lines),
+            delimiter=self.sep,
+            quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
+            skipinitialspace=self.is_spaced,
+            strict=True,
+        )
+        while (first := reader.line_num) < len(lines):
+            try:
+                cells, error = next(reader), None
+            except csv.Error as failure:
+                cells, error = [], str(failure)
+            if error or any(map(str.strip, cells)):
+                last = reader.line_num - 1
+                yield Row(bounds[first], bounds[last] + len(lines[last].rstrip(b'\r\n')), cells, error)
+
+    def cells(self, text: str) -> list[str]:
+        """Those of one sound row."""
+        return next((row.cells for row in self.rows(text.encode())), [])
+
+    def written_cells(self, text: str) -> list[str]:
+        """The cells of one sound row as they are written, with their quotes. Joined by `sep`, they are the row."""
+        cells: list[str] = []
+        is_open = False
+        for part in text.split(self.sep):
+            if is_open:
+                cells[-1] += self.sep + part
+            else:
+                cells.append(part)
+            if is_open or self.is_quoted(part):
+                is_open ^= part.count('"') % 2 == 1
+        return cells
+
+    def is_quoted(self, written: str) -> bool:
+        return self.quoting and (written.lstrip(' ') if self.is_spaced else written).startswith('"')
+
+    def written(self, cell: str, like: str = '') -> str:
+        """A cell as it must be written. It keeps the quotes and the spacing of the one that it replaces."""
+        indent = like[: len(like) - len(like.lstrip(' '))] if self.is_spaced else ''
+        is_odd = any(character in cell for character in f'{self.sep}\r\n') or (self.is_spaced and cell.startswith(' '))
+        if is_odd and not self.quoting:
+            raise ValueError('with quoting=False, a cell cannot hold the separator or a line break.')
+        if is_odd or self.is_quoted(like) or (self.quoting and '"' in cell):
+            return indent + '"' + cell.replace('"', '""') + '"'
+        return indent + cell
