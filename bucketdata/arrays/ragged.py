@@ -43,13 +43,16 @@ def offsets_of(lengths: npt.ArrayLike) -> Array:
     lengths = np.asarray(lengths)
     offsets = np.zeros(len(lengths) + 1, np.int64)
     offsets[1:] = lengths
-    return np.cumsum(offsets, out=offsets)
+    return np.add.accumulate(offsets, out=offsets)
 
 
 def spread(starts: Array | int, lengths: Array) -> Array:
     """The concatenation of `arange(start, start + length)` for every pair."""
+    if len(lengths) == 1:
+        start = int(starts if isinstance(starts, int) else starts.item())
+        return np.arange(start, start + int(lengths[0]))
     offsets = offsets_of(lengths)
-    positions: Array = np.repeat(starts - offsets[:-1], lengths)
+    positions: Array = (starts - offsets[:-1]).repeat(lengths)
     positions += np.arange(len(positions))
     return positions
 

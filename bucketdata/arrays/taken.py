@@ -64,7 +64,7 @@ class Taken:
         return [(self.columns[member], where, rows) for member, where, rows in self.picks.shares]
 
     def batches(self) -> list[Taken]:
-        return [Taken(self.columns, picks) for picks in self.picks.batches]
+        return [self] if len(self.picks.bounds) == 2 else [Taken(self.columns, picks) for picks in self.picks.batches]
 
     def by_batch(self, by_row: Array) -> list[Array]:
         return [by_row[start:stop] for start, stop in pairwise(self.picks.bounds)]

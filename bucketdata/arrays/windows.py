@@ -152,7 +152,7 @@ class Windows:
         edges = offsets.take(passages.bounds)
         _, own_starts, own_stops, _ = passages.bounds.T
         n_words = own_stops - own_starts
-        n_leads = (edges[:, 1] - edges[:, 0]) * self.is_pair
+        n_leads = edges[:, 1] - edges[:, 0] if self.is_pair else np.zeros(len(edges), np.int64)
         rooms = self.rooms(n_leads, passages.are_ready)
         sentences, starts, stops, row_of_word = self._rows(passages, offsets, rooms, edges[:, 2] - edges[:, 1])
         if self.context:
@@ -169,7 +169,7 @@ class Windows:
             leads = Runs(edges[sentences, 0], n_leads.take(sentences), row_starts + len(frame.before))
         # Usually the rows take every word once and in order, and nothing need be picked out.
         is_all = len(row_of_word) == len(passages.sizes) and len(sentences) == len(n_words)
-        is_all = is_all and bool((own_starts[1:] == own_stops[:-1]).all())
+        is_all = is_all and own_starts[1:].tolist() == own_stops[:-1].tolist()
         words = slice(len(passages.sizes)) if is_all else spread(own_starts, n_words)
         pieces = passages.pieces if is_all else passages.pieces.take(spread(first, n_pieces))
 
@@ -178,7 +178,7 @@ class Windows:
             by_word = (shaping.rounded(int(n_words.sum())),)
             beginnings = offsets_of(n_words)[:-1]
         else:
-            by_word = len(n_words), int(n_words.max(initial=0)) + extra_words
+            by_word = len(n_words), max(n_words.tolist(), default=0) + extra_words
             beginnings = np.arange(len(n_words)) * by_word[1]
         firsts = np.empty(by_word, np.int64)
         counts = np.zeros(by_word, passages.sizes.dtype)
@@ -207,7 +207,7 @@ class Windows:
         """The shape of the inputs, and where each row starts once they are flattened."""
         if shaping.packed:
             return (1, shaping.rounded(int(lengths.sum()))), offsets_of(lengths)[:-1]
-        width = min(shaping.rounded(int(lengths.max(initial=0))), self.max_pieces)
+        width = min(shaping.rounded(max(lengths.tolist(), default=0)), self.max_pieces)
         starts = np.arange(len(lengths)) * width
         return (len(lengths), width), starts + (width - lengths) if self.frame.pads_left else starts
 
@@ -217,7 +217,7 @@ class Windows:
         """Each row's sentence, and its range of words. Then, for each word, the row in which it is most central."""
         _, starts, stops, _ = passages.bounds.T
         sentences = np.arange(len(starts))
-        if (n_own <= rooms).all():
+        if not np.count_nonzero(n_own > rooms):
             return sentences, starts, stops, sentences.repeat(stops - starts)
         rows: list[tuple[int, int, int]] = []
         row_of_word = []
@@ -267,9 +267,10 @@ class Windows:
             between = enumerate(zip(frame.between, frame.lead_types[1:], strict=True))
             parts += [(leads.places + leads.sizes + n, special, kind) for n, (special, kind) in between]
         size = shape[0] * shape[1]
-        ids = np.full(size, frame.pad, np.int32)
+        ids = np.empty(size, np.int32)
+        ids.fill(frame.pad)
         mask = np.zeros(size, np.uint8)
-        types = np.full(size, frame.pad_type, np.uint8)
+        types = np.full(size, frame.pad_type, np.uint8) if frame.pad_type else np.zeros(size, np.uint8)
         for places, own, kind in parts:
             ids[places] = own
             mask[places] = 1

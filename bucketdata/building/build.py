@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
 import pickle
-import uuid
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -56,7 +56,7 @@ class Build(DillFallback):
         self.lens, self.sizes, self.tokens = counts
         self.shaping = shaping
         self.chunk_size = chunk_size
-        self.token = uuid.uuid4().hex
+        self.token = os.urandom(16).hex()
         self.loan = Loan()
         self._n_passes = 0
         self._id_counts: dict[str, Array] = {}
@@ -70,7 +70,7 @@ class Build(DillFallback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # A spawned worker's copy stands for the original, and a copy beside the original for itself.
-        self.token = uuid.uuid4().hex if self.token in _BY_TOKEN else self.token
+        self.token = os.urandom(16).hex() if self.token in _BY_TOKEN else self.token
         _BY_TOKEN[self.token] = self
 
     def __len__(self) -> int:

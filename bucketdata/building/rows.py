@@ -16,10 +16,13 @@ from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.taken import Picks, Taken
 from bucketdata.building.numericalizer import Numericalizer, rows_digest
+from bucketdata.building.sentence_tasks import Unseen
 from bucketdata.corpus.corpus import Corpus, Excerpt
 from bucketdata.corpus.own_documents import is_counted
 from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
+from bucketdata.fields.field import tally_unseen
+from bucketdata.fields.id_kind import IdKind
 from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.sources.documents import Document
@@ -196,19 +199,29 @@ class Rows:
         return corpora if self.index is None else f'{corpora} rows {rows_digest(self.index)[:16]}'
 
 
-def loose_rows(sentences: Sequence[Sentence]) -> Rows:
-    """Sentences that are given as objects, such as to `Batch(sentences)`. They go on belonging to their owners."""
+def loose_rows(sentences: Sequence[Sentence], kinds: Mapping[str, Kind] | None = None) -> Rows:
+    """Sentences that are given as objects, such as to `Batch(sentences)`. They go on belonging to their owners.
+
+    The fields that have these names and `kinds` get their ids at once.
+    """
     corpus = Corpus(sentences[0].transform if sentences else Transform(), IN_MEMORY)
     corpus.sentences = dict(enumerate(sentences))
-    return Rows((Member(corpus, _LooseNumericalizer(corpus, None, Workers())),))
+    columns = {}
+    for name, kind in (kinds or {}).items():
+        with tally_unseen() as unseen:
+            columns[name] = _loose_column(corpus, kind)
+        if unseen:
+            total, examples, _ = Unseen.of(unseen, ())
+            logger.warning('Field %r %s', name, cast(IdKind, kind).remark_on_unseen(total, examples))
+    return Rows((Member(corpus, _LooseNumericalizer(corpus, None, Workers()), columns),))
 
 
 class _LooseNumericalizer(Numericalizer):
     def column(self, field: RawField, rows: Array | None, chunk_size: int) -> Column:
-        return loose_column(self.corpus, kind_of(field))
+        return _loose_column(self.corpus, kind_of(field))
 
 
-def loose_column(corpus: Corpus, kind: Kind) -> Column:
+def _loose_column(corpus: Corpus, kind: Kind) -> Column:
     """A sentence's own `fields` count where it has them."""
     name = kind.field.name
     sentences = corpus.sentences.values()

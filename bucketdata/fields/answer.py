@@ -127,7 +127,8 @@ class AnswerKind(OverTextKind):
         span = as_lists(value)
         try:
             if span is not None and not (isinstance(span, list) and list(map(type, span)) == [int, int]):
-                self.rows_of(self.field.preprocess(value), self.text_of(*others))
+                if self.field.fn is None:
+                    self.rows_of(value, self.text_of(*others))
                 return value
             text = self.text_of(*others)
             if span is not None:

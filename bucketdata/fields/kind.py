@@ -29,6 +29,7 @@ SPACES = '<spaces>'
 SPACE = 'space'
 NO_SPACE = 'none'
 
+_HOOKS = ('preprocess', 'transform', 'compose')
 _KINDS: dict[type, Callable[[Any, frozenset[str]], Any]] = {}
 # For a class of fields, the kinds that an option chooses in place of its own.
 _KINDS_BY_OPTION: dict[type, dict[str, Callable[[Any, frozenset[str]], Any]]] = {}
@@ -47,7 +48,7 @@ def is_field(value: object) -> bool:
 
 def kind_of(field: Any) -> Kind:
     """A field's kind as it is now. Only this asks which of its hooks are overridden."""
-    hooks = frozenset(hook for hook in ('preprocess', 'transform', 'compose') if overrides(field, hook))
+    hooks = frozenset(hook for hook in _HOOKS if overrides(field, hook)) if overrides(field, *_HOOKS) else frozenset()
     base = next(filter(_KINDS.__contains__, type(field).__mro__))
     make = _KINDS[base]
     for option, chosen in _KINDS_BY_OPTION.get(base, {}).items():

@@ -247,7 +247,7 @@ class LabelKind(TokensKind):
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
         """A column of whole numbers holds labels as their ids."""
         is_numbered = self.field.fn is int or (self.field.fn is None and holds_integers(get_cells(filled=True)[0]))
-        return super().to_cell(self._as_ids(value) if is_numbered else value, get_cells)
+        return self._as_ids(value) if is_numbered else super().to_cell(value, get_cells)
 
     def remark_on_unseen(self, total: int, examples: list[str]) -> str:
         remedy = 'Make it with all the labels, or build a new one on a list of all the data.'

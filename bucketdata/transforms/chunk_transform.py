@@ -57,9 +57,9 @@ class ChunkTransform(Transform):
         """Say what a field needs of its column. `Format.check` finds the sentences that lack it."""
         return []
 
-    def _given(self, instances: list[Any]) -> list[Sentence]:
+    def _given(self, instances: list[Any], kinds: Iterable[Kind]) -> list[Sentence]:
         if overrides(self, 'load'):
-            return cast(list[Sentence], super()._given(instances))
+            return cast(list[Sentence], super()._given(instances, kinds))
         for number, instance in enumerate(instances, 1) if not self._takes_strings else ():
             if isinstance(instance, str):
                 raise FormatError(
@@ -189,12 +189,12 @@ class KeyedTransform(ChunkTransform):
         if not all(isinstance(key, str) for key in self._keys):
             raise TypeError(f'The keys of {type(self).__name__} are names, such as "tokens"; got {self._keys}.')
 
-    def _given(self, instances: list[Any]) -> list[Sentence]:
+    def _given(self, instances: list[Any], kinds: Iterable[Kind]) -> list[Sentence]:
         """These are never spelled and parsed, which would take longer than all the rest."""
         if overrides(self, 'load'):
-            return super()._given(instances)
+            return super()._given(instances, kinds)
         slots = slots_of(self)
-        needs = [(slots[field.name], kind_of(field)) for field in self.flattened_fields]
+        needs = [(slots[kind.field.name], kind) for kind in kinds]
         sentences = []
         for index, instance in enumerate(instances):
             try:

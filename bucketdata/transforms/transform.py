@@ -23,7 +23,7 @@ AnySentence = TypeVar('AnySentence', bound=_Numericalizable)
 def fields_in(slot: Any) -> list[RawField]:
     if slot is None:
         return []
-    return [field for field in slot if field is not None] if isinstance(slot, Iterable) else [slot]
+    return [field for field in slot if field is not None] if hasattr(type(slot), '__iter__') else [slot]
 
 
 class Transform:
@@ -144,8 +144,8 @@ class Transform:
             )
         return self.fields.index(column)
 
-    def _given(self, instances: list[Any]) -> list[Any]:
-        """The sentences of `Batch.of`."""
+    def _given(self, instances: list[Any], kinds: Iterable[Kind]) -> list[Any]:
+        """The sentences of `Batch.of`, of which fields of these kinds will be made."""
         return list(self.load(instances))
 
     def _require_copyable(self, sentence: Any) -> None:

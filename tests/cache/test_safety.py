@@ -61,8 +61,8 @@ def test_verify_finds_a_flipped_bit(sample):
 def test_a_newer_format_is_refused(sample):
     reference(sample, cache=True)
     manifest = next(sample.parent.glob('.bucketdata/text-*/manifest.json'))
-    write(manifest, json.dumps({**json.loads(manifest.read_text()), 'format': 3}))
-    with pytest.raises(CacheError, match='format 3.*Upgrade'):
+    write(manifest, json.dumps({**json.loads(manifest.read_text()), 'format': 4}))
+    with pytest.raises(CacheError, match='format 4.*Upgrade'):
         reference(sample, cache=True)
 
 

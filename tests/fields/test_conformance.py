@@ -7,12 +7,14 @@ import pickle
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import pytest
 import torch
 
 from bucketdata import (
+    AnswerField,
     Batch,
     ChartField,
     CoNLL,
@@ -27,10 +29,12 @@ from bucketdata import (
     Pipeline,
     RawField,
     SentenceOp,
+    SpanField,
     SubwordField,
     per_token,
 )
-from bucketdata.fields.kind import _KINDS, kind_of
+from bucketdata.fields.kind import _KINDS, _KINDS_BY_OPTION, kind_of
+from bucketdata.transforms.transform import fields_in
 from tests.fields.encoder.test_encoder import LETTERS, letters
 from tests.fields.encoder.test_spaces import marked_letters
 from tests.helpers import Child, write
@@ -101,14 +105,18 @@ def without_length(rules, words):
 
 @dataclass
 class Case:
-    """`parts` is what the batch should hold, or `None` for a list. `value` is assigned to get the `new_cell`."""
+    """`parts` is what the batch should hold, or `None` for a list. `value` is assigned to get the `new_cell`.
 
-    make: Callable[[], RawField]
+    A field that lies along an encoder is made together with that, and `decoded` turns its batch back into its ids.
+    """
+
+    make: Callable[[], Any]
     parts: dict[str, Part] | None
     column: str = 'LEMMA'
     new_cell: Callable[[Any], list[str]] = new_lemmas
     value: Callable[[Any, list[str]], Any] = lambda sentence, cell: cell
     is_packed: bool = True
+    decoded: Callable[[Batch], list[Any]] | None = None
 
 
 def one(axes, pad=0):
@@ -117,6 +125,35 @@ def one(axes, pad=0):
 
 def encoder(**options):
     return letters().encoder('x', **options)
+
+
+def first_letters(lemmas):
+    """A span for every other lemma of the text that they make."""
+    starts = accumulate((len(lemma) + 1 for lemma in lemmas), initial=0)
+    return [(start, start + len(lemma), lemma[0]) for start, lemma in zip(starts, lemmas, strict=False)][::2]
+
+
+def last_lemma(lemmas):
+    return [{'text': lemmas[-1], 'answer_start': len(' '.join(lemmas)) - len(lemmas[-1])}]
+
+
+def along_text(kind, **options):
+    text = letters().encoder('text', max_pieces=14, stride=5, fn=' '.join)
+    return kind('x', text, **options), text
+
+
+def decoded_spans(batch):
+    field = batch._composed['x']
+    spans = field.decode(batch.fields['x'], batch.fields['text'])
+    return [[[start, end, field.label2id[f'B-{label}']] for start, end, label in each] for each in spans]
+
+
+def decoded_answers(batch):
+    pieces = batch.fields['text']
+    logits = torch.zeros(2, *pieces['input_ids'].shape)
+    for row, (start, end) in enumerate(batch.fields['x']):
+        logits[0, 0 if batch.packing else row, start] = logits[1, 0 if batch.packing else row, end] = 1
+    return [[[*answer, 0]] for answer in batch._composed['x'].decode(*logits, pieces)]
 
 
 CASES = {
@@ -135,6 +172,12 @@ CASES = {
     'labels': Case(lambda: LabelField('x'), one(WORDS, -100)),
     'ignored labels': Case(lambda: LabelField('x', ignore=list(LETTERS)), one(WORDS, -100)),
     'one label': Case(lambda: LabelField('x', fn=max), one(())),
+    'score': Case(lambda: Field('x', use_vocab=False, fn=lambda lemmas: len(lemmas[0]) / 4), one(())),
+    'several labels': Case(
+        lambda: LabelField('x', fn=lambda cell: {each[0] for each in cell}, multiple=True), one(('classes',))
+    ),
+    'spans': Case(lambda: along_text(SpanField, fn=first_letters), {}, decoded=decoded_spans),
+    'answers': Case(lambda: along_text(AnswerField, fn=last_lemma), {}, decoded=decoded_answers),
     'chart': Case(lambda: ChartField('x', unk='<unk>', fn=lambda cell: [list(cell)] * len(cell)), one(CHART)),
     'siblings': Case(lambda: ChartField('x', use_vocab=False, fn=CoNLL.get_sibs), one(CHART), 'HEAD', new_heads),
     'graph': Case(
@@ -146,6 +189,9 @@ CASES = {
     'encoder': Case(lambda: encoder(max_pieces=64), one(('words', 'pieces'))),
     'spaces': Case(lambda: marked_letters().encoder('x', max_pieces=64, spaces=True), one(('words', 'pieces'))),
     'windows': Case(lambda: encoder(max_pieces=12, stride=3, context=4), one(('words', 'pieces'))),
+    'running text': Case(lambda: encoder(max_pieces=12, stride=3, fn=' '.join), one(('words', 'pieces'))),
+    'pair': Case(lambda: encoder(max_pieces=40, after='FORM'), one(('words', 'pieces'))),
+    'ready ids': Case(lambda: encoder(fn=per_token(lambda lemma: len(lemma) + 4)), one(('words', 'pieces'))),
     'derived': Case(
         lambda: Derived(LabelField('x'), ending, ['FORM'], without_length),
         one(WORDS, -100),
@@ -224,6 +270,8 @@ def check_batch(case, batch, rows, multiple=1):
     if case.parts is None:
         assert found == rows
         return
+    if case.decoded:
+        assert case.decoded(batch) == [row.tolist() for row in rows]
     if isinstance(found, Encoding):
         ends = [found.to_words(found['input_ids'], pooling) for pooling in ('first', 'last')]
         rows = [torch.stack([row[:, 0], row.gather(1, (row >= 0).sum(1, True) - 1)[:, 0]], 1) for row in rows]
@@ -252,9 +300,11 @@ def check_epoch(case, loader, rows, multiple=1):
 
 
 def test_every_kind_of_ours_is_among_the_cases():
-    fields = [case.make() for case in CASES.values()]
+    fields = [fields_in(case.make())[0] for case in CASES.values()]
     covered = {next(base for base in type(field).__mro__ if base in _KINDS) for field in fields}
     assert covered == set(_KINDS)
+    by_option = {kind for kinds in _KINDS_BY_OPTION.values() for kind in kinds.values()}
+    assert by_option <= {type(kind_of(field)) for field in fields}
 
 
 @pytest.mark.parametrize('shape', SHAPES)
@@ -286,7 +336,7 @@ def test_a_pool_a_warm_cache_and_a_pickle_give_the_same(case, data, tmp_path):
     warm = Dataset(data.transform, data.data, **options).build(64)
     check_epoch(case, pickle.loads(pickle.dumps(warm)).loader, rows)
     assert sorted(options['bin'].glob('*/manifest.json')) == layers
-    assert len(layers) == 2 + kind_of(case.make()).has_ids
+    assert len(layers) == 2 + sum(kind_of(field).has_ids for field in fields_in(case.make()))
 
 
 def test_loose_sentences_and_a_mixture(case, data):
@@ -298,7 +348,7 @@ def test_loose_sentences_and_a_mixture(case, data):
 
 
 def test_there_is_one_size(case, data):
-    transform = CoNLL(**{case.column: data.transform.flattened_fields[1]}, targets=[])
+    transform = CoNLL(**{case.column: data.transform.flattened_fields[1:]}, targets=[])
     own = Dataset(transform, data.data)
     before = [len(sentence) for sentence in own]
     lens = {

@@ -188,12 +188,12 @@ def test_a_format_that_is_not_text_cuts_and_writes_its_own_files(tmp_path, mode)
 
 
 def test_the_library_asks_of_built_in_formats_only_what_is_public():
-    """Their other members are underscored, and tests/test_structure.py keeps other modules away from those."""
+    """Their other members are underscored."""
     public = {name for name in dir(bucketdata.TableFormat) if not name.startswith('_')}
     built_in = [
         kind for kind in known_formats() if kind.__module__.startswith('bucketdata') and kind is not TableFormat
     ]
-    assert len(built_in) == 7
+    assert len(built_in) == 9
     for kind in built_in:
         methods = {name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith('_')}
         assert methods <= public, kind

@@ -1,6 +1,6 @@
 """Tells what an encoder's cell holds: running text, words or ready ids. Anything else is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ Given = str | list[str] | Array
 _TAKES = 'an encoder takes a string, a list of words or a list of ids'
 
 
-def given(cell: Any, n_ids: int, has_fn: bool) -> Given:
-    """`n_ids` is the size of the tokenizer's vocabulary."""
+def given(cell: Any, tokenizer: Sized, has_fn: bool) -> Given:
     if isinstance(cell, str):
         return _encodable(cell)
     items = cell.tolist() if hasattr(cell, 'tolist') else cell
     kinds = set(map(type, items)) if isinstance(items, list | tuple) else {None}
     if kinds == {int}:
+        n_ids = len(tokenizer)
         if not 0 <= min(items) <= max(items) < n_ids:
             odd = next(item for item in items if not 0 <= item < n_ids)
             raise ValueError(f'{odd} is not among the {n_ids:,} ids of its tokenizer. Are these ids of another one?')
@@ -38,7 +38,7 @@ def given_lead(cell: Any, column: Any) -> Given:
             f'after={column!r} needs a string or a list of words there, and that is {_described(cell)}: '
             f'{shorten(repr(cell))}'
         )
-    return given(cell, 0, False)
+    return given(cell, (), False)
 
 
 def is_text_or_words(cell: Any) -> bool:

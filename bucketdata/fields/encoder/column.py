@@ -28,7 +28,8 @@ class EncodedColumn(IdColumn):
         self._windows = windows
         self._documents = documents
         self.n_pieces = stored.sizes.astype(np.int64) - windows.root
-        self.rooms = windows.rooms(self.counts(N_LEAD), self.counts(FORM) == int(Form.IDS))
+        self.are_ready = self.counts(FORM) == int(Form.IDS)
+        self.rooms = windows.rooms(self.counts(N_LEAD), self.are_ready if np.count_nonzero(self.are_ready) else None)
         n_filled = self.n_pieces
         if windows.context:
             self._offsets = offsets_of(self.n_pieces)

@@ -22,46 +22,51 @@ Doubt = tuple[Array, str]
 def doubts_about(field: Any, column: EncodedColumn, beside: Beside) -> Iterator[Doubt]:
     windows: Windows = field.windows
     rows = beside.rows
-    forms = column.counts(FORM)[rows]
-    are_ready = forms == int(Form.IDS)
+    by_word = [name for name, other in beside.columns.items() if _lines_up(other, column, rows)]
     if field.truncate is None:
-        yield from _of_windows(field.name, windows, column, beside, forms)
-    elif by_word := [name for name, other in beside.columns.items() if _lines_up(other, column, windows, rows)]:
+        yield from _of_windows(field.name, windows, column, beside)
+    elif by_word:
         yield (
-            (column.counts(N_CUT)[rows] > 0) & (forms != int(Form.TEXT)),
+            (column.counts(N_CUT)[rows] > 0) & (column.counts(FORM)[rows] != int(Form.TEXT)),
             f'words that truncate=True cuts off, so the model does not see those of {by_word[0]!r}, and to_words '
             'gives padding for them. Leave truncate out to keep them in windows',
         )
-    if not column.sizes[rows].all():
+    if np.count_nonzero(column.sizes) < len(column.sizes):
         yield column.sizes[rows] == 0, 'no pieces, and would be rows of padding alone. Leave them out with filter()'
-    if windows.frame.pads_left and any(_lines_up(other, column, windows, rows) for other in beside.columns.values()):
+    markers = sorted(token for token in field.tokenize._markers() if token in field.vocab)
+    if (found := _rows_holding(column, [field.vocab[token] for token in markers])) is not None:
         yield (
-            are_ready,
+            (found & ~column.are_ready)[rows],
+            f'text that is spelled like one of {markers}, and becomes that special token. If it is only text, load '
+            'the tokenizer with split_special_tokens=True',
+        )
+    if np.count_nonzero(column.are_ready):
+        yield from _of_ready_ids(field, column, rows, bool(by_word))
+
+
+def _of_ready_ids(field: Any, column: EncodedColumn, rows: Array, has_labels: bool) -> Iterator[Doubt]:
+    frame = field.windows.frame
+    if frame.pads_left and has_labels:
+        yield (
+            column.are_ready[rows],
             'ready ids, which its tokenizer pads on the left while other fields are padded on the right. Set its '
             "padding_side to 'right', or line them up with to_pieces",
         )
-    tokenizer = field.tokenize
-    if not are_ready.all() and (found := _rows_holding(column, specials := tokenizer._marker_ids())) is not None:
+    if field.tokenize.pad != field.tokenize.eos and (found := _rows_holding(column, [frame.pad])) is not None:
         yield (
-            found[rows] & ~are_ready,
-            f'text that is spelled like one of {tokenizer.convert_ids_to_tokens(sorted(specials))}, and becomes that '
-            'special token. If it is only text, load the tokenizer with split_special_tokens=True',
-        )
-    pad = windows.frame.pad
-    if are_ready.any() and tokenizer.pad != tokenizer.eos and (found := _rows_holding(column, [pad])) is not None:
-        yield (
-            found[rows] & are_ready,
-            f'ready ids with the padding {pad}, which the model would attend to. Strip it with fn=',
+            (found & column.are_ready)[rows],
+            f'ready ids with the padding {frame.pad}, which the model would attend to. Strip it with fn=',
         )
 
 
-def _of_windows(name: str, windows: Windows, column: EncodedColumn, beside: Beside, forms: Array) -> Iterator[Doubt]:
+def _of_windows(name: str, windows: Windows, column: EncodedColumn, beside: Beside) -> Iterator[Doubt]:
     rows = beside.rows
     rooms = column.rooms[rows]
-    yield (
-        (column.arrays['shapes'][rows, 1] >= rooms.clip(1)) & (forms == int(Form.WORDS)),
-        f'a word that fills a whole row of {windows.max_pieces} pieces. Any more of it is left out',
-    )
+    if np.count_nonzero(fills_row := column.arrays['shapes'][:, 1].take(rows) >= rooms):
+        yield (
+            fills_row & (rooms > 0) & (column.counts(FORM)[rows] == int(Form.WORDS)),
+            f'a word that fills a whole row of {windows.max_pieces} pieces. Any more of it is left out',
+        )
     if windows.is_pair:
         yield (
             column.counts(N_LEAD_CUT)[rows] > 0,
@@ -81,7 +86,7 @@ def _of_windows(name: str, windows: Windows, column: EncodedColumn, beside: Besi
         )
 
 
-def _lines_up(other: Any, column: EncodedColumn, windows: Windows, rows: Array) -> bool:
+def _lines_up(other: Any, column: EncodedColumn, rows: Array) -> bool:
     """Whether another field has an entry for each word."""
     if isinstance(other, EncodedColumn) or not other.has_tokens:
         return False
@@ -98,7 +103,7 @@ def _rows_holding(column: EncodedColumn, ids: Collection[int]) -> Array | None:
         # The first rows of the table are the padding and the root.
         is_odd[:3] = False
         return max_rows(is_odd.take(values[1:]), offsets_of(stored.lengths)) > 0 if is_odd.any() else None
-    if not isinstance(stored, Flat) or not (is_odd := _among(values, ids)).any():
+    if not isinstance(stored, Flat) or not np.count_nonzero(is_odd := _among(values, ids)):
         return None
     return max_rows(is_odd, offsets_of(stored.counts[:, N_PIECES])) > 0
 

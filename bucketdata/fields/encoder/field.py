@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise
-from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -158,10 +157,11 @@ class EncoderKind(SubwordKind):
     def to_shard(self, values: list[Any], codec: TaggedJSON | None) -> Shard:
         if not all(isinstance(value, Encoded | torch.Tensor) for value in values):
             return objects_shard(values, codec)
-        return stored.narrowed(self._shard_of(values))
+        return stored.encoded_shard(self._as_encoded(values), self.windows)
 
     def open(self, layer: NamedArrays, codec: TaggedJSON, neighbourhoods: Callable[[], list[Any]]) -> Any:
-        column = self._flat(layer) if layer.meta['kind'] == stored.KIND else open_column(layer, codec)
+        is_flat = layer.meta['kind'] == stored.KIND
+        column = stored.Flat(layer, self.windows.is_pair, self._root) if is_flat else open_column(layer, codec)
         if not isinstance(column, IdColumn):
             return column
         if not self.windows.context:
@@ -171,8 +171,7 @@ class EncoderKind(SubwordKind):
         return EncodedColumn(column, self.windows, np.array([0, *changes, len(keys)]))
 
     def column_of(self, values: list[Any], origins: Sequence[Any]) -> EncodedColumn:
-        arrays, meta = self._shard_of(values)
-        column = self._flat(SimpleNamespace(arrays=arrays, meta=meta))
+        column = stored.Unstored(self._as_encoded(values), self.windows, self._root)
         if not self.windows.context:
             return EncodedColumn(column, self.windows, None)
         if not all(origin and isinstance(origin[0], EncodedColumn) for origin in origins):
@@ -250,7 +249,7 @@ class EncoderKind(SubwordKind):
         """A sentence's own text, words or ids, and then any lead."""
         field = self.field
         windows = self.windows
-        own = given(self.text(cell), len(field.vocab), field.fn is not None)
+        own = given(self.text(cell), field.tokenize, field.fn is not None)
         if isinstance(own, np.ndarray) and (windows.is_pair or windows.root or windows.context):
             raise ValueError('its whole numbers are ready ids, to which after=, root= and context= can add nothing')
         return [own, given_lead(others[-1], field.after)] if windows.is_pair else [own]
@@ -272,6 +271,7 @@ class EncoderKind(SubwordKind):
         if field.vocab is vars(field.tokenize).get('vocab'):
             return iter(split)
         # Another vocabulary, as one from a saved state is, may number the pieces in its own way.
+        field.tokenize._catch_up()
         seen = sorted({piece for each in split for piece in each.pieces.tolist()})
         ids = ids_of(field, field.tokenize.convert_ids_to_tokens(seen))
         if ids.tolist() == seen:
@@ -289,15 +289,9 @@ class EncoderKind(SubwordKind):
     def _fitted(self, own: Encoded, lead: Encoded | None = None) -> Encoded:
         return fitted(own, lead, self.windows, self.field.truncate)
 
-    def _shard_of(self, values: list[Any]) -> Shard:
+    def _as_encoded(self, values: list[Any]) -> list[Encoded]:
         root = self.windows.root
-        sentences = [
-            each if isinstance(each, Encoded) else Encoded.of_tensor(torch.as_tensor(each), root) for each in values
-        ]
-        return stored.encoded_shard(sentences, self.windows)
-
-    def _flat(self, layer: NamedArrays) -> stored.Flat:
-        return stored.Flat(layer, self.windows.is_pair, self._root)
+        return [ids if isinstance(ids, Encoded) else Encoded.of_tensor(torch.as_tensor(ids), root) for ids in values]
 
 
 def _passages(ids: Taken) -> Passages:

@@ -1,6 +1,7 @@
 """Tokenizes running text, many texts to a call, and finds each piece's characters."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
@@ -30,52 +31,61 @@ def tokenized(tokenizer: Any, texts: Sequence[str]) -> Iterator[Encoded]:
 
 
 def _in_one_call(tokenizer: Any, texts: list[str]) -> Iterator[Encoded]:
-    result = tokenizer(texts, **_OPTIONS)
-    ids = result['input_ids']
-    if not result.encodings:
+    if _adds_nothing(tokenizer):
+        encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
+        ids = [each.ids for each in encodings]
+    else:
+        result = tokenizer(texts, **_OPTIONS)
+        encodings = result.encodings
+        ids = result['input_ids']
+    if not encodings:
         # A tokenizer in Python knows neither words nor offsets.
         yield from (Encoded(np.array(each, np.int64), np.ones(len(each), np.int64), Form.TEXT) for each in ids)
         return
     bounds = [0, *accumulate(map(len, ids))]
-    total = bounds[-1]
-    pieces = np.fromiter(chain.from_iterable(ids), np.int32, total)
-    words = np.fromiter(chain.from_iterable(each.word_ids for each in result.encodings), np.int32, total)
-    pairs = chain.from_iterable(each.offsets for each in result.encodings)
-    offsets = np.fromiter(chain.from_iterable(pairs), np.int32, 2 * total).reshape(-1, 2)
+    pieces = np.fromiter(chain.from_iterable(ids), np.int32, bounds[-1])
+    # A word's pieces follow each other, so its count is its size.
+    words = [Counter(each.word_ids).values() for each in encodings]
+    word_bounds = [0, *accumulate(map(len, words))]
+    sizes = np.fromiter(chain.from_iterable(words), np.int32, word_bounds[-1])
+    pairs = chain.from_iterable(each.offsets for each in encodings)
+    offsets = np.fromiter(chain.from_iterable(pairs), np.int32, 2 * bounds[-1]).reshape(-1, 2)
     characters = _with_visible(offsets, texts, bounds)
-    starts_word = np.ones(total + 1, bool)
-    np.not_equal(words[1:], words[:-1], out=starts_word[1:total])
-    starts_word[bounds] = True
-    word_starts = starts_word.nonzero()[0]
-    sizes = word_starts[1:] - word_starts[:-1]
-    for (start, stop), (first, last) in zip(pairwise(bounds), pairwise(word_starts.searchsorted(bounds)), strict=True):
+    for (start, stop), (first, last) in zip(pairwise(bounds), pairwise(word_bounds), strict=True):
         yield Encoded(pieces[start:stop], sizes[first:last], Form.TEXT, characters[start:stop])
+
+
+def _adds_nothing(tokenizer: Any) -> bool:
+    """Whether calling it would only pass the texts on to its backend, and convert more results than are needed."""
+    backend = getattr(tokenizer, 'backend_tokenizer', None)
+    if backend is None or backend.truncation or backend.padding:
+        return False
+    methods = tokenizer.__call__, tokenizer._encode_plus
+    is_stock = all(method.__module__.startswith('transformers.tokenization_utils') for method in methods)
+    return is_stock and bool(backend.encode_special_tokens == tokenizer.split_special_tokens)
 
 
 def _with_visible(offsets: Array, texts: list[str], bounds: list[int]) -> Array:
     """The offsets, and beside them those of what a reader sees: without spaces, and with the marks that were erased."""
-    joined = '\0'.join(texts) + '\0'
+    joined = '\0'.join([*texts, ''])
     points = np.frombuffer(joined.encode('utf-32-le'), np.uint32)
-    firsts = np.array([0, *accumulate(len(text) + 1 for text in texts[:-1])])
-    shifts = firsts.repeat([stop - start for start, stop in pairwise(bounds)])
-    starts = offsets[:, 0] + shifts
-    ends = offsets[:, 1] + shifts
     is_space = _IS_SPACE.take(points, mode='clip')
-    moving = is_space[starts].nonzero()[0]
+    shifts: Any = 0
+    if len(texts) > 1:
+        shifts = np.repeat([0, *accumulate(len(text) + 1 for text in texts[:-1])], np.diff(bounds))[:, None]
+    visible = offsets + shifts
+    starts, ends = visible.T
+    moving = is_space.take(starts).nonzero()[0]
     while len(moving) and len(moving := moving[starts[moving] < ends[moving]]):
         starts[moving] += 1
         moving = moving[is_space[starts[moving]]]
-    moving = is_space[ends - 1].nonzero()[0]
+    moving = is_space.take(ends - 1).nonzero()[0]
     while len(moving) and len(moving := moving[starts[moving] < ends[moving]]):
         ends[moving] -= 1
         moving = moving[is_space[ends[moving] - 1]]
     if not joined.isascii():
         _take_in_marks(points, starts, ends)
-    characters = np.empty((len(offsets), 4), np.int32)
-    characters[:, :2] = offsets
-    characters[:, 2] = starts - shifts
-    characters[:, 3] = ends - shifts
-    return characters
+    return np.concatenate([offsets, visible - shifts], axis=1, dtype=np.int32)
 
 
 def _take_in_marks(points: Array, starts: Array, ends: Array) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 
 from bucketdata.arrays.gather import Gather, Stack
 from bucketdata.arrays.ids import IdColumn, NamedArrays
-from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of, spread
+from bucketdata.arrays.ragged import Array, Shard, narrow, spread
 from bucketdata.arrays.windows import Passages, Windows
 from bucketdata.fields.encoder.encoded import NO_PIECES, Encoded, Form
 
@@ -19,19 +21,20 @@ N_WORDS, N_PIECES, N_STARTS, FORM, N_LEAD, N_CUT, N_LEAD_CUT = range(7)
 _NO_CHARACTERS = np.zeros((0, 4), np.int32)
 
 
-def encoded_shard(sentences: Sequence[Encoded], windows: Windows) -> Shard:
-    """A sentence's stored words are its lead if it is a pair, its root if it has one, and then its own."""
+def _joined(sentences: Sequence[Encoded], windows: Windows) -> tuple[dict[str, Array], Array]:
+    """A layer's arrays but for the characters, and those. A sentence's words are any lead, any root, and its own."""
     pieces = [NO_PIECES]
     word_sizes = [NO_PIECES]
     characters = [_NO_CHARACTERS]
     facts = []
     root = int(windows.root)
+    is_pair = windows.is_pair
     for own in sentences:
         lead = own.lead
-        if windows.is_pair and lead is None:
+        if is_pair and lead is None:
             raise ValueError('The ids of a pair lack its first text. Assign the raw values, and build again.')
         n_lead = 0 if lead is None else len(lead.pieces)
-        opening = [n_lead] * windows.is_pair + [0] * root
+        opening = [n_lead] * is_pair + [0] * root
         pieces += [own.pieces] if lead is None else [lead.pieces, own.pieces]
         word_sizes += [np.array(opening), own.sizes] if opening else [own.sizes]
         if own.characters is not None:
@@ -43,22 +46,21 @@ def encoded_shard(sentences: Sequence[Encoded], windows: Windows) -> Shard:
         entries = len(opening) + len(own.sizes), n_pieces, 0 if own.characters is None else n_pieces
         facts.append((*shape, *entries, int(own.form), n_lead, own.n_cut, own.n_lead_cut))
     table = np.array(facts, np.int64).reshape(-1, 10)
-    offsets = np.concatenate(characters)
     arrays: dict[str, Array] = {
         'shapes': table[:, :2],
         'sizes': table[:, 2],
         'counts': table[:, 3:],
         'values': np.concatenate(pieces),
         'word_sizes': np.concatenate(word_sizes),
-        # From its start, a piece's other offsets nearly always fit a byte.
-        'starts': offsets[:, 0],
-        'extents': offsets[:, 1:] - offsets[:, :1],
     }
-    return arrays, {'kind': KIND, 'dtypes': ['int64'], 'dtype': 'int64', 'pad': -1}
+    return arrays, np.concatenate(characters)
 
 
-def narrowed(shard: Shard) -> Shard:
-    return {name: narrow(array) for name, array in shard[0].items()}, shard[1]
+def encoded_shard(sentences: Sequence[Encoded], windows: Windows) -> Shard:
+    arrays, characters = _joined(sentences, windows)
+    # From its start, a piece's other offsets nearly always fit a byte.
+    arrays |= {'starts': characters[:, 0], 'extents': characters[:, 1:] - characters[:, :1]}
+    return {name: narrow(array) for name, array in arrays.items()}, {'kind': KIND, 'dtypes': ['int64'], 'pad': -1}
 
 
 class Flat(IdColumn):
@@ -100,20 +102,42 @@ class Flat(IdColumn):
 
     def passages(self, rows: Array) -> Passages:
         """These rows without any context."""
-        counts = self.counts.take(rows, axis=0)
+        n_words, n_pieces, n_starts, forms = self.counts.take(rows, axis=0).T[: FORM + 1].tolist()
+        ends = pairwise(accumulate(n_words, initial=0))
+        bounds = np.array([(start, start + self._is_pair, stop, stop) for start, stop in ends], np.int64)
+        are_ready = np.array(forms) == int(Form.IDS) if Form.IDS in forms else None
+        pieces, sizes, characters = self._entries(rows, n_starts == n_pieces and set(forms) == {Form.TEXT})
+        return Passages(pieces, sizes, bounds.reshape(-1, 4), characters, are_ready)
+
+    def _entries(self, rows: Array, has_characters: bool) -> tuple[Array, Array, Array | None]:
         starts = self.starts.take(rows, axis=0)
-        n_words, n_pieces, n_starts, forms = counts.T[: FORM + 1]
-        stops = offsets_of(n_words)
-        bounds = np.array([stops[:-1], stops[:-1] + self._is_pair, stops[1:], stops[1:]]).T
-        places = spread(starts[:, N_PIECES], n_pieces)
+        counts = self.counts.take(rows, axis=0)
+        places = spread(starts[:, N_PIECES], counts[:, N_PIECES])
         pieces = self.arrays['values'].take(places)
-        sizes = self.arrays['word_sizes'].take(spread(starts[:, N_WORDS], n_words))
-        given_as = set(forms.tolist())
-        characters = None
-        if given_as == {Form.TEXT} and n_starts.tolist() == n_pieces.tolist():
-            if len(self.arrays['starts']) < len(self.arrays['values']):
-                places = spread(starts[:, N_STARTS], n_pieces)
-            characters = np.zeros((len(places), 4), np.int32)
-            characters[:, 1:] = self.arrays['extents'].take(places, axis=0)
-            characters += self.arrays['starts'].take(places)[:, None]
-        return Passages(pieces, sizes, bounds, characters, forms == int(Form.IDS) if Form.IDS in given_as else None)
+        sizes = self.arrays['word_sizes'].take(spread(starts[:, N_WORDS], counts[:, N_WORDS]))
+        if not has_characters:
+            return pieces, sizes, None
+        if len(self.arrays['starts']) < len(self.arrays['values']):
+            places = spread(starts[:, N_STARTS], counts[:, N_STARTS])
+        characters = np.zeros((len(places), 4), np.int32)
+        characters[:, 1:] = self.arrays['extents'].take(places, axis=0)
+        characters += self.arrays['starts'].take(places)[:, None]
+        return pieces, sizes, characters
+
+
+class Unstored(Flat):
+    """The same for a few sentences that are in no layer, and are mostly asked for all at once."""
+
+    def __init__(self, sentences: Sequence[Encoded], windows: Windows, root: int | None) -> None:
+        self._arguments = sentences, windows, root
+        arrays, self._characters = _joined(sentences, windows)
+        super().__init__(SimpleNamespace(arrays=arrays, meta={'dtype': 'int64', 'pad': -1}), windows.is_pair, root)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unstored, self._arguments
+
+    def _entries(self, rows: Array, has_characters: bool) -> tuple[Array, Array, Array | None]:
+        entries = [self.arrays['word_sizes'], self.arrays['values'], self._characters]
+        if rows.tolist() != list(range(len(self.lengths))):
+            entries = [each[spread(self.starts[rows, n], self.counts[rows, n])] for n, each in enumerate(entries)]
+        return entries[N_PIECES], entries[N_WORDS], entries[N_STARTS] if has_characters else None

@@ -231,14 +231,11 @@ class TransformerTokenizer(GivesKnownPieces):
         """Whether several spaces give other pieces than one."""
         return bool(self.tokenizer.tokenize('a   a') != self.tokenizer.tokenize('a a'))
 
-    def _marker_ids(self) -> set[int]:
-        """Those of the specials that frame a row or pad it. The unknown piece is none, since any text may give it."""
-        ids = {self.vocab.get(token) for token in (self.pad, self.bos, self.eos) if token not in (None, self.unk)}
-        return {each for each in ids if each is not None}
+    def _markers(self) -> set[str]:
+        """The specials that frame a row or pad it. The unknown piece is none, since any text may give it."""
+        return {token for token in (self.pad, self.bos, self.eos) if token is not None and token != self.unk}
 
     def _encode_texts(self, texts: list[str]) -> Iterable[Encoded]:
-        if len(self.tokenizer) > len(vars(self).get('vocab', ())):
-            self._catch_up()
         if not overrides(self, 'split_text'):
             return tokenized(self.tokenizer, texts)
         split = (self.split_text(text) for text in texts)

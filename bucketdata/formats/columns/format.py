@@ -19,6 +19,7 @@ from bucketdata.formats.lines.delimited import (
     HIDDEN_FEED,
     QUOTED_SEPARATORS,
     DelimitedGrid,
+    whole_rows,
     with_breaks_hidden,
     with_breaks_shown,
 )
@@ -83,8 +84,7 @@ class ColumnsFormat(Format):
 
     def for_file(self, head: bytes) -> Format:
         """The separator and the width are those of most lines, so that an error names the line that is wrong."""
-        whole_rows = with_breaks_hidden(head.decode('latin-1'), self.sep).encode('latin-1', 'replace')
-        lines = [line.rstrip(b' \t\r') for line in whole_rows.split(b'\n')]
+        lines = [line.rstrip(b' \t\r') for line in whole_rows(head, self.sep).split(b'\n')]
         rows = [number for number, line in enumerate(lines) if line and not DOCUMENT_START.match(line)]
         is_remark = self._is_comment if self.comment_pattern or type(self.comments) is str else _starts_with_hash
         rows = [number for number in rows if not is_remark(lines[number])] or rows

@@ -9,7 +9,7 @@ from bucketdata.fields.raw import RawField
 from bucketdata.files.reading import File, head_of, member_suffix
 from bucketdata.formats.columns.format import DOCUMENT_START, ColumnsFormat
 from bucketdata.formats.diagnosis import likely_separator
-from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS
+from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS, whole_rows
 from bucketdata.formats.lines.grid import REST
 from bucketdata.formats.lines.line import cell_text
 from bucketdata.sources.format import Check, Format
@@ -166,6 +166,8 @@ def _separator_of(file: File, encoding: str) -> tuple[str | None, bool]:
     if member_suffix(file) != '.csv':
         return None, False
     head = head_of(file, encoding)
+    for each in QUOTED_SEPARATORS:
+        head = whole_rows(head, each)
     sep = likely_separator(head, '\t;, ')
     # One column has no separator to go by, but a spreadsheet has quoted its commas and quotes.
     if sep is None and all(map(_ONE_CELL.fullmatch, head.splitlines()[:-1])):

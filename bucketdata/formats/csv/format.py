@@ -146,7 +146,7 @@ class CSVFormat(Format):
         for position, name in sorted((self._position(name), name) for name in edits):
             while len(cells) <= position:
                 cells.append('')
-                written.append(' ' * self.is_spaced + '""' * all(map(dialect.is_quoted, written)))
+                written.append(self._empty_cell)
             if (cell := new_cell(edits[name], cells[position])) != cells[position]:
                 cells[position] = cell
                 written[position] = dialect.written(cell, written[position])
@@ -159,8 +159,7 @@ class CSVFormat(Format):
         *above, last = text.encode().splitlines(keepends=True)
         header = last.rstrip(b'\r\n').decode()
         written = self._dialect.written_cells(header)[: len(self.names)]
-        like = ' ' * self.is_spaced + '""' * all(map(self._dialect.is_quoted, written))
-        written += [self._dialect.written(name, like) for name in sorted(added, key=self._position)]
+        written += [self._dialect.written(name, self._empty_cell) for name in sorted(added, key=self._position)]
         return b''.join(above).decode() + self._dialect.sep.join(written) + last.decode()[len(header) :]
 
     def _first_line_numbers(self, chunk: Chunk) -> Array:
@@ -177,6 +176,12 @@ class CSVFormat(Format):
     def _above(self) -> bytes:
         """The header, and any title above it."""
         return self.opening[: self.header_size].encode('latin-1')
+
+    @property
+    def _empty_cell(self) -> str:
+        """That of a new column, which has quotes if all of the header has."""
+        header = self._dialect.written_cells(self._above.splitlines()[-1].decode()) if self.header_size else ['']
+        return ' ' * self.is_spaced + '""' * all(map(self._dialect.is_quoted, header))
 
     def _position(self, name: str) -> int:
         """A column that the file lacks comes after its own."""

@@ -91,9 +91,12 @@ class CSV(KeyedTransform):
         rows += [[record.get(key, '') for key in keys] for record in records]
         dialect = Dialect(',', True)
         for number, row in enumerate(rows, 1 + len(records) - len(rows)):
-            if not any(map(str.strip, row)):
-                raise FormatError(f'{IN_MEMORY}:{number}: all its cells are empty, so it is no row. Leave it out.')
-            yield (','.join(map(dialect.written, row)) + '\n').encode(errors='surrogatepass')
+            try:
+                if not any(map(str.strip, row)):
+                    raise ValueError('all its cells are empty, so it is no row. Leave it out.')
+                yield (','.join(map(dialect.written, row)) + '\n').encode()
+            except ValueError as error:
+                raise FormatError(f'{IN_MEMORY}:{number}: {error}') from error
 
     def _n_tokens_in(self, instance: Any) -> int:
         return 1

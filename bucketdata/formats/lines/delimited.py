@@ -29,7 +29,7 @@ def quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
 
 
-def cells_with_breaks(text: bytes, sep: str) -> list[tuple[int, int, bool]]:
+def cells_with_breaks(text: bytes, sep: str | None) -> list[tuple[int, int, bool]]:
     """Where the quoted cells that hold line breaks start and stop, and whether each one is in doubt.
 
     It is where all its lines could be rows of their own, since a file that quotes nothing may have `"` as a token.
@@ -52,6 +52,18 @@ def cells_with_breaks(text: bytes, sep: str) -> list[tuple[int, int, bool]]:
     return found
 
 
+def whole_rows(text: bytes, sep: str | None) -> bytes:
+    """The text with spaces for the line breaks inside cells."""
+    return _unbroken(text, cells_with_breaks(text, sep))
+
+
+def _unbroken(text: bytes, cells: list[tuple[int, int, bool]]) -> bytes:
+    changed = bytearray(text if cells else b'')
+    for start, stop, _ in cells:
+        changed[start:stop] = text[start:stop].translate(_AS_SPACES)
+    return bytes(changed) or text
+
+
 def with_breaks_hidden(text: str, sep: str | None) -> str:
     """The text with stand-ins for the line breaks inside cells, so that each line is a whole row."""
     if sep not in QUOTED_SEPARATORS or '"' not in text:
@@ -72,10 +84,7 @@ class DelimitedGrid(Grid):
     def __init__(self, text: bytes, sep: str, width: int = 0) -> None:
         broken = cells_with_breaks(text, sep)
         self._has_breaks = bool(broken)
-        unbroken = bytearray(text if broken else b'')
-        for start, stop, _ in broken:
-            unbroken[start:stop] = text[start:stop].translate(_AS_SPACES)
-        super().__init__(bytes(unbroken) or text)
+        super().__init__(_unbroken(text, broken))
         self.text = text
         mark = sep.encode()
         marks = np.flatnonzero(self.bytes == mark[0])

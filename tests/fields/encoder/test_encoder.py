@@ -53,7 +53,9 @@ def letters(template='[CLS] $A [SEP]', **options):
     tokens = ['[PAD]', '[UNK]', '[CLS]', '[SEP]', *LETTERS, *(f'##{letter}' for letter in LETTERS)]
     raw = Tokenizer(models.WordPiece({token: index for index, token in enumerate(tokens)}, unk_token='[UNK]'))
     raw.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    raw.post_processor = processors.TemplateProcessing(template, special_tokens=[('[CLS]', BEFORE), ('[SEP]', AFTER)])
+    raw.post_processor = processors.TemplateProcessing(
+        template, f'{template} $B:1 [SEP]:1', [('[CLS]', BEFORE), ('[SEP]', AFTER)]
+    )
     options = {'pad_token': '[PAD]', 'unk_token': '[UNK]', **options}
     return TransformerTokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=raw, **options))
 
