@@ -26,6 +26,8 @@ from bucketdata.transforms.sentence import scratch_copy
 
 _EXAMPLES_SHOWN = 5
 _SENTENCES_PER_COUNT = 1000
+# Such a task is so quick that storing a smaller one would take a good share of its time.
+_CHUNKS_PER_THREADED_TASK = 4
 # A sample from further on would map many shards at a warm open.
 _SAMPLED_FROM = 2048
 
@@ -91,10 +93,13 @@ class SentenceJob:
             return shard
 
         name = self._field.name
-        total = max(-(-len(rows) // size), 1)
         workers = replace(workers, uses=self._field)
-        if self._kind.uses_all_cpus and workers.n_jobs is None:
-            workers = replace(workers, n_jobs=1)
+        if self._kind.is_threaded and not self._by_hook and workers.executor is None and workers.n_jobs is None:
+            workers = replace(workers, on_threads=True)
+            # A corpus is read on this thread alone.
+            self._sends_cells = True
+            size *= _CHUNKS_PER_THREADED_TASK
+        total = max(-(-len(rows) // size), 1)
         shards = stage.run(workers, self.numericalize_task, self._tasks(rows, size), f'Numericalising {name}', total)
         with closing(shards):
             return join_shards(name, map(noting_unseen, shards), rows, stage.spool)

@@ -87,6 +87,7 @@ class DerivedKind:
     needs_list = False
     takes_number = False
     needs_probe = True
+    is_threaded = False
     counted_by_type = ()
     encoded_by_type = ()
 

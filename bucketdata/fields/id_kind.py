@@ -41,8 +41,8 @@ class IdKind(Kind):
     encoded_by_type: tuple[str, ...] = ()
     # Whether the ids come from code that is not ours or Python's, so that the cache must try it on a sample.
     needs_probe = True
-    # Whether `encode_all` keeps all CPUs busy by itself, so that a pool gains nothing.
-    uses_all_cpus = False
+    # Whether `encode_all` runs none of the user's code, and spends most of its time on a library's own threads.
+    is_threaded = False
 
     @property
     def cache_key(self) -> Any:

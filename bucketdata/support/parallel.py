@@ -43,6 +43,9 @@ class Workers:
     executor: Executor | None = None
     # What the tasks use. If it holds a pipe or the like, work never moves to a pool that the user did not ask for.
     uses: object = None
+    # For tasks that spend most of their time on a library's own threads: two run at a time here, so that the Python
+    # part of one overlaps the other.
+    on_threads: bool = False
 
     def __reduce__(self) -> tuple[type[Workers], tuple[int | None]]:
         return Workers, (self.n_jobs,)
@@ -64,6 +67,9 @@ class Workers:
         self, function: Callable[[Task], Result], tasks: Iterator[Task], total: int | None
     ) -> Generator[Result, None, None]:
         size = self.size if total is None else min(self.size, total)
+        if self.on_threads and size > 1:
+            yield from _overlapping(function, tasks)
+            return
         if self.executor is None and (self.n_jobs is None or size < 2):
             spent = 0.0
             for done, task in enumerate(tasks, 1):
@@ -94,6 +100,16 @@ class Workers:
                     yield _result_of(pending.popleft()[0]())
             while pending:
                 yield _result_of(pending.popleft()[0]())
+
+
+def _overlapping(function: Callable[[Task], Result], tasks: Iterator[Task]) -> Generator[Result, None, None]:
+    with ThreadPoolExecutor(2, 'bucketdata-encode') as pool:
+        pending: deque[Future[Result]] = deque()
+        for task in tasks:
+            pending.append(pool.submit(function, task))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def on_threads(function: Callable[[Task], Result], tasks: Iterable[Task], size: int) -> Generator[Result, None, None]:

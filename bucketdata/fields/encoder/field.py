@@ -100,8 +100,8 @@ class EncoderKind(SubwordKind):
             self.reads = (*self.reads, field.after)
 
     @property
-    def uses_all_cpus(self) -> bool:  # type: ignore[override]
-        return not self.runs_own_code and self.field.tokenize._is_parallel()
+    def is_threaded(self) -> bool:  # type: ignore[override]
+        return not self.needs_probe and self.field.tokenize._is_parallel()
 
     def is_tokenwise(self) -> bool:
         return self.field.fn is None

@@ -1,8 +1,8 @@
 """Tokenizes running text, many texts to a call, and finds each piece's characters."""
 
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.fields.encoder.encoded import Encoded, Form
 
 # A tokenizer holds some hundred bytes for each character until its results are dropped.
-_CHARACTERS_PER_CALL = 1 << 20
+_CHARACTERS_PER_CALL = 1 << 18
 # The last of Unicode's spaces is U+3000, so the entry after it stands for all that follow.
 _IS_SPACE = np.array([chr(point).isspace() for point in range(0x3002)])
 _FIRST_MARK = 0x300
@@ -31,7 +31,8 @@ def tokenized(tokenizer: Any, texts: Sequence[str]) -> Iterator[Encoded]:
 
 
 def _in_one_call(tokenizer: Any, texts: list[str]) -> Iterator[Encoded]:
-    if _adds_nothing(tokenizer):
+    if is_stock(tokenizer) and _is_reset(tokenizer):
+        # The tokenizer would convert more results than are needed.
         encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
         ids = [each.ids for each in encodings]
     else:
@@ -43,26 +44,42 @@ def _in_one_call(tokenizer: Any, texts: list[str]) -> Iterator[Encoded]:
         yield from (Encoded(np.array(each, np.int64), np.ones(len(each), np.int64), Form.TEXT) for each in ids)
         return
     bounds = [0, *accumulate(map(len, ids))]
-    pieces = np.fromiter(chain.from_iterable(ids), np.int32, bounds[-1])
-    # A word's pieces follow each other, so its count is its size.
-    words = [Counter(each.word_ids).values() for each in encodings]
-    word_bounds = [0, *accumulate(map(len, words))]
-    sizes = np.fromiter(chain.from_iterable(words), np.int32, word_bounds[-1])
-    pairs = chain.from_iterable(each.offsets for each in encodings)
-    offsets = np.fromiter(chain.from_iterable(pairs), np.int32, 2 * bounds[-1]).reshape(-1, 2)
+    pieces = _joined(ids)
+    words = _joined(each.word_ids for each in encodings)
+    offsets = _joined(list(chain.from_iterable(each.offsets)) for each in encodings).reshape(-1, 2)
     characters = _with_visible(offsets, texts, bounds)
+    starts_word = np.empty(len(words) + 1, bool)
+    np.not_equal(words[1:], words[:-1], out=starts_word[1:-1])
+    starts_word[bounds] = True
+    word_starts = starts_word.nonzero()[0]
+    sizes = word_starts[1:] - word_starts[:-1]
+    word_bounds = word_starts.searchsorted(bounds).tolist()
     for (start, stop), (first, last) in zip(pairwise(bounds), pairwise(word_bounds), strict=True):
         yield Encoded(pieces[start:stop], sizes[first:last], Form.TEXT, characters[start:stop])
 
 
-def _adds_nothing(tokenizer: Any) -> bool:
-    """Whether calling it would only pass the texts on to its backend, and convert more results than are needed."""
-    backend = getattr(tokenizer, 'backend_tokenizer', None)
-    if backend is None or backend.truncation or backend.padding:
+def _joined(lists: Iterable[list[int]]) -> Array:
+    """NumPy takes twice as long to read a list."""
+    numbers = array('I')
+    for each in lists:
+        numbers.fromlist(each)
+    return np.frombuffer(numbers, np.int32)
+
+
+def is_stock(tokenizer: Any) -> bool:
+    """Whether all that it does with a text is to pass it on to its backend in Rust."""
+    if not hasattr(tokenizer, 'backend_tokenizer'):
         return False
     methods = tokenizer.__call__, tokenizer._encode_plus
-    is_stock = all(method.__module__.startswith('transformers.tokenization_utils') for method in methods)
-    return is_stock and bool(backend.encode_special_tokens == tokenizer.split_special_tokens)
+    return all(method.__module__.startswith('transformers.tokenization_utils') for method in methods)
+
+
+def _is_reset(tokenizer: Any) -> bool:
+    """A call leaves its options on the backend, and only the next call takes them off."""
+    backend = tokenizer.backend_tokenizer
+    return not (
+        backend.truncation or backend.padding or backend.encode_special_tokens != tokenizer.split_special_tokens
+    )
 
 
 def _with_visible(offsets: Array, texts: list[str], bounds: list[int]) -> Array:

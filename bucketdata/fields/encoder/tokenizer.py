@@ -18,7 +18,7 @@ from bucketdata.fields.encoder.doubts import NO_LIMIT
 from bucketdata.fields.encoder.encoded import Encoded, Form
 from bucketdata.fields.encoder.field import EncoderField
 from bucketdata.fields.encoder.rules import digest_of, digest_of_rules
-from bucketdata.fields.encoder.running_text import tokenized
+from bucketdata.fields.encoder.running_text import is_stock, tokenized
 from bucketdata.fields.encoder.spaced import SpacedEncoderField, split_unmarked
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
@@ -219,9 +219,9 @@ class TransformerTokenizer(GivesKnownPieces):
         return int(min(self.tokenizer.model_max_length, _positions_of(self.name), NO_LIMIT))
 
     def _is_parallel(self) -> bool:
-        """Whether the tokenizer's own threads share the texts of one call."""
+        """Whether the tokenizer's own threads share the texts of one call, and no subclass has a say."""
         is_allowed = os.environ.get('TOKENIZERS_PARALLELISM', '').lower() not in ('false', '0')
-        return is_allowed and hasattr(self.tokenizer, 'backend_tokenizer')
+        return is_allowed and self._splits_in_bulk() and is_stock(self.tokenizer)
 
     def _marks_words(self) -> bool:
         """Whether a word's first piece shows that a space came before it."""

@@ -99,8 +99,10 @@ class CSVFormat(Format):
         # Files that were joined end to end repeat their header.
         header = self._above.splitlines()[-1] if self.header_size and width > 1 else b''
         first = self.header_size if self.opening.encode('latin-1').startswith(text[: len(self.opening)]) else 0
-        sound: list[Row] = []
-        numbers: list[int] = []
+        positions = [n for n, name in enumerate(self.names) if wanted is None or name in wanted]
+        # Flat lists, since an object for each row would keep the garbage collector busy.
+        cells: list[str] = []
+        places: list[int] = []
         faults: list[tuple[int, str]] = []
         for row in self._dialect.rows(text):
             size = row.stop - row.start
@@ -113,17 +115,12 @@ class CSVFormat(Format):
                     if fault.endswith(UNSKIPPABLE):
                         break
                     continue
-            numbers.append(len(sound) + len(faults))
-            sound.append(row)
-        columns = {
-            name: TextColumn._of_strings([row.cells[position] for row in sound])
-            for position, name in enumerate(self.names)
-            if wanted is None or name in wanted
-        }
-        starts, stops = np.array([row[:2] for row in sound], np.int64).reshape(-1, 2).T
-        chunk = Chunk(text, starts, stops, np.array(numbers, np.int64), np.ones(len(sound), np.int64), columns, 0)
-        chunk.n_faulty = len(faults)
-        chunk.n_found = len(sound) + len(faults)
+            places += row.start, row.stop, len(places) // 3 + len(faults)
+            cells += row.cells[:width]
+        columns = {self.names[position]: TextColumn._of_strings(cells[position::width]) for position in positions}
+        starts, stops, numbers = np.array(places, np.int64).reshape(-1, 3).T
+        lengths = np.ones(len(starts), np.int64)
+        chunk = Chunk(text, starts, stops, numbers, lengths, columns, len(starts) + len(faults), len(faults))
         chunk.n_lines = text.count(self.line_end.encode())
         shown = faults[-1:] if faults and faults[-1][1].endswith(UNSKIPPABLE) else faults[:MAX_FAULTS_PER_CHUNK]
         lines = self._lines_at(text, [start for start, _ in shown]).tolist() if shown else []

@@ -1,6 +1,7 @@
 """Reads the rows of CSV with the standard library, and finds where each lies in the text."""
 
 import csv
+import io
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Dialect(NamedTuple):
         lines = text.splitlines(keepends=True)
         bounds = [0, *accumulate(map(len, lines))]
         reader = csv.reader(
-            (line.decode(errors=_UNDECODED) for line in lines),
+            io.StringIO(text.decode(errors=_UNDECODED), newline=''),
             delimiter=self.sep,
             quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
             skipinitialspace=self.is_spaced,

@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import re
+import threading
 from functools import cache
 
 import pyarrow as pa
@@ -366,3 +367,26 @@ def test_spaces_that_a_model_would_see_are_not_lost_in_silence(tmp_path, caplog)
         assert not caplog.text
         Dataset(CoNLL(FORM=pretrained(model).encoder('p', **options)), write(tmp_path / 'zh.conllu', lines))
     assert 'SpaceAfter=No' in caplog.text and 'spaces=True' in caplog.text
+
+
+@pytest.mark.parametrize('is_faulty', [False, True])
+def test_overlapping_threads_give_the_same_ids_and_errors(is_faulty, tmp_path, mode, monkeypatch):
+    records = [{'text': 'a' * (n % 7) + ' b'} for n in range(99)] + [{'text': {}}] * is_faulty
+    path = write(tmp_path / 'x.jsonl', '\n'.join(map(json.dumps, records)))
+    transform = JSONLines({'text': letters().encoder('p')})
+    monkeypatch.setenv('TOKENIZERS_PARALLELISM', 'true')
+    monkeypatch.setattr('bucketdata.support.parallel.usable_cpus', lambda: 2)
+    threads = set()
+    encode = encoder_module.EncoderKind.encode_all
+    monkeypatch.setattr(
+        encoder_module.EncoderKind,
+        'encode_all',
+        lambda *given: threads.add(threading.current_thread()) or encode(*given),
+    )
+    if is_faulty:
+        with pytest.raises(FormatError, match='x.jsonl:100: '):
+            Dataset(transform, path, **mode).build(99, chunk_size=3)
+    else:
+        found = by_sentence(Dataset(transform, path, **mode), chunk_size=3)
+        assert found == [[row] for row in theirs(transform[0].tokenize.tokenizer, [each['text'] for each in records])]
+    assert threads and threading.main_thread() not in threads and not any(each.is_alive() for each in threads)
