@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -149,48 +150,49 @@ class Windows:
     def lay_out(self, passages: Passages, extra_words: int, shaping: Shaping) -> ModelRows:
         frame = self.frame
         offsets = offsets_of(passages.sizes)
-        edges = offsets.take(passages.bounds)
-        _, own_starts, own_stops, _ = passages.bounds.T
-        n_words = own_stops - own_starts
-        n_leads = edges[:, 1] - edges[:, 0] if self.is_pair else np.zeros(len(edges), np.int64)
-        rooms = self.rooms(n_leads, passages.are_ready)
-        sentences, starts, stops, row_of_word = self._rows(passages, offsets, rooms, edges[:, 2] - edges[:, 1])
-        if self.context:
+        edges = offsets.take(passages.bounds.T)
+        own_starts = passages.bounds[:, 1]
+        n_words = passages.bounds[:, 2] - own_starts
+        sentences = np.arange(len(n_words))
+        first = edges[1]
+        n_pieces = edges[2] - first
+        # What a row has beside its own pieces, and how much of that follows them.
+        n_others: Any = self.max_pieces - self.room
+        n_after: Any = len(frame.after)
+        if self.is_pair or passages.are_ready is not None:
+            n_others = self.max_pieces - self.rooms((first - edges[0]) * self.is_pair, passages.are_ready)
+        lengths = n_pieces + n_others
+        row_of_word = None
+        if self.context or max(lengths.tolist(), default=0) > self.max_pieces:
+            rooms = self.max_pieces - (lengths - n_pieces)
+            sentences, starts, stops, row_of_word = self._rows(passages, offsets, rooms)
             first, last = self._with_context(offsets, passages.bounds[sentences], starts, stops)
-        else:
-            first, last = offsets.take(starts), offsets.take(stops)
-        n_pieces = last - first
-        lengths = n_pieces + (self.max_pieces - rooms).take(sentences)
+            n_pieces = last - first
+            lengths = n_pieces + self.max_pieces - rooms[sentences]
         shape, row_starts = self._row_starts(lengths, shaping)
-        are_framed = True if passages.are_ready is None else ~passages.are_ready.take(sentences)
-        bodies = Runs(first, n_pieces, row_starts + (lengths - n_pieces) - len(frame.after) * are_framed)
+        framed: Any = slice(None)
+        if passages.are_ready is not None:
+            framed = ~passages.are_ready.take(sentences)
+            n_after = n_after * framed
+        bodies = Runs(first, n_pieces, row_starts + lengths - n_after - n_pieces)
         leads = None
         if self.is_pair:
-            leads = Runs(edges[sentences, 0], n_leads.take(sentences), row_starts + len(frame.before))
+            leads = Runs(edges[0][sentences], (edges[1] - edges[0])[sentences], row_starts + len(frame.before))
         # Usually the rows take every word once and in order, and nothing need be picked out.
-        is_all = len(row_of_word) == len(passages.sizes) and len(sentences) == len(n_words)
-        is_all = is_all and own_starts[1:].tolist() == own_stops[:-1].tolist()
-        words = slice(len(passages.sizes)) if is_all else spread(own_starts, n_words)
+        is_all = row_of_word is None and not self.is_pair and own_starts.tolist() == sorted(own_starts.tolist())
+        words = slice(-1) if is_all else spread(own_starts, n_words)
         pieces = passages.pieces if is_all else passages.pieces.take(spread(first, n_pieces))
-
-        by_word: tuple[int, ...]
-        if shaping.packed:
-            by_word = (shaping.rounded(int(n_words.sum())),)
-            beginnings = offsets_of(n_words)[:-1]
-        else:
-            by_word = len(n_words), max(n_words.tolist(), default=0) + extra_words
-            beginnings = np.arange(len(n_words)) * by_word[1]
-        firsts = np.empty(by_word, np.int64)
-        counts = np.zeros(by_word, passages.sizes.dtype)
-        places = spread(beginnings, n_words)
-        firsts.ravel()[places] = offsets[words] + (bodies.places - first).take(row_of_word)
-        counts.ravel()[places] = passages.sizes[words]
-        firsts[counts == 0] = shape[0] * shape[1]
+        shifts = bodies.places - first
+        places = offsets[words] + (shifts.repeat(n_words) if row_of_word is None else shifts.take(row_of_word))
+        sizes = passages.sizes if is_all else passages.sizes[words]
+        if np.count_nonzero(sizes) < len(sizes):
+            places[sizes == 0] = shape[0] * shape[1]
+        firsts, counts, beginnings = _by_word(places, sizes, n_words, shape[0] * shape[1], extra_words, shaping)
         if self.root and len(sentences):
             rows = sentences.searchsorted(np.arange(len(n_words)))
             firsts.ravel()[beginnings] = self.first_specials(bodies, leads)[rows]
             counts.ravel()[beginnings] = 1
-        inputs = self._inputs(shape, passages, pieces, bodies, leads, slice(None) if are_framed is True else are_framed)
+        inputs = self._inputs(shape, passages, pieces, bodies, leads, framed)
         return ModelRows(inputs, sentences, lengths, firsts, counts, passages, bodies, leads)
 
     def first_specials(self, bodies: Runs, leads: Runs | None) -> Array:
@@ -211,13 +213,11 @@ class Windows:
         starts = np.arange(len(lengths)) * width
         return (len(lengths), width), starts + (width - lengths) if self.frame.pads_left else starts
 
-    def _rows(
-        self, passages: Passages, offsets: Array, rooms: Array, n_own: Array
-    ) -> tuple[Array, Array, Array, Array]:
+    def _rows(self, passages: Passages, offsets: Array, rooms: Array) -> tuple[Array, Array, Array, Array]:
         """Each row's sentence, and its range of words. Then, for each word, the row in which it is most central."""
         _, starts, stops, _ = passages.bounds.T
         sentences = np.arange(len(starts))
-        if not np.count_nonzero(n_own > rooms):
+        if (offsets.take(stops) - offsets.take(starts) <= rooms).all():
             return sentences, starts, stops, sentences.repeat(stops - starts)
         rows: list[tuple[int, int, int]] = []
         row_of_word = []
@@ -243,6 +243,8 @@ class Windows:
     def _with_context(self, offsets: Array, bounds: Array, starts: Array, stops: Array) -> tuple[Array, Array]:
         """Each row's range of pieces, with whole words of context. The sides share what room there is."""
         first, last = offsets.take(starts), offsets.take(stops)
+        if not self.context:
+            return first, last
         spare = self.room - (last - first)
         left = np.minimum(first - offsets.take(bounds[:, 0]), self.context) * (starts == bounds[:, 1])
         right = np.minimum(offsets.take(bounds[:, 3]) - last, self.context) * (stops == bounds[:, 2])
@@ -278,3 +280,24 @@ class Windows:
                 types[places] = kind
         inputs: dict[str, Array] = {'input_ids': ids, 'attention_mask': mask, 'token_type_ids': types}
         return {name: inputs[name].reshape(shape) for name in frame.inputs}
+
+
+def _by_word(
+    places: Array, sizes: Array, n_words: Array, nowhere: int, extra_words: int, shaping: Shaping
+) -> tuple[Array, Array, Array]:
+    """The words' places and sizes in the batch's shape, and where each sentence begins in those once they are flat."""
+    shape: tuple[int, ...]
+    if shaping.packed:
+        shape = (shaping.rounded(len(places)),)
+        beginnings = offsets_of(n_words)[:-1]
+    else:
+        shape = len(n_words), max(n_words.tolist(), default=0) + extra_words
+        beginnings = np.arange(len(n_words)) * shape[1]
+    if math.prod(shape) == len(places):
+        return places.reshape(shape), sizes.reshape(shape).copy(), beginnings
+    firsts = np.full(shape, nowhere)
+    counts = np.zeros(shape, sizes.dtype)
+    own = spread(beginnings, n_words)
+    firsts.ravel()[own] = places
+    counts.ravel()[own] = sizes
+    return firsts, counts, beginnings

@@ -15,7 +15,7 @@ from bucketdata.arrays.ragged import INT64
 from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen
 from bucketdata.batches.composer import Composer, Kinds, kinds_of
 from bucketdata.batches.device import default_device, map_tensors, move, pinned
-from bucketdata.batches.given import selection_of
+from bucketdata.batches.given import Given
 from bucketdata.batches.pieces import OnHost, flatten_pieces
 from bucketdata.building.build import Selection
 from bucketdata.fields.field import GivesKnownPieces
@@ -167,8 +167,18 @@ class Batch(HoldsTensors):
         is the current CUDA device, or else the CPU.
         """
         require_own_fields(transform)
-        kinds = kinds_of(transform.flattened_fields)
-        batch = Batch._compose_together([Batch(selection_of(transform, sentences, kinds))], kinds, Widen())[0]
+        if isinstance(sentences, str | bytes | Mapping) or not (instances := list(sentences)):
+            raise ValueError('Batch.of takes a list of one or more sentences. For a single one, pass [sentence].')
+        fields = transform.flattened_fields
+        if isinstance(instances[0], Sentence):
+            batch = Batch(instances)._compose(fields, Widen())
+        else:
+            kinds = kinds_of(fields)
+            given = Given(transform, transform._given(instances, [kind for _, kind in kinds]), kinds)
+            lens = given.lens
+            batch = Batch(given)
+            by_name = {field.name: field for field in fields}
+            vars(batch).update(fields=given.composed(lens), _composed=by_name, _lens=Widen()(lens, INT64))
         device = default_device(device)
         return batch if device.type == 'cpu' else batch.to(device)
 

@@ -1,44 +1,96 @@
-"""The sentences of `Batch.of`, which are in no dataset, as the rows of a small build."""
+"""The batch of `Batch.of`. The fields' kinds make it like any other, but no corpus or build is set up first."""
 
-from collections.abc import Iterable, Mapping
+from __future__ import annotations
+
+import logging
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.shaping import Shaping
+from bucketdata.arrays.taken import Picks, Taken
+from bucketdata.arrays.tensors import Widen
 from bucketdata.batches.composer import Kinds
 from bucketdata.building.build import Build, Selection
-from bucketdata.building.build_checks import check_fields
-from bucketdata.building.rows import Rows, loose_rows
+from bucketdata.building.rows import loose_column, loose_rows
+from bucketdata.building.sentence_tasks import Unseen
 from bucketdata.building.sizes import count
+from bucketdata.fields.field import tally_unseen
 from bucketdata.fields.id_kind import IdKind
-from bucketdata.fields.kind import Counts
+from bucketdata.fields.kind import Beside, Counts, Kind, kind_of
+from bucketdata.fields.placing import Placed, Placing
 from bucketdata.sampling.planner import PlannedBatch
-from bucketdata.transforms.sentence import Sentence
-from bucketdata.transforms.transform import Transform
+from bucketdata.sources.source import IN_MEMORY
+from bucketdata.transforms.sentence import Sentence, cells_for
+from bucketdata.transforms.transform import Transform, all_fields
+
+logger = logging.getLogger(__name__)
+
+_PADDED = Shaping()
 
 
-def selection_of(transform: Transform, given: Iterable[Any], kinds: Kinds) -> Selection:
-    if isinstance(given, str | bytes | Mapping) or not (instances := list(given)):
-        raise ValueError('Batch.of takes a list of one or more sentences. For a single one, pass [sentence].')
-    if isinstance(instances[0], Sentence):
-        return Selection.of(instances)
-    sentences = transform._given(instances, [kind for _, kind in kinds])
-    rows = loose_rows(sentences, {field.name: kind for field, kind in kinds})
-    positions = np.arange(len(sentences))
-    with_ids = {field.name: cast(IdKind, kind) for field, kind in kinds if kind.has_ids}
-    lens = _lengths(transform, rows, with_ids)
-    check_fields(rows, lens, with_ids)
-    build = Build(rows, np.ones(len(lens), bool), Counts(lens, lens, lens), Shaping(), 1)
-    selection = Selection(build, positions, PlannedBatch())
-    selection.sentences = sentences
-    selection.served_by = None
-    return selection
+class Given(Selection):
+    """Sentences that are in no dataset, with the ids of some fields. The `build` is made only if it is asked for."""
+
+    def __init__(self, transform: Transform, sentences: list[Sentence], kinds: Kinds) -> None:
+        self.sentences = sentences
+        self.positions = self.indices = np.arange(len(sentences))
+        self.planned = PlannedBatch()
+        self.served_by = None
+        self._n_changes = None
+        self._transform = transform
+        self._kinds = {field.name: kind for field, kind in kinds}
+        self._columns = {name: self._column(kind) for name, kind in self._kinds.items()}
+        self._with_ids = {name: self._columns[name] for name, kind in self._kinds.items() if kind.has_ids}
+        self._placed: dict[str, Placed] = {}
+
+    @cached_property
+    def build(self) -> Build:  # type: ignore[override]
+        lens = self.lens
+        rows = loose_rows(self.sentences, self._columns)
+        return Build(rows, np.ones(len(lens), bool), Counts(lens, lens, lens), _PADDED, 1)
+
+    @property
+    def lens(self) -> Array:
+        # Where just one field has tokens, there is no need to ask which of them gives the lengths.
+        with_tokens = [column for column in self._with_ids.values() if column.has_tokens]
+        if len(with_tokens) == 1:
+            return cast(Array, with_tokens[0].lengths)
+        return count(self._transform, loose_rows(self.sentences, self._columns), (), None).lens
+
+    def composed(self, lens: Array) -> dict[str, Any]:
+        encoders = {name: (kind, self._columns[name]) for name, kind in self._kinds.items() if kind.windows}
+        beside = Beside(
+            self.positions, lambda _: lens.astype(np.int64), self._with_ids, encoders, self._cells, _place_of
+        )
+        for name, column in self._with_ids.items():
+            cast(IdKind, self._kinds[name]).check(column, beside)
+        picks = Picks(self.positions, (0, len(lens)))
+
+        def placed(name: str, kind: Kind) -> tuple[Placed, Placing]:
+            ids = Taken({0: self._columns[name] if name in self._columns else self._column(kind)}, picks)
+            placing = Placing(_PADDED, Widen(), (0,), 0, bool(encoders), lens, lambda: ids, encoder)
+            return self._placed.get(name) or self._placed.setdefault(name, kind.place(ids, placing)), placing
+
+        def encoder(name: str) -> tuple[Kind, Placed] | None:
+            kinds = (kind_of(field) for field in all_fields(self._transform) if field.name == name)
+            return next(((kind, placed(name, kind)[0]) for kind in kinds if kind.windows), None)
+
+        return {name: kind.assemble(*placed(name, kind))[0] for name, kind in self._kinds.items()}
+
+    def _column(self, kind: Kind) -> Any:
+        with tally_unseen() as unseen:
+            column = loose_column(self.sentences, kind)
+        if unseen:
+            total, examples, _ = Unseen.of(unseen, ())
+            logger.warning('Field %r %s', kind.field.name, cast(IdKind, kind).remark_on_unseen(total, examples))
+        return column
+
+    def _cells(self, kind: Kind, rows: Array) -> list[tuple[Any, ...]]:
+        return [cells_for(self.sentences[row], kind) for row in rows.tolist()]
 
 
-def _lengths(transform: Transform, rows: Rows, kinds: Mapping[str, IdKind]) -> Array:
-    """Where just one field has tokens, there is no need to ask which of them gives the sentences' lengths."""
-    (member,) = rows.members
-    with_tokens = [member.columns[name] for name in kinds if member.columns[name].has_tokens]
-    return cast(Array, with_tokens[0].lengths) if len(with_tokens) == 1 else count(transform, rows, (), None).lens
+def _place_of(row: int) -> str:
+    return f'{IN_MEMORY}:{row + 1}'

@@ -16,13 +16,10 @@ from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.taken import Picks, Taken
 from bucketdata.building.numericalizer import Numericalizer, rows_digest
-from bucketdata.building.sentence_tasks import Unseen
 from bucketdata.corpus.corpus import Corpus, Excerpt
 from bucketdata.corpus.own_documents import is_counted
 from bucketdata.errors import BucketDataError, FormatError
 from bucketdata.fields.counting import TokenCounts, sorted_counts, summed
-from bucketdata.fields.field import tally_unseen
-from bucketdata.fields.id_kind import IdKind
 from bucketdata.fields.kind import Kind, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.sources.documents import Document
@@ -199,35 +196,24 @@ class Rows:
         return corpora if self.index is None else f'{corpora} rows {rows_digest(self.index)[:16]}'
 
 
-def loose_rows(sentences: Sequence[Sentence], kinds: Mapping[str, Kind] | None = None) -> Rows:
-    """Sentences that are given as objects, such as to `Batch(sentences)`. They go on belonging to their owners.
-
-    The fields that have these names and `kinds` get their ids at once.
-    """
+def loose_rows(sentences: Sequence[Sentence], columns: Mapping[str, Any] | None = None) -> Rows:
+    """Sentences that are given as objects, such as to `Batch(sentences)`. They go on belonging to their owners."""
     corpus = Corpus(sentences[0].transform if sentences else Transform(), IN_MEMORY)
     corpus.sentences = dict(enumerate(sentences))
-    columns = {}
-    for name, kind in (kinds or {}).items():
-        with tally_unseen() as unseen:
-            columns[name] = _loose_column(corpus, kind)
-        if unseen:
-            total, examples, _ = Unseen.of(unseen, ())
-            logger.warning('Field %r %s', name, cast(IdKind, kind).remark_on_unseen(total, examples))
-    return Rows((Member(corpus, _LooseNumericalizer(corpus, None, Workers()), columns),))
+    return Rows((Member(corpus, _LooseNumericalizer(corpus, None, Workers()), columns or {}),))
 
 
 class _LooseNumericalizer(Numericalizer):
     def column(self, field: RawField, rows: Array | None, chunk_size: int) -> Column:
-        return _loose_column(self.corpus, kind_of(field))
+        return loose_column(list(self.corpus.sentences.values()), kind_of(field))
 
 
-def _loose_column(corpus: Corpus, kind: Kind) -> Column:
+def loose_column(sentences: Sequence[Sentence], kind: Kind) -> Column:
     """A sentence's own `fields` count where it has them."""
     name = kind.field.name
-    sentences = corpus.sentences.values()
     lacking = [row for row, each in enumerate(sentences) if name not in each.fields]
     try:
-        made = iter(kind.encode_all([cells_for(corpus.sentences[row], kind) for row in lacking], 0))
+        made = iter(kind.encode_all([cells_for(sentences[row], kind) for row in lacking], 0))
     except FailedAt as failure:
         position, error = failure.args
         if isinstance(error, ValueError) and not isinstance(error, BucketDataError):

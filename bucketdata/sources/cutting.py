@@ -73,9 +73,13 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int, s
                 raise FormatError(f'{stream.name}:{line}: {error}') from error
             yield data
             return
-        chunk = format.parse_chunk(bytes(buffer[: size + margin]), ())
-        if later := [start for start in chunk.starts[:-1].tolist() if start >= size]:
-            data = bytes(buffer[: later[0]])
+        text = bytes(buffer[: size + margin])
+        cut = format._quick_cut(text, size)
+        if cut is None:
+            chunk = format.parse_chunk(text, ())
+            cut = next((start for start in chunk.starts[:-1].tolist() if start >= size), None)
+        if cut is not None:
+            data = text[:cut]
             margin = least_margin
             del buffer[: len(data)]
             line += data.count(b'\n')

@@ -181,6 +181,10 @@ class Format:
         """What other kind of file this head looks like. It only words an error or a warning."""
         return None
 
+    def _quick_cut(self, text: bytes, size: int) -> int | None:
+        """For a format without a boundary, where a sentence starts after `size` bytes, if that is plain to see."""
+        return None
+
     def _check_file_end(self, text: bytes) -> None:
         """Raise `ValueError` if the last block of a file without boundaries shows that it was cut short."""
 

@@ -159,6 +159,9 @@ class CSVFormat(Format):
         written += [self._dialect.written(name, self._empty_cell) for name in sorted(added, key=self._position)]
         return b''.join(above).decode() + self._dialect.sep.join(written) + last.decode()[len(header) :]
 
+    def _quick_cut(self, text: bytes, size: int) -> int | None:
+        return self._dialect.row_after(text, max(size, self.header_size))
+
     def _first_line_numbers(self, chunk: Chunk) -> Array:
         return self._lines_at(chunk.text[:], chunk.starts)
 

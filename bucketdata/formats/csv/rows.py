@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from bucketdata.sources.limits import MAX_SENTENCE_BYTES
 
 # How bytes that are not UTF-8 pass through, so that only their own row is at fault.
@@ -48,6 +50,16 @@ class Dialect(NamedTuple):
             if error or any(map(str.strip, cells)):
                 last = reader.line_num - 1
                 yield Row(bounds[first], bounds[last] + len(lines[last].rstrip(b'\r\n')), cells, error)
+
+    def row_after(self, text: bytes, size: int) -> int | None:
+        """Where a row starts after `size` bytes. `None` unless all quotes enclose cells, so that they pair up."""
+        data = np.frombuffer(b'\n' + text + b'\n', np.uint8)
+        quotes = np.flatnonzero(data == ord('"')) if self.quoting else np.zeros(0, np.int64)
+        neighbours = np.concatenate([data[quotes[::2] - 1], data[quotes[1::2] + 1]])
+        if not self.sep.isascii() or not np.isin(neighbours, list(f'"\r\n{self.sep}'.encode())).all():
+            return None
+        feeds = np.flatnonzero(data[size:-1] == ord('\n')) + size
+        return next(iter(feeds[quotes.searchsorted(feeds) % 2 == 0].tolist()), None)
 
     def cells(self, text: str) -> list[str]:
         """Those of one sound row."""
