@@ -1,4 +1,4 @@
-"""Treebanks and tagged corpora as token-budget batches for PyTorch."""
+"""Treebanks and labelled text as token-budget batches for PyTorch."""
 
 from bucketdata import old_names as old_names
 from bucketdata.arrays.interned import TextColumn
