@@ -57,7 +57,8 @@ class _Inputs:
         if len(encoders) != 1 or len(targets) > 1 or (needs_labels and not targets):
             raise ValueError(
                 f'BucketTrainer needs one tokenizer.encoder(), and one LabelField as a target; got {fields}. '
-                "With CoNLL, name that column, as in targets=['UPOS']."
+                "With CoNLL, name that column, as in targets=['UPOS']. Scores, spans, answers and multiple=True "
+                'need a training loop of your own.'
             )
         self.encoder, self.target = encoders[0], targets[0].name if targets else None
         self.classes = list(targets[0].label2id) if targets else []

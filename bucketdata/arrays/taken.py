@@ -89,6 +89,12 @@ class Taken:
         return lengths
 
     @cached_property
+    def dtype(self) -> np.dtype[Any] | None:
+        """The type that holds the numbers of all the columns, if there are several of arrays."""
+        dtypes = [column.dtype for column in self.columns.values() if isinstance(column, IdColumn)]
+        return promote(dtypes) if len(dtypes) > 1 else None
+
+    @cached_property
     def common_length(self) -> int | None:
         """The length of every row, if they all have one."""
         lengths = self.lengths()

@@ -46,7 +46,7 @@ class Composer:
         self._replaced = replaced or {}
         self._kinds = kinds
         self._n_roots = n_roots(kind for _, kind in kinds)
-        self._has_encoder = any(kind.windows for _, kind in kinds)
+        self._encoders = [field.name for field, kind in kinds if kind.windows]
         self._positions = np.concatenate([selection.positions for selection in selections])
         self._bounds = [0, *accumulate(len(selection.positions) for selection in selections)]
         self._lens = self._build.lens.take(self._positions)
@@ -88,7 +88,7 @@ class Composer:
     def _placing(self, field: RawField, kind: Kind) -> Placing:
         whole = partial(self._served_by.whole, field)
         extras = self._extras(field, kind)
-        beside = self._n_roots, self._has_encoder, self._served_by.lens
+        beside = self._n_roots, self._encoders, self._served_by.lens
         return Placing(self._shaping, self._widen, extras, *beside, whole, self._encoder)
 
     def _place(self, field: RawField, kind: Kind, placing: Placing) -> Placed:

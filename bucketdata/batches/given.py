@@ -71,7 +71,7 @@ class Given(Selection):
 
         def placed(name: str, kind: Kind) -> tuple[Placed, Placing]:
             ids = Taken({0: self._columns[name] if name in self._columns else self._column(kind)}, picks)
-            placing = Placing(_PADDED, Widen(), (0,), 0, bool(encoders), lens, lambda: ids, encoder)
+            placing = Placing(_PADDED, Widen(), (0,), 0, list(encoders), lens, lambda: ids, encoder)
             return self._placed.get(name) or self._placed.setdefault(name, kind.place(ids, placing)), placing
 
         def encoder(name: str) -> tuple[Kind, Placed] | None:

@@ -19,6 +19,7 @@ _OWN_KEYWORDS = ('cache', 'binarize', 'bin', 'max_len', 'n_jobs', 'executor', 'a
 # Those of some built-in format that no trainer is likely to pass on for another purpose.
 _READER_OPTIONS = (
     'comments',
+    'delimiter',
     'empty_nodes',
     'header',
     'implicit',

@@ -86,6 +86,7 @@ class DerivedKind:
     reads_tokens = False
     needs_list = False
     takes_number = False
+    refuses_string = False
     needs_probe = True
     is_threaded = False
     counted_by_type = ()

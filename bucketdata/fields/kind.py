@@ -114,6 +114,11 @@ class Kind:
         self.field = field
         self.hooks = hooks
 
+    @property
+    def refuses_string(self) -> bool:
+        """Whether one string cannot be its cell."""
+        return self.needs_list and not self.takes_number
+
     def around(self, kind: Kind) -> Kind:
         """The kind for counting another field of this one's name."""
         return kind

@@ -105,7 +105,8 @@ class LabelField(Field):
             totals = summed(token_counts(data, self) if names is None else ())
             del totals[IGNORED]
             self.vocab = vocab_of(names or sorted(label for label, count in totals.items() if count >= min_freq))
-            if scores := [label for label in self.labels if _is_score(label)]:
+            scores = list(filter(_is_score, self.labels))
+            if scores and 2 * len(scores) >= len(self.labels):
                 logger.warning(
                     f'Field {self.name!r} makes {len(self.labels)} classes of numbers such as {scores[0]!r}. If they '
                     f'are scores, use Field({self.name!r}, use_vocab=False). If they are classes, pass them as labels.'
@@ -177,7 +178,7 @@ class LabelField(Field):
         if len(set(labels)) < len(labels) and set(labels) <= {0, 1}:
             raise ValueError(
                 f'{shorten(repr(value))} looks like a vector with an entry for each class. Serve it as it is, with '
-                'Field(name, use_vocab=False, fn=per_token(float))'
+                'Field(name, use_vocab=False), and a fn that makes floats of it'
             )
         return labels
 

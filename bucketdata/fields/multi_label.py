@@ -11,9 +11,12 @@ import torch
 from bucketdata.arrays.gather import Gather, Stack
 from bucketdata.arrays.ids import IdColumn, NamedArrays, Sequences
 from bucketdata.arrays.ragged import Array, Shard
-from bucketdata.fields.kind import Beside, kind_for
+from bucketdata.arrays.tensors import as_lists
+from bucketdata.errors import FormatError
+from bucketdata.fields.kind import Beside, GetCells, kind_for
 from bucketdata.fields.label import LabelField, LabelKind
 from bucketdata.fields.shards import arrays_shard
+from bucketdata.support.checks import shorten
 from bucketdata.support.tagged_json import TaggedJSON
 
 
@@ -65,6 +68,20 @@ class MultiLabelKind(LabelKind):
 
     def encode(self, cell: Any, *others: Any) -> Any:
         return self.ids(cell) if 'transform' in self.hooks else self.field._ids_of_set(cell)
+
+    def to_cell(self, value: Any, get_cells: GetCells) -> Any:
+        labels = as_lists(value)
+        is_set = (
+            isinstance(labels, list) and {str, int}.issuperset(map(type, labels)) and len(set(labels)) == len(labels)
+        )
+        is_vector = isinstance(labels, list) and not {bool, float}.isdisjoint(map(type, labels))
+        # With a fn, the cell may be spelled in any way.
+        if is_vector or (not is_set and self.field.fn is None):
+            raise FormatError(
+                f'Field {self.field.name!r} takes a list of distinct labels, and was assigned {shorten(repr(labels))}. '
+                'Make those with field.decode(logits > 0).'
+            )
+        return super().to_cell(value, get_cells)
 
     def remark_on_unseen(self, total: int, examples: list[str]) -> str:
         return (

@@ -33,7 +33,8 @@ class Placing(NamedTuple):
     extras: tuple[int, ...]
     # The places that the batches' one encoder has before each sentence's words.
     n_roots: int
-    has_encoder: bool
+    # The names of the encoders in the batches.
+    encoders: Sequence[str]
     # The lengths of all the build's sentences, and what gives the field's ids in all of them.
     all_lens: Array
     whole: Callable[[], Taken]

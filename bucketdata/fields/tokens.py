@@ -280,9 +280,15 @@ class TokensKind(IdKind):
         return self.place_arrays(small, placing._replace(whole=lambda: small))._replace(dtype=odd_type)
 
     def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
-        if _are_vectors(ids, placing) and self.field.name not in placing.shaping.size_by:
-            return Placed(ids.gather((0,) * len(placing.extras)))
-        return place_tokens(ids, placing)
+        if self.uses_vocab:
+            return place_tokens(ids, placing)
+        is_vector = _are_vectors(ids, placing) and self.field.name not in placing.shaping.size_by
+        placed = Placed(ids.gather((0,) * len(placing.extras))) if is_vector else place_tokens(ids, placing)
+        # If one corpus has floats, so do the batches that happen to have none of its sentences.
+        dtype = placing.whole().dtype
+        if dtype is None or all(stack.dtype == dtype for stack in placed.items):
+            return placed
+        return placed._replace(items=[stack._replace(dtype=dtype) for stack in placed.items])
 
     def assemble(self, placed: Placed, placing: Placing) -> list[Any]:
         if placed.dtype is None:
@@ -291,15 +297,20 @@ class TokensKind(IdKind):
 
 
 def _are_vectors(ids: Taken, placing: Placing) -> bool:
-    """Beside an encoder, equally many floats in sentences of any length are scores of the whole text, and no tokens."""
+    """Equally many floats are scores of the whole sentence, beside running text or an encoder's words of any number."""
     shaping = placing.shaping
-    if not placing.has_encoder or not (shaping.packed or shaping.multiple > 1):
+    if not placing.encoders or not (shaping.packed or shaping.multiple > 1):
         return False
     if not all(type(column) is Sequences and column.dtype.kind == 'f' for column in ids.columns.values()):
         return False
     length = placing.whole().common_length
+    if length is None:
+        return False
+    for _, placed in filter(None, map(placing.encoder, placing.encoders)):
+        if any(rows.passages.characters is not None for rows in placed.items):
+            return True
     shortest, longest = int(placing.all_lens.min()), int(placing.all_lens.max())
-    return length is not None and (shortest < longest or abs(longest - length) > 2)
+    return shortest < longest or abs(longest - length) > 2
 
 
 def holds_integers(value: Any) -> bool:

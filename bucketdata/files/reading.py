@@ -170,7 +170,8 @@ def has_returns_alone(text: bytes) -> bool:
 
 def not_utf8(error: UnicodeDecodeError) -> str:
     found = error.object[max(error.start - 12, 0) : error.end + 12]
-    return f"found bytes that are not UTF-8 in {found!r}. Pass the file's encoding, such as encoding='latin-1'."
+    remedy = "Pass the file's encoding, such as encoding='cp1252', which Excel uses, or 'latin-1'."
+    return f'found bytes that are not UTF-8 in {found!r}. {remedy}'
 
 
 def _codec_without_bom(encoding: str, is_big_endian: bool = False) -> str:

@@ -162,7 +162,8 @@ class _MixedBuild(Build):
             return own is not None
         raise ValueError(
             f'Corpus {self._proportions.names[number]!r} lacks the field {field.name!r}, or gives it other ids. '
-            'Bind the same field objects in every transform of a Mixture. Only a LabelField may be left out of some.'
+            'Bind the same field objects in every transform of a Mixture. Only a LabelField may be left out of some, '
+            'and none with multiple=True.'
         )
 
     def planner(self, n_buckets: int, chosen: Array | None) -> MixedPlanner:

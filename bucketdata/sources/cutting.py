@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bucketdata.errors import FormatError
 from bucketdata.files.reading import LONE_CARRIAGE_RETURN, TextStream, has_returns_alone
 from bucketdata.sources.format import Format
-from bucketdata.sources.limits import MAX_SENTENCE_BYTES, TOO_LONG
+from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, TOO_LONG
 
 _MOST_SKIPPED = 1 << 21
 
@@ -87,7 +87,8 @@ def cut_by_parsing(head: bytes, stream: TextStream, format: Format, size: int, s
             continue
         # Parsing takes many times a buffer's size, so one that is past the limit grows little further.
         is_past_limit = any(why.startswith((TOO_LONG, LONE_CARRIAGE_RETURN)) for _, why in chunk.faults)
-        if margin > MAX_SENTENCE_BYTES or (is_past_limit and (not skip or margin > _MOST_SKIPPED)):
+        is_hopeless = is_past_limit or (not skip and chunk.n_faulty >= MAX_FAULTS_PER_CHUNK)
+        if margin > MAX_SENTENCE_BYTES or (is_hopeless and (not skip or margin > _MOST_SKIPPED)):
             offset, message = min(chunk.faults, default=(0, TOO_LONG))
             raise FormatError(f'{stream.name}:{line + offset}: {message}')
         margin *= 4

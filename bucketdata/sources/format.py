@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -80,7 +81,7 @@ class Format:
     _annotations: ClassVar[Mapping[str, Annotation]] = {}
     # The line that opens a document which has none of its own, if the format knows of documents.
     _document_mark: ClassVar[str] = ''
-    # Whether a carriage return alone may end a line.
+    # Whether a carriage return may end a line by itself, or be part of a cell.
     _takes_returns: ClassVar[bool] = False
     _can_blank: ClassVar[bool] = False
     # The suffix under which sentences that were plain text must be `_completed`.
@@ -235,9 +236,18 @@ class Format:
         """Raise now what these cells would raise only when the whole file is written."""
 
     @property
+    def _misleading_suffixes(self) -> Collection[str]:
+        """Those of text files under which nobody would look for this format."""
+        return ()
+
+    @property
     def _splices_files(self) -> bool:
         """Whether several files can be written end to end as they are. Otherwise `join` gets their sentences alone."""
         return self.boundary is not None
+
+    def _of_copies(self, sentences: Iterator[bytes]) -> Iterator[bytes]:
+        """The pieces of a file of copied sentences, each of which comes with its gap."""
+        return sentences
 
     def _gap_between_files(self, last: bytes, first: bytes) -> bytes:
         """What parts one file's last sentence from the next one's first."""
@@ -344,13 +354,15 @@ def fault_in(cell: Any, kind: str, name: str) -> str | None:
         try:
             cell = read_numbers(cell)
         except ValueError as error:
-            return f'in {name!r}, {error}.'
+            return f"in {name!r}, {error}, or leave such sentences out with on_error='skip'."
+        if isinstance(cell, float) and not math.isfinite(cell):
+            return f"{name!r} is {cell}. Leave such sentences out with on_error='skip', or serve it with fn=float."
     is_list = isinstance(cell, list | tuple) and None not in cell
     if kind not in ('list', 'numbers') or is_list or (kind == 'numbers' and isinstance(cell, int | float)):
         return None
     message = f'{name!r} must be a list without nulls, found {shorten(json.dumps(cell, default=str))}.'
-    if isinstance(cell, int | float):
-        return f'{message} For a class use a LabelField, and for a score pass use_vocab=False.'
+    if isinstance(cell, str | int | float):
+        return f'{message} Make one of it with fn=. For a class use a LabelField, and for a score use_vocab=False.'
     return f'{message} Make one of it with fn=.'
 
 

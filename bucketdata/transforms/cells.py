@@ -86,7 +86,8 @@ class _FormatSentence(Sentence):
         """A line feed turns this into a complete entry of a file."""
         format, text, _ = self._source()
         cells = self._new_cells()
-        return (format.render(text, cells) if cells else text).replace('\r\n', '\n') + '\n' * (format.gap - 1)
+        text = format.render(text, cells) if cells else text
+        return (text if format._takes_returns else text.replace('\r\n', '\n')) + '\n' * (format.gap - 1)
 
     def __getattr__(self, name: str) -> Any:
         try:

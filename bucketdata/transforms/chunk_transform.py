@@ -28,7 +28,7 @@ from bucketdata.support.progress import progress_bar
 from bucketdata.transforms.cells import ChunkSentence
 from bucketdata.transforms.reader import ChunkReader
 from bucketdata.transforms.sentence import Sentence
-from bucketdata.transforms.transform import Slot, Transform, all_fields, fields_in, slots_of, slots_read
+from bucketdata.transforms.transform import Slot, Transform, active_fields, all_fields, fields_in, slots_of, slots_read
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class ChunkTransform(Transform):
         checks = sorted({tuple(check) for field in fields for check in self.checks_for(field)})
         if are_files(data):
             return Source(format, data, encoding, on_error == 'skip', checks)
-        if on_error != 'skip' and not is_cut and isinstance(data, list | tuple | Iterator):
+        if on_error != 'skip' and not is_cut and isinstance(data, list | tuple | Mapping | Iterator):
             data = self._within_limit(data)
         return Source(format, [], encoding, on_error == 'skip', checks, {0: partial(self._spell_all, data)})
 
@@ -131,7 +131,14 @@ class ChunkTransform(Transform):
 
         if isinstance(data, Iterator):
             return map(checked, count(1), data)
-        deque(map(checked, count(1), [data] if data and isinstance(data[0], str) else data), maxlen=0)
+        deque(
+            map(
+                checked,
+                count(1),
+                [data] if isinstance(data, Mapping) or isinstance(next(iter(data), None), str) else data,
+            ),
+            maxlen=0,
+        )
         return data
 
     def _n_tokens_in(self, instance: Any) -> int:
@@ -184,6 +191,27 @@ class KeyedTransform(ChunkTransform):
         if column not in self._keys:
             raise ValueError(f'A field reads the column {column!r}. Bind that field when you make the transform.')
         return self._keys.index(column)
+
+    def _required_keys(self) -> list[Any]:
+        """Those that a file needs even if it is yet to be labelled."""
+        inputs = active_fields(self, training=False)
+        of_inputs = {slot for field in inputs for slot in slots_read(self, kind_of(field))}
+        of_targets = {slot for field in all_fields(self) for slot in slots_read(self, kind_of(field))} - of_inputs
+        return [key for slot, key in enumerate(self._keys) if key not in self._targets and slot not in of_targets]
+
+    def _require_copyable(self, sentence: Any) -> None:
+        """A copy keeps each value in its slot, which must not be that of another of its own columns."""
+        columns = vars(sentence).get('_origin', {}).get('columns')
+        for slot, key in enumerate(self._keys) if columns is not None else ():
+            if (
+                isinstance(key, str)
+                and columns[slot : slot + 1] != [key]
+                and (key in columns or key in sentence._offered('meta'))
+            ):
+                raise ValueError(
+                    f'The copied sentences were read with the keys {columns}, and this transform has {self._keys}. '
+                    'Give it those in the same order, or read their file with it.'
+                )
 
     def _check_keys(self) -> None:
         if not all(isinstance(key, str) for key in self._keys):

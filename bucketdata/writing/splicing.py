@@ -99,7 +99,9 @@ def _texts(request: Request, chunks: list[_ChunkAt], patches: Patches, added: li
     if not chunks:
         first_excerpt = rows.first_excerpt()
         texts = (_with_gap(sentence, first_excerpt) for sentence in _sentences(rows, patches))
-        return _marked(request, first_excerpt.format, texts, b'\n') if first_excerpt else texts
+        if first_excerpt is None:
+            return texts
+        return first_excerpt.format._of_copies(_marked(request, first_excerpt.format, texts, b'\n'))
     corpus = chunks[0].corpus
     file = chunks[0].info.origin.file
     first = corpus.readers[next(number for number, info in enumerate(corpus.infos) if info.origin.file == file)]
@@ -180,7 +182,7 @@ def _checked_origin(rows: Rows, output: Output) -> Origin:
     is_table = not origin.format._is_text
     foreign = {each for kind in known_formats() if kind._is_text == is_table for each in kind.suffixes}
     foreign.update(_TEXT_SUFFIXES if is_table else ())
-    if infos and suffix in foreign.difference(origin.format.suffixes):
+    if infos and suffix in {*foreign.difference(origin.format.suffixes), *origin.format._misleading_suffixes}:
         raise ValueError(f'A corpus is written in its own format, which is not {suffix}. Choose another suffix.')
     if not infos and suffix in foreign and DetachedSentence in rows.members[0].corpus.classes:
         raise ValueError(f'Copied sentences are written as text, which {suffix} is not. Save a view, or choose .jsonl.')

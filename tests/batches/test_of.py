@@ -44,6 +44,10 @@ def with_spans(kind):
 CASES = {
     'conll': (lambda: CoNLL(FORM=words(), UPOS=LabelField('tags')), TAGGED),
     'columns': (lambda: Columns({0: letters().encoder('p', root=True), 1: LabelField('tags')}), TAGGED),
+    'whole lines': (
+        lambda: Columns({0: words(), -1: LabelField('tags')}),
+        [[('a', 'N', 1), ('b', 'V', 2)], [('c', 'N', 1)]],
+    ),
     'tree': (lambda: Tree(words()), WORDS),
     'text': (lambda: Text({'de': words()}), WORDS),
     'segments': (lambda: Segments(Field('chars', pad='<pad>'), None), ['It rains.', 'a.txt b']),
@@ -117,6 +121,7 @@ def test_a_string_is_a_text_and_predictions_stay_on_the_sentences(tmp_path, monk
             '2 values for 1',
         ),
         (lambda: JSONLines({'a': Field('w')}), ['a b'], 'must be a list'),
+        (lambda: CSV({'a': letters().encoder('p')}), [{'a': None}], "'a' is missing"),
         (lambda: Columns({0: letters().encoder('p')}), ['a b'], 'Split'),
         (lambda: CoNLL(FORM=letters().encoder('p')), ['a', 'b'], 'Split'),
         (lambda: CoNLL(FORM=Field('w')), [['a']], 'no vocabulary'),

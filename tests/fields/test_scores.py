@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from bucketdata import CSV, Arrow, Batch, Dataset, Field, FormatError, JSONLines, LabelField, Mixture
+from bucketdata import CSV, Arrow, Batch, CoNLL, Dataset, Field, FormatError, JSONLines, LabelField, Mixture, Text
 from tests.fields.encoder.test_encoder import letters
 from tests.formats.test_csv import spelled
-from tests.helpers import saved_bytes, write
+from tests.helpers import conll, saved_bytes, write
 
 TEXTS = ['a', 'b c d e', 'f g']
 SHAPES = [{}, {'pad_to_multiple_of': 8}, {'packed': True}, {'packed': True, 'pad_to_multiple_of': 8}]
@@ -51,7 +51,8 @@ def test_the_public_scores_are_floats_and_are_written_back(corpora, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ('cell', 'message'), [('', 'needs numbers'), ('3,5', 'decimal comma'), ('1_0', 'needs numbers')]
+    ('cell', 'message'),
+    [('', 'needs numbers'), ('3,5', 'decimal comma'), ('1_0', 'needs numbers'), ('NaN', 'fn=float')],
 )
 def test_a_cell_that_is_no_number_is_named_or_skipped(cell, message, tmp_path):
     path = write(tmp_path / 'x.csv', spelled([['text', 'x'], ['a', '1.5'], ['b', cell]]))
@@ -105,8 +106,26 @@ def test_several_labels_are_checked_and_written_back(tmp_path, caplog):
     dataset = Dataset(transform, [{'text': 'a', 'x': [2]}, {'text': 'a', 'x': []}, {'text': 'a', 'x': [7, 1]}])
     assert served(dataset).tolist() == [[0, 0, 1], [0, 0, 0], [0, 1, 0]] and ':3: ' in caplog.text
     (batch,) = dataset.loader
+    with pytest.raises(FormatError, match='field.decode'):
+        batch.x = batch[1] > 0
     batch.x = [['a', 'b'], ['c'], []]
     assert [json.loads(line)['x'] for line in saved_bytes(dataset, tmp_path).splitlines()] == [[0, 1], [2], []]
     for cell, message in (('a|b', 'Make one with fn='), ([0, 1, 0], 'looks like a vector')):
         with pytest.raises(FormatError, match=message):
             Dataset(transform, [{'text': 'a', 'x': cell}]).build(9)
+
+
+def test_a_score_in_a_comment_or_on_a_line(tmp_path):
+    score = Field('x', use_vocab=False)
+    path = write(tmp_path / 'x.conllu', '# score = 2.5\n' + conll('a b'))
+    assert served(Dataset(CoNLL(FORM=letters().encoder('p'), extra={'# score': score}), path)).tolist() == [2.5]
+    lines = Dataset(Text({'a': letters().encoder('p'), 'b': score}), [{'a': 'a b', 'b': '2.5'}], tokenizer=False)
+    assert served(lines).tolist() == [2.5]
+
+
+@pytest.mark.parametrize('shape', SHAPES)
+def test_scores_keep_their_shape_in_a_view_and_their_type_in_a_mixture(shape):
+    transform = JSONLines({'text': letters().encoder('p'), 'x': Field('x', use_vocab=False)})
+    assert served(Dataset(transform, [{'text': 'a b c', 'x': [0.5] * 3}] * 2), **shape).shape == (2, 3)
+    mixed = Mixture({str(x): Dataset(transform, [{'text': 'a', 'x': x}] * 2) for x in (1, 2.5)})
+    assert {batch[1].dtype for batch in mixed.build(99, max_sentences=1, **shape).loader} == {torch.float32}

@@ -9,7 +9,7 @@ import random
 import pandas as pd
 import pytest
 
-from bucketdata import CSV, Dataset, Field, FormatError, LabelField, RawField
+from bucketdata import CSV, Dataset, Derived, Field, FormatError, JSONLines, LabelField, RawField
 from bucketdata.cli.main import main
 from tests.helpers import Child, saved_bytes, write
 
@@ -113,6 +113,9 @@ def test_positions_separators_and_quoting(tmp_path, caplog):
         rows_in(dataset) == expected
         and rows_in(Dataset(reader(0, 1), path, header=True, quoting=False)) == expected[1:]
     )
+    for header in (False, True):
+        built = Dataset(reader(0, 1), path, header=header, quoting=False, on_error='skip').build(9)
+        assert list(next(iter(built.loader)))[1] == ['1', '0'][header:]
     dataset[0].labels = 'a\tb'
     with pytest.raises(FormatError, match='x.tsv:1: .*quoting=False'):
         dataset.save(tmp_path / 'out')
@@ -168,8 +171,8 @@ def test_a_header_that_lacks_a_key_and_odd_cells(tmp_path, caplog):
     Dataset(CSV({'text': None, 'label': LabelField('l', ignore='')}), write(path, 'text,label\n,a\nb,\n'))
     assert not caplog.text
     Dataset(reader(), write(path, 'text,label\na,b\nc,\n'))
-    Dataset(reader(), write(path, 'text,label\na,b\nc,b \n'))
-    assert 'x.csv:3: column label has an empty cell' in caplog.text and 'fn=str.strip' in caplog.text
+    Dataset(reader(), write(path, 'text,label\na,b\nc,B \n'))
+    assert 'x.csv:3: column label has an empty cell' in caplog.text and "both 'b' and 'B '" in caplog.text
     assert len(Dataset(reader(), write(path, ''))) == len(Dataset(reader(), write(path, 'text,label'))) == 0
 
 
@@ -244,3 +247,69 @@ def test_the_command_line_reads_it(tmp_path, capsys):
     assert main(['check', path, '--format', 'csv']) == 0
     assert main(['check', str(write(tmp_path / 'y.csv', CLEAN + 'a,b,c')), '--format', 'csv']) == 1
     assert 'y.csv:6: expected 2' in capsys.readouterr().out
+
+
+def test_a_file_of_faulty_rows_alone_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr('bucketdata.formats.csv.format.MAX_FAULTS_PER_CHUNK', 5)
+    with pytest.raises(FormatError, match='x.csv:2: expected 2 .*faulty rows follow'):
+        Dataset(reader(), write(tmp_path / 'x.csv', 'text,label\n' + 'a\n' * 9), on_error='skip')
+    assert len(Dataset(reader(), write(tmp_path / 'x.csv', 'text,label\na,b\n' + 'a\n' * 9), on_error='skip')) == 1
+
+
+def test_copies_are_saved_with_their_header(tmp_path):
+    transform = reader()
+    transform.eval()
+    copies = Dataset(transform, Dataset(transform, write(tmp_path / 'x.csv', 'Title\nid,text\n1,"a\r\nb"\n2,c\n')))
+    assert saved_bytes(copies, tmp_path) == b'id,text\n1,"a\r\nb"\n2,c\n'
+    copies[1].labels = 'x'
+    assert saved_bytes(copies, tmp_path) == b'id,text,label\n1,"a\r\nb",\n2,c,x\n'
+
+
+def test_a_file_of_one_column_keeps_its_rows_and_gains_the_usual_separator(tmp_path):
+    transform = CSV({'text': RawField('texts'), 'a': RawField('a'), 'b': RawField('b')}, targets=['a', 'b'])
+    transform.eval()
+    for name, sep in (('x.csv', ','), ('x.tsv', '\t')):
+        pd.DataFrame({'text': ['x, y', '', 'z']}).to_csv(tmp_path / name, sep=sep, index=False)
+        dataset = Dataset(transform, tmp_path / name)
+        dataset[2].b = 'P'
+        dataset.save(tmp_path / name)
+        written = pd.read_csv(tmp_path / name, sep=sep, keep_default_na=False).to_dict('list')
+        assert written == {'text': ['x, y', '', 'z'], 'a': [''] * 3, 'b': ['', '', 'P']}
+    with pytest.raises(FormatError, match='in quotes.*sep='):
+        Dataset(transform, write(tmp_path / 'x.csv', 'text\nx, y\n'))
+    for name in ('out.jsonl', 'out.xlsx', 'out.tsv'):
+        with pytest.raises(ValueError, match='its own format'):
+            Dataset(transform, ['x']).save(tmp_path / name)
+
+
+def test_a_class_with_a_sign_is_written_as_its_column_has_it(tmp_path):
+    dataset = Dataset(reader(), [('a', '+ve'), ('b', '-ve'), ('c', '=ve')])
+    dataset[0].labels = '-ve'
+    dataset[1].labels = '=ve'
+    with pytest.warns(UserWarning, match='removeprefix'):
+        assert saved_bytes(dataset, tmp_path) == b"text,label\na,-ve\nb,'=ve\nc,=ve\n"
+
+
+def test_cells_that_spell_lists_are_not_taken_for_strings_in_silence(caplog):
+    Dataset(CSV({'a': Field('a', use_vocab=False), 'b': LabelField('b', fn=json.loads)}), [([1, 2], ['x'])])
+    assert not caplog.text
+    Dataset(CSV({'a': None, 'b': LabelField('b')}), [([1, 2], ['x'])])
+    assert "the cells of 'b' look like lists" in caplog.text
+
+
+def test_an_unlabelled_file_need_not_have_what_only_a_target_reads(tmp_path):
+    transform = CSV({'text': RawField('texts'), 'a': Derived(RawField('x'), max, reads=['b'])})
+    path = write(tmp_path / 'x.csv', 'text\nOwls\n')
+    with pytest.raises(FormatError, match='transform.eval'):
+        Dataset(transform, path).build(9)
+    transform.eval()
+    assert list(next(iter(Dataset(transform, path).build(9).loader))) == [['Owls']]
+
+
+@pytest.mark.parametrize('kind', [CSV, JSONLines])
+@pytest.mark.parametrize('keys', [('text', 'topic'), ('label', 'text'), ('text', 'label', 'topic')])
+def test_a_copy_never_takes_one_column_for_another(kind, keys):
+    source = Dataset(kind(dict.fromkeys(('text', 'label'))), [{'text': 'Dull', 'label': 'bad', 'topic': 'film'}])
+    with pytest.raises(ValueError, match='read their file with it'):
+        Dataset(kind({key: RawField(key) for key in keys}), source)
+    assert Dataset(kind({'text': RawField('a'), 'label': RawField('b')}), source).b == ['bad']

@@ -22,7 +22,7 @@ def given(cell: Any, tokenizer: Sized, has_fn: bool) -> Given:
         n_ids = len(tokenizer)
         if not 0 <= min(items) <= max(items) < n_ids:
             odd = next(item for item in items if not 0 <= item < n_ids)
-            raise ValueError(f'{odd} is not among the {n_ids:,} ids of its tokenizer. Are these ids of another one?')
+            raise ValueError(f"{odd} is not among the {n_ids:,} ids of its tokenizer. It may be another tokenizer's")
         return np.array(items, np.int64)
     if None not in kinds and all(issubclass(kind, str) for kind in kinds):  # type: ignore[arg-type]
         _encodable(''.join(items))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,9 +43,9 @@ class Encoded(NamedTuple):
         array = ids.numpy(force=True)[int(has_root) :] if ids.dim() == 2 else np.zeros((0, 0), np.int64)
         is_piece = array >= 0
         found = Encoded(array[is_piece], is_piece.sum(1))
-        earlier: Encoded | None = vars(ids).get('encoded')
-        if earlier is None:
+        if 'encoded' not in vars(ids):
             return found
+        earlier = Encoded._of_plain(vars(ids)['encoded'])
         if np.array_equal(earlier.sizes, found.sizes):
             return earlier._replace(pieces=found.pieces)
         return found._replace(form=earlier.form, lead=earlier.lead)
@@ -60,7 +60,7 @@ class Encoded(NamedTuple):
         array[first:][np.arange(width) < self.sizes[:, None]] = self.pieces
         array[:first, :1] = root or 0
         tensor = torch.from_numpy(array)
-        vars(tensor)['encoded'] = self
+        vars(tensor)['encoded'] = self._as_plain()
         return tensor
 
     def truncated(self, n_kept: int, side: str) -> Encoded:
@@ -85,6 +85,17 @@ class Encoded(NamedTuple):
             return self._replace(sizes=np.where(is_long, 1, self.sizes).repeat(np.where(is_long, self.sizes, 1)))
         sizes = np.minimum(self.sizes, room)
         return self._replace(pieces=self.pieces[spread(offsets_of(self.sizes)[:-1], sizes)], sizes=sizes)
+
+    def _as_plain(self) -> tuple[Any, ...]:
+        """For a tensor's attribute, which must not keep it from loading with `weights_only=True`."""
+        values = self._replace(form=int(self.form), lead=self.lead and self.lead._as_plain())  # type: ignore[arg-type]
+        return tuple(torch.from_numpy(each.copy()) if isinstance(each, np.ndarray) else each for each in values)
+
+    @staticmethod
+    def _of_plain(plain: tuple[Any, ...]) -> Encoded:
+        values: list[Any] = [each.numpy(force=True) if isinstance(each, torch.Tensor) else each for each in plain]
+        pieces, sizes, form, characters, lead, *cut = values
+        return Encoded(pieces, sizes, Form(form), characters, lead and Encoded._of_plain(lead), *cut)
 
 
 def fitted(own: Encoded, lead: Encoded | None, windows: Windows, side: str | None) -> Encoded:

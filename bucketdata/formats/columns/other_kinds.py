@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
+from bucketdata.formats.csv.cells import LIST
 from bucketdata.formats.csv.rows import Dialect
 from bucketdata.formats.diagnosis import likely_separator
 from bucketdata.formats.lines.delimited import QUOTED_SEPARATORS
@@ -15,7 +16,6 @@ _ROWS_LOOKED_AT = 100
 _BLANK_ROW = re.compile(rb'\n[ \t\r,;"]*\n')
 # Several words, or many letters of a script that is written without spaces.
 _WHOLE_TEXT = re.compile(r'\S +\S+ +\S+ +\S|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{10}')
-_LIST = re.compile(r"""\[(['"\d].*['"\d])\]""", re.DOTALL)
 _NUMBERED = re.compile(rb'^1[\t-]', re.MULTILINE)
 _NO_WORDS = {
     re.compile(rb'\n(\d+)-\d+\t[^\n]*\n\1\t'): 'a multiword range, and is read as a word. Read CoNLL-U with CoNLL',
@@ -36,7 +36,7 @@ def guess_records(head: bytes, sep: str | None) -> str | None:
     if len(rows) < 2 or any(map(_BLANK_ROW.search, gaps)):
         return None
     rows = [row for row in rows if len(row.cells) > 1]
-    if 2 * sum(any(map(_LIST.fullmatch, row.cells)) for row in rows) > len(rows):
+    if 2 * sum(any(map(LIST.fullmatch, row.cells)) for row in rows) > len(rows):
         return (
             'seems to have a list in a cell for each sentence. Read it with CSV, and give fields fn=ast.literal_eval.'
         )

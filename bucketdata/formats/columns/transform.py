@@ -101,7 +101,7 @@ class Columns(KeyedTransform):
             '\t', False, split_at=split_at and int(split_at), has_header=has_names or None, ragged=is_ragged
         )
         if has_names or is_ragged:
-            format = replace(format, keys=keys, required=[key for key in keys if key not in self._targets])
+            format = replace(format, keys=keys, required=self._required_keys())
         warnings = []
         if are_files(data):
             has_names |= isinstance(sentence_by, str)
@@ -124,6 +124,17 @@ class Columns(KeyedTransform):
             # Earlier releases took a row of quoted empty cells for a token, and skipped only some lines of a cell.
             source = replace(source, options={'corrected': 'quoted rows'})
         return replace(source, warnings=warnings)
+
+    def _record(self, instance: Any) -> Mapping[Any, Any]:
+        """A token's cells go to the keys in order. A longer tuple is a whole line."""
+        rows = token_rows(instance)
+        positions = self._positions()
+        picked = [[row[position] for position in positions] if len(row) > len(positions) else row for row in rows]
+        cells = self._cells(picked)
+        return {
+            key: [cell if isinstance(cell, str) else cell_text(cell, str(key)) for cell in each]
+            for key, each in cells.items()
+        }
 
     def _fixed_keys(self) -> list[Any]:
         return [key for key in self._keys if key != REST]

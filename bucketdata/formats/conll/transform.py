@@ -245,7 +245,9 @@ def _check_extra(extra: Mapping[str, Slot]) -> None:
         name = comment_in(key)
         if name is not None and (name in ('', 'global.columns') or any(each in name for each in '=\t\r\n')):
             raise ValueError(f"A comment is bound by its name alone, as in '# genre'; got {key!r}.")
-        if name and (fields := [field for field in fields_in(slot) if is_field(field) and kind_of(field).needs_list]):
+        if name and (
+            fields := [field for field in fields_in(slot) if is_field(field) and kind_of(field).refuses_string]
+        ):
             raise ValueError(
                 f'{key!r} is one string for each sentence, and field {fields[0].name!r} takes a list of tokens. '
                 'Use a LabelField or an encoder, or give it tokenize=.'

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from bucketdata.formats.csv.cells import new_cell
 from bucketdata.formats.csv.rows import Dialect, Row
 from bucketdata.formats.lines.grid import is_utf8
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.format import Doubt, Format
+from bucketdata.sources.format import Check, Doubt, Failure, Format
 from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, TOO_LONG, UNSKIPPABLE
 from bucketdata.support.checks import shorten
 
@@ -26,7 +27,9 @@ from bucketdata.support.checks import shorten
 _SEPARATORS = '\t,;|'
 _MOST_TITLE_ROWS = 10
 _ROWS_LOOKED_AT = 200
+# A column is taken for one of classes if its cells repeat, or are few.
 _MOST_CLASSES = 1000
+_FEWEST_CLASSES = 4
 _NO_QUOTING = 'If quotes are part of the text, pass quoting=False.'
 # A quote in the midst of a cell, which a writer that quotes would have doubled.
 _BARE_QUOTE = re.compile(rb'[^\t\n"]"[^\t\r\n"]')
@@ -58,6 +61,8 @@ class CSVFormat(Format):
     # The transform's keys, and those that the file must have.
     keys: Sequence[int | str] = field(default=(), compare=False)
     required: Sequence[int | str] = field(default=(), compare=False)
+    # That of a file of one column, which has none to go by.
+    usual_sep: str = field(default=',', compare=False)
 
     # The rest is settled by a file's first rows.
     names: Sequence[str] = ()
@@ -81,8 +86,7 @@ class CSVFormat(Format):
         )
         if best.sep != '\t' and others and others[0].agreement == best.agreement and best.width > 1 and not best.n_keys:
             raise ValueError(f'both {best.sep!r} and {others[0].sep!r} could separate the columns. Pass sep=.')
-        # One column has no separator to go by.
-        sep = ',' if best.width == 1 and self.sep is None and readings[1].agreement == 1 else best.sep
+        sep = self.sep or (self.usual_sep if best.width == 1 else best.sep)
         format = replace(self, sep=sep, line_end='\r' if b'\n' not in head and b'\r' in head else '\n')
         if not head.strip():
             return replace(format, names=list(map(str, self.required)))
@@ -106,13 +110,20 @@ class CSVFormat(Format):
         faults: list[tuple[int, str]] = []
         for row in self._dialect.rows(text):
             size = row.stop - row.start
-            if row.start < first or (size == len(header) and text.startswith(header, row.start)):
+            if (
+                row.start < first
+                or (width > 1 and row.cells == [''])
+                or (size == len(header) and text.startswith(header, row.start))
+            ):
                 continue
             if len(row.cells) != width or not is_decodable or size > MAX_SENTENCE_BYTES:
                 fault = self._fault_in(row, text[row.start : row.stop], len(faults) < MAX_FAULTS_PER_CHUNK)
                 if fault is not None:
                     faults.append((row.start, fault))
-                    if fault.endswith(UNSKIPPABLE):
+                    if len(faults) == MAX_FAULTS_PER_CHUNK and not places:
+                        start, first_fault = faults[0]
+                        faults[-1] = start, f'{first_fault} Thousands of faulty rows follow. {UNSKIPPABLE}'
+                    if faults[-1][1].endswith(UNSKIPPABLE):
                         break
                     continue
             places += row.start, row.stop, len(places) // 3 + len(faults)
@@ -136,7 +147,19 @@ class CSVFormat(Format):
         for name, column in chunk.columns.items():
             yield from islice(_odd_cells(name, column), 1)
 
+    def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
+        keys: Sequence[Any] = check
+        return super().check(
+            chunk, [self.names[key] if type(key) is int and key < len(self.names) else str(key) for key in keys]
+        )
+
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
+        return self._rendered(text, edits, {})
+
+    def _sentence_patch(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> str:
+        return self._rendered(chunk.sentence_text(row), cells, chunk.columns)
+
+    def _rendered(self, text: str, edits: Mapping[str, Any], columns: Mapping[str, TextColumn]) -> str:
         dialect = self._dialect
         cells = dialect.cells(text)
         written = dialect.written_cells(text)
@@ -144,11 +167,14 @@ class CSVFormat(Format):
             while len(cells) <= position:
                 cells.append('')
                 written.append(self._empty_cell)
-            if (cell := new_cell(edits[name], cells[position])) != cells[position]:
+            if (cell := new_cell(edits[name], cells[position], partial(_has_cell, columns.get(name)))) != cells[
+                position
+            ]:
                 cells[position] = cell
                 written[position] = dialect.written(cell, written[position])
         row = dialect.sep.join(written)
-        if dialect.cells(row) != cells or (self.header_size and row.encode() == self._above.splitlines()[-1]):
+        is_lost = dialect.cells(row) != cells and dialect.cells(text) != ['']
+        if is_lost or (self.header_size and row.encode() == self._above.splitlines()[-1]):
             raise ValueError(f'{shorten(row)} would not read back as a row of its own.')
         return row
 
@@ -156,8 +182,20 @@ class CSVFormat(Format):
         *above, last = text.encode().splitlines(keepends=True)
         header = last.rstrip(b'\r\n').decode()
         written = self._dialect.written_cells(header)[: len(self.names)]
-        written += [self._dialect.written(name, self._empty_cell) for name in sorted(added, key=self._position)]
+        # A row that gains one of the absent columns gains those before it too.
+        n_added = max(map(self._position, added), default=0) + 1 - len(self.names)
+        written += [self._dialect.written(name, self._empty_cell) for name in self._absent[: max(n_added, 0)]]
         return b''.join(above).decode() + self._dialect.sep.join(written) + last.decode()[len(header) :]
+
+    def _of_copies(self, sentences: Iterator[bytes]) -> Iterator[bytes]:
+        """They need the header. Where some have gained a column, all do."""
+        rows = [self._dialect.written_cells(sentence.decode().removesuffix('\n')) for sentence in sentences]
+        width = max(map(len, rows))
+        if self.header_size:
+            added = self._absent[: max(width - len(self.names), 0)]
+            yield self.render_header(self._above.decode(), added).encode().splitlines()[-1] + b'\n'
+        for row in rows:
+            yield self._dialect.sep.join(row + [''] * (width - len(row))).encode() + b'\n'
 
     def _quick_cut(self, text: bytes, size: int) -> int | None:
         return self._dialect.row_after(text, max(size, self.header_size))
@@ -178,6 +216,17 @@ class CSVFormat(Format):
         return self.opening[: self.header_size].encode('latin-1')
 
     @property
+    def _absent(self) -> list[str]:
+        """The columns that the file lacks, in the order in which predictions add them."""
+        return [
+            str(key) for key in self.keys if (key >= len(self.names) if isinstance(key, int) else key not in self.names)
+        ]
+
+    @property
+    def _misleading_suffixes(self) -> Collection[str]:
+        return '.json', '.jsonl', '.xls', '.xlsx', *(['.tsv'] if self.sep != '\t' else [])
+
+    @property
     def _empty_cell(self) -> str:
         """That of a new column, which has quotes if all of the header has."""
         header = self._dialect.written_cells(self._above.splitlines()[-1].decode()) if self.header_size else ['']
@@ -189,7 +238,7 @@ class CSVFormat(Format):
             return self.names.index(name)
         if name.isdigit() and int(name) in self.keys and int(name) != len(self.names):
             raise ValueError(f'column {name} cannot be added to a file of {len(self.names)} column(s).')
-        return len(self.names) + [str(key) for key in self.keys if str(key) not in self.names].index(name)
+        return len(self.names) + self._absent.index(name)
 
     def _lines_at(self, text: bytes, places: Any) -> Array:
         return np.asarray(np.flatnonzero(np.frombuffer(text, np.uint8) == ord(self.line_end)).searchsorted(places))
@@ -223,7 +272,13 @@ class CSVFormat(Format):
         names = [cell if cell in self.keys else keys.get(_folded(cell), cell) for cell in cells]
         for key in (key for key in self.keys if isinstance(key, str)):
             if names.count(key) > 1 or (key not in names and key in self.required):
-                remedy = 'Correct the key.' if key not in names else 'Rename the others.'
+                remedy = (
+                    'Rename the others.'
+                    if key in names
+                    else 'Correct the key.'
+                    if cells[1:]
+                    else 'Correct the key, or pass sep=.'
+                )
                 raise ValueError(
                     f'the header must name the column {key!r} once, and has {shorten(", ".join(cells), 300)}. {remedy} '
                     'For a file without a header, make the keys positions, and pass header=False.'
@@ -244,13 +299,14 @@ class CSVFormat(Format):
             is_open = 'end of data' in row.error
             problem = 'a quote is never closed' if is_open else 'text follows a closing quote'
             if len(text) > MAX_SENTENCE_BYTES:
-                problem = f'a quote is not closed within the {MAX_SENTENCE_BYTES >> 20} MiB that a row may have'
+                problem = f'{TOO_LONG} It may be that a quote is never closed'
             # The lines that follow may be the rest of a cell, and would pass for rows.
             is_alone = not is_open and text.count(b'"') % 2 == 0 and len(text.splitlines()) == 1
             message = f'{problem} in {shorten(text)}. Double each quote inside a quoted cell. {_NO_QUOTING}'
             return message if is_alone else f'{message} {UNSKIPPABLE}'
         if len(row.cells) < width or any(map(str.strip, row.cells[width:])):
             remedy = 'Is one missing?' if len(row.cells) < width else f'Put a cell that holds {self.sep!r} in quotes.'
+            remedy += ' If another character separates the columns, pass it as sep=.' if width == 1 else ''
             remedy += f' {_NO_QUOTING}' if self.quoting and b'"' in text else ''
             return f'expected {width} cell(s), found {len(row.cells)}: {shorten(text)}. {remedy}' if is_shown else ''
         return None if is_utf8(text) else _undecodable(text)
@@ -269,6 +325,10 @@ class CSVFormat(Format):
                     yield row, 0, None, f'the quotes in {shorten(own)} are taken to enclose a cell. {_NO_QUOTING}'
 
 
+def _has_cell(column: TextColumn | None, cell: str) -> bool:
+    return column is not None and len(column.types) <= _MOST_CLASSES and cell in column.types.tolist()
+
+
 def _folded(name: str) -> str:
     return name.strip(' "').casefold()
 
@@ -282,19 +342,19 @@ def _undecodable(text: bytes) -> str:
 
 
 def _odd_cells(name: str, column: TextColumn) -> Iterator[Doubt]:
-    """An empty cell, and among few classes one that differs from another by spaces alone."""
+    """An empty cell, and among few classes one that differs from another by spaces or letter case alone."""
     for empty in np.flatnonzero(np.diff(column.types.offsets) == 0).tolist():
-        remedy = "Fill it in, leave such rows out with filter(), or give its LabelField ignore=''."
+        remedy = "Fill it in, or leave such rows out with filter(). If it means no label, pass ignore=''."
         yield (
             int((column.ids == empty).argmax()),
             0,
             name,
             f'column {name} has an empty cell, and is read as it stands. {remedy}',
         )
-    cells = column.types.tolist() if len(column.types) <= _MOST_CLASSES else []
-    for number, cell in enumerate(cells):
-        if cell != cell.strip() and cell.strip() in cells:
-            message = (
-                f'column {name} has both {shorten(cell)} and {shorten(cell.strip())}. Give its field fn=str.strip.'
-            )
+    is_few = len(column.types) <= min(_MOST_CLASSES, max(len(column.ids) // 2, _FEWEST_CLASSES))
+    firsts: dict[str, str] = {}
+    for number, cell in enumerate(column.types.tolist() if is_few else ()):
+        if (first := firsts.setdefault(cell.strip().casefold(), cell)) != cell:
+            remedy = 'If they are one, give its field fn=lambda cell: cell.strip().lower(), and otherwise fn=str.'
+            message = f'column {name} has both {shorten(first)} and {shorten(cell)}. {remedy}'
             yield int((column.ids == number).argmax()), 0, name, message

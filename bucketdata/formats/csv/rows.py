@@ -30,7 +30,7 @@ class Dialect(NamedTuple):
     is_spaced: bool = False
 
     def rows(self, text: bytes) -> Iterator[Row]:
-        """All but those whose cells are all blank. After an error, it goes on with the next line."""
+        """Those that are not blank, as one empty cell in quotes is not. After an error, the next line is read."""
         # The module's own limit is a whole process's, and is too low for a long text.
         csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_SENTENCE_BYTES))
         lines = text.splitlines(keepends=True)
@@ -47,7 +47,7 @@ class Dialect(NamedTuple):
                 cells, error = next(reader), None
             except csv.Error as failure:
                 cells, error = [], str(failure)
-            if error or any(map(str.strip, cells)):
+            if error or any(map(str.strip, cells)) or cells == ['']:
                 last = reader.line_num - 1
                 yield Row(bounds[first], bounds[last] + len(lines[last].rstrip(b'\r\n')), cells, error)
 

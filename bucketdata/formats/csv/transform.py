@@ -1,17 +1,23 @@
 """CSV and TSV with an example to a row."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
-from bucketdata.formats.csv.cells import cell_text
+from bucketdata.fields.kind import kind_of
+from bucketdata.files.reading import member_suffix
+from bucketdata.formats.csv.cells import LIST, cell_text
 from bucketdata.formats.csv.format import CSVFormat
 from bucketdata.formats.csv.rows import Dialect
 from bucketdata.sources.format import Format
 from bucketdata.sources.source import IN_MEMORY, Source
 from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
-from bucketdata.transforms.transform import Slot
+from bucketdata.transforms.reader import ChunkReader
+from bucketdata.transforms.transform import Slot, fields_in
+
+_CELLS_LOOKED_AT = 20
 
 
 class CSV(KeyedTransform):
@@ -67,9 +73,23 @@ class CSV(KeyedTransform):
         if are_files(data) and not has_names and header is None:
             raise ValueError('Columns are given by position, so pass header=False, or header=True if a row names them.')
         has_header = has_names or bool(header and are_files(data))
-        required = [key for key in self._keys if key not in self._targets]
-        format = CSVFormat(sep if are_files(data) else ',', quoting, has_header, list(self._keys), required)
+        format = CSVFormat(
+            sep if are_files(data) else ',', quoting, has_header, list(self._keys), self._required_keys()
+        )
+        if are_files(data) and member_suffix(data[0]) == '.tsv':
+            format = replace(format, usual_sep='\t')
         return self._open(data, format, encoding, on_error)
+
+    def _after_reading(self, readers: Sequence[ChunkReader]) -> Iterator[str]:
+        for slot, key in enumerate(self._keys):
+            kinds = (kind_of(field) for field in fields_in(self[slot]) if field.fn is None)
+            names = [kind.field.name for kind in kinds if kind.has_ids and not kind.needs_list]
+            cells = column.types.tolist(0, _CELLS_LOOKED_AT) if names and (column := readers[0].column(slot)) else []
+            if cells and all(cell == '[]' or LIST.fullmatch(cell) for cell in cells):
+                yield (
+                    f'the cells of {key!r} look like lists, and field {names[0]!r} takes each for one string. '
+                    'Give it fn=json.loads, or fn=ast.literal_eval for what pandas saved.'
+                )
 
     def _spell_all(self, data: Any) -> Iterator[bytes]:
         if not isinstance(data, Iterable) or isinstance(data, bytes) or hasattr(data, 'columns'):
@@ -88,7 +108,7 @@ class CSV(KeyedTransform):
         else:
             rows = []
             keys = list(range(max(keys, default=-1) + 1))
-        rows += [[record.get(key, '') for key in keys] for record in records]
+        rows += [[record.get(key) or '' for key in keys] for record in records]
         dialect = Dialect(',', True)
         for number, row in enumerate(rows, 1 + len(records) - len(rows)):
             try:
@@ -110,4 +130,4 @@ class CSV(KeyedTransform):
             instance = dict(zip(self._keys, cells, strict=False))
         if not isinstance(instance, Mapping):
             raise TypeError(f'a row is a mapping, a tuple of cells or a string; got a {type(instance).__name__}.')
-        return {key: cell_text(as_lists(value)) for key, value in instance.items()}
+        return {key: None if value is None else cell_text(as_lists(value)) for key, value in instance.items()}

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from bucketdata.files.reading import File
-from bucketdata.formats.jsonl.nested import likely_path, lines_of, values_in
+from bucketdata.formats.jsonl.nested import lines_of, path_to, values_in
 from bucketdata.formats.jsonl.regular import MAX_NESTING, regular_chunk
 from bucketdata.sources.by_sentence import chunk_of_records
 from bucketdata.sources.chunk import Chunk
@@ -90,13 +90,10 @@ class JSONLinesFormat(Format):
 
     def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
         for row, line, message in super().check(chunk, check):
-            path = likely_path(self.parse(chunk.sentence_text(row))) if not row and 'is missing' in message else None
-            is_nested = path is not None and f'"{check[1]}"' in chunk.sentence_text(row)
-            yield (
-                row,
-                line,
-                f'{message} If it is in nested records, name them, as with records={path!r}.' if is_nested else message,
-            )
+            is_missing = not row and self.cell(chunk, row, check[1]) is None
+            if is_missing and (path := path_to(check[1], self.parse(chunk.sentence_text(row)))):
+                message += f' It is in nested records: pass records={path!r}, or add that to the end of records=.'
+            yield row, line, message
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
         """Replace the text of the values that have changed, in the style of the rest."""

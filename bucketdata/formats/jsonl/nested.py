@@ -83,8 +83,11 @@ def holds_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
-def likely_path(value: Any) -> str | None:
-    """The first key of an object that holds records, and so on inside those."""
-    key = next((key for key, cell in value.items() if holds_records(cell)), None)
-    inner = key and likely_path(value[key][0])
-    return f'{key}.{inner}' if inner else key
+def path_to(key: str, record: Mapping[str, Any]) -> str | None:
+    """The keys that lead from a record to nested ones which have that key."""
+    for name, cell in record.items():
+        if holds_records(cell) and key in cell[0]:
+            return name
+        if holds_records(cell) and (inner := path_to(key, cell[0])):
+            return f'{name}.{inner}'
+    return None

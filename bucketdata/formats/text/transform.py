@@ -102,7 +102,7 @@ class Text(KeyedTransform):
         return max(len(side) if isinstance(side, list | tuple) else 0 for side in instance)
 
     def _require_takers_of_strings(self) -> None:
-        if fields := [field for field in self.flattened_fields if kind_of(field).needs_list]:
+        if fields := [field for field in self.flattened_fields if kind_of(field).refuses_string]:
             raise ValueError(
                 f'With tokenizer=False a line is one string, and field {fields[0].name!r} takes a list of tokens. '
                 'Use an encoder or a LabelField, or give it fn=str.split.'

@@ -34,7 +34,7 @@ from bucketdata.building.numericalizer import _FieldWork
 from bucketdata.fields.encoder import field as encoder_module
 from bucketdata.fields.subword import SubwordKind
 from tests.fields.encoder.test_encoder import AFTER, BEFORE, LETTERS, MODELS, letters, pretrained, rows_of
-from tests.helpers import write
+from tests.helpers import through_checkpoint, write
 
 ALL_MODELS = [*MODELS, 'answerdotai/ModernBERT-base']
 BERT, ROBERTA = MODELS[:2]
@@ -390,3 +390,11 @@ def test_overlapping_threads_give_the_same_ids_and_errors(is_faulty, tmp_path, m
         found = by_sentence(Dataset(transform, path, **mode), chunk_size=3)
         assert found == [[row] for row in theirs(transform[0].tokenize.tokenizer, [each['text'] for each in records])]
     assert threads and threading.main_thread() not in threads and not any(each.is_alive() for each in threads)
+
+
+def test_a_sentences_ids_are_a_tensor_that_loads_safely():
+    dataset = Dataset(JSONLines({'b': letters().encoder('p', after='a')}), [{'a': 'a', 'b': 'bc d'}]).build(99)
+    ids = through_checkpoint(dataset[0].fields['p'])
+    assert ids.tolist() == [[5, 14], [7, -1]] and rows_of(dataset.transform[0].compose([ids])) == [
+        [2, 4, 3, 5, 14, 7, 3]
+    ]
