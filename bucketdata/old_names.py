@@ -9,7 +9,7 @@ _MOVED = {
     'fields.tokenizer': ['fields.encoder.tokenizer'],
     'formats.cells': ['transforms.cells'],
     'formats.chunk': ['sources.chunk'],
-    'formats.chunk_transform': ['transforms.chunk_transform', 'formats.custom'],
+    'formats.chunk_transform': ['transforms.chunk_transform', 'transforms.keyed', 'formats.custom'],
     'formats.columns': ['formats.columns.transform'],
     'formats.conll': ['formats.conll.transform'],
     'formats.constituents': ['formats.tree.constituents'],

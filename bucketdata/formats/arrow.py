@@ -25,7 +25,8 @@ from bucketdata.sources.format import Doubt, EditedChunk, TableFormat
 from bucketdata.sources.limits import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import IN_MEMORY, Source
 from bucketdata.support.checks import shorten
-from bucketdata.transforms.chunk_transform import KeyedTransform, instances_of
+from bucketdata.transforms.chunk_transform import instances_of
+from bucketdata.transforms.keyed import KeyedTransform
 
 _ROWS_PER_CHUNK = 16_384
 _BYTES_PER_CHUNK = 1 << 25

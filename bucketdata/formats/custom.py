@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bucketdata.sources.format import Format, gap_after, spell_faithfully
-from bucketdata.transforms.chunk_transform import KeyedTransform
+from bucketdata.transforms.keyed import KeyedTransform
 from bucketdata.transforms.transform import Slot
 
 

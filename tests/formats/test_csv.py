@@ -166,6 +166,8 @@ def test_a_header_that_lacks_a_key_and_odd_cells(tmp_path, caplog):
     path = write(tmp_path / 'x.csv', 'sentence,label\na,b\n')
     with pytest.raises(FormatError, match="x.csv:1: .*'text' once.*sentence, label"):
         Dataset(reader(), path)
+    with pytest.raises(FormatError, match="'text' once.*sentence, kind"):
+        Dataset(reader(), write(tmp_path / 'y.csv', 'sentence,kind\na,b\nc,text\nd,e\n'))
     with pytest.raises(FormatError, match='transform.eval'):
         Dataset(reader('sentence', 'tag'), path).build(9)
     Dataset(CSV({'text': None, 'label': LabelField('l', ignore='')}), write(path, 'text,label\n,a\nb,\n'))

@@ -15,7 +15,8 @@ from bucketdata.formats.lines.line import cell_text
 from bucketdata.sources.format import Check, Format
 from bucketdata.sources.limits import check_split_at
 from bucketdata.sources.source import Source
-from bucketdata.transforms.chunk_transform import KeyedTransform, are_files, token_rows
+from bucketdata.transforms.chunk_transform import are_files, token_rows
+from bucketdata.transforms.keyed import KeyedTransform
 from bucketdata.transforms.transform import Slot
 
 _QUOTED_BLANK = re.compile(rb'^[,;]*""[,;"]*\r?$', re.MULTILINE)

@@ -13,7 +13,8 @@ from bucketdata.formats.csv.format import CSVFormat
 from bucketdata.formats.csv.rows import Dialect
 from bucketdata.sources.format import Format
 from bucketdata.sources.source import IN_MEMORY, Source
-from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
+from bucketdata.transforms.chunk_transform import are_files
+from bucketdata.transforms.keyed import KeyedTransform
 from bucketdata.transforms.reader import ChunkReader
 from bucketdata.transforms.transform import Slot, fields_in
 

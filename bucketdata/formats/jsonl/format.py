@@ -16,7 +16,8 @@ from bucketdata.sources.format import Check, Failure, Format, with_options
 from bucketdata.sources.limits import MAX_SENTENCE_BYTES, TOO_LONG
 from bucketdata.sources.source import IN_MEMORY, Source
 from bucketdata.support.checks import shorten
-from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
+from bucketdata.transforms.chunk_transform import are_files
+from bucketdata.transforms.keyed import KeyedTransform
 
 _SEPARATORS = re.compile(r'[\s,:]*')
 _ARRAY_START = re.compile(rb'\s*\[(?:\s*(?=[{\]])|[ \t\r]*\n\s*)')

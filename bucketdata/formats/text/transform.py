@@ -21,7 +21,8 @@ from bucketdata.formats.text.whole_lines import WholeLinesFormat, whole_line
 from bucketdata.sources.format import Check
 from bucketdata.sources.limits import MAX_LINE_BYTES
 from bucketdata.sources.source import IN_MEMORY, Source
-from bucketdata.transforms.chunk_transform import KeyedTransform, are_files
+from bucketdata.transforms.chunk_transform import are_files
+from bucketdata.transforms.keyed import KeyedTransform
 from bucketdata.transforms.transform import Slot, fields_in
 
 # The option by which `_find` tells `_source` whose files it has found. No keyword can have this name.
