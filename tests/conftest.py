@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import shutil
@@ -11,6 +12,12 @@ from tests.helpers import SAMPLE
 # Tests fork, and run two at a time.
 torch.set_num_threads(1)
 os.environ.setdefault('TOKENIZERS_PARALLELISM', 'false')
+
+
+def pytest_collection_finish():
+    # The imported libraries hold a million objects, which every full collection would go through again.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish():

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,11 +18,12 @@ from tests.helpers import ROOT, SAMPLE, Child, epoch, reference, run_python, wai
 
 @pytest.mark.parametrize('method', ['spawn', 'forkserver'])
 def test_lambdas_and_local_classes_reach_workers_that_are_not_forked(method, tmp_path):
-    (tmp_path / 'tmp').mkdir()
     script = Path(__file__).with_name('start_methods.py')
-    result = run_python(script, method, cwd=tmp_path, env={'TMPDIR': str(tmp_path / 'tmp')})
-    assert result.stdout.splitlines() == ['[]', '[101, 102] 1']
-    assert not list(tmp_path.glob('tmp/bucketdata*'))
+    # Not in tmp_path, which is too long for the path of a socket.
+    with tempfile.TemporaryDirectory() as folder:
+        result = run_python(script, method, cwd=tmp_path, env={'TMPDIR': folder})
+        assert result.stdout.splitlines() == ['[]', '[101, 102] 1']
+        assert not list(Path(folder).glob('bucketdata*'))
 
 
 UNGUARDED = f"""
