@@ -65,6 +65,8 @@ def test_variable_length_attention_is_told_of_every_row_and_of_the_padding(kind,
     model.config._attn_implementation = 'flash_attention_2'
     packed = word_logits(model, data.build(64, packed=True, pad_to_multiple_of=64).loader)
     torch.testing.assert_close(packed, padded, atol=1e-4, rtol=1e-4)
+    model.config._attn_implementation = 'kernels-community/flash-attn2'
+    assert 'cu_seq_lens_q' in next(iter(data.loader))[0].for_model(model)
 
 
 @pytest.mark.parametrize('kind', ['bert', 'llama'])
