@@ -16,14 +16,14 @@ _ROWS_LOOKED_AT = 100
 _BLANK_ROW = re.compile(rb'\n[ \t\r,;"]*\n')
 # Several words, or many letters of a script that is written without spaces.
 _WHOLE_TEXT = re.compile(r'\S +\S+ +\S+ +\S|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{10}')
-_NUMBERED = re.compile(rb'^1[\t-]', re.MULTILINE)
+_NUMBERED = re.compile(rb'^1[\t-].*\n[12][\t.-]', re.MULTILINE)
 _NO_WORDS = {
     re.compile(rb'\n(\d+)-\d+\t[^\n]*\n\1\t'): 'a multiword range, and is read as a word. Read CoNLL-U with CoNLL',
     re.compile(rb'\n\d+\.\d+(\t[^\t\n]*){9}'): 'an empty node, and is read as a word. Read CoNLL-U with CoNLL',
     re.compile(rb'\n\d+-\d+\.\d+\t\d+-\d+\t'): 'a sub-token of WebAnno, and is read as a word. Export it as CoNLL',
 }
 # A cell in quotes with a doubled one inside, as the csv module and pandas write every cell that holds a quote.
-_DOUBLED_QUOTE = re.compile(rb'(?<![^\t\n])"(?:[^"\t\n]*"")+[^"\t\n]*"(?![^\t\r\n])')
+_DOUBLED_QUOTE = re.compile(rb'"(?<![^\t\n]")(?:[^"\t\n]*"")+[^"\t\n]*"(?![^\t\r\n])')
 
 
 def guess_records(head: bytes, sep: str | None) -> str | None:

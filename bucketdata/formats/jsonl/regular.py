@@ -19,7 +19,7 @@ from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
 MAX_NESTING = 100
 # Arrow lets these pass: some spellings of numbers and, under an unbound key, any word that starts as null does.
 _ODD_VALUES = [re.compile(name + rb'[ \t\r]*[],}]') for name in (b'Inf', b'-NaN', b'nan')]
-_ODD_VALUES.append(re.compile(rb'":[ \t\[]*n(?!ull\b)'))
+_ODD_VALUES.append(re.compile(rb':(?<=":) ?n(?!ull\b)'))
 _TYPES = {str: pa.string(), int: pa.int64()}
 
 
