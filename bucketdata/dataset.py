@@ -228,7 +228,7 @@ class Dataset(Buildable, DillFallback, torch.utils.data.Dataset[Sentence]):
             distributed: Take this rank's part. Rank and world size come from the process group or the launcher.
             n_workers: Processes that compose batches. They pay only for costly hooks.
             pin_memory: Use pinned memory for CUDA. On the CPU, batches are pinned only if CUDA is already in use.
-            chunk_size: Sentences per task, for fields that run on each sentence.
+            chunk_size: Sentences per task, for fields that run on each sentence. A tokenizer's own threads get more.
             even: Give all ranks equally many steps. With `False`, no sentence is ever repeated.
             seed: With the epoch, decides the shuffling.
             strict: With `False`, `batch_size` is each bucket's average, as in SuPar.

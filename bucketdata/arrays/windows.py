@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,12 +120,12 @@ class Windows:
     context: int
     root: bool
 
-    @property
+    @cached_property
     def room(self) -> int:
         """What the specials leave of a row."""
         return self.max_pieces - len(self.frame.specials)
 
-    @property
+    @cached_property
     def is_pair(self) -> bool:
         return bool(self.frame.lead_types)
 

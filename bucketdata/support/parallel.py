@@ -27,6 +27,7 @@ Result = TypeVar('Result')
 
 _WORTH_A_POOL_SECONDS = 0.5
 _MOST_THREADS = 8
+_OVERLAPPING = 3
 _EXECUTOR_WINDOW = 256
 _WINDOW_BYTES = 1 << 28
 
@@ -43,8 +44,8 @@ class Workers:
     executor: Executor | None = None
     # What the tasks use. If it holds a pipe or the like, work never moves to a pool that the user did not ask for.
     uses: object = None
-    # For tasks that spend most of their time on a library's own threads: two run at a time here, so that the Python
-    # part of one overlaps the other.
+    # For tasks that spend most of their time on a library's own threads: a few run at a time here, so that those
+    # threads have work while Python does its part.
     on_threads: bool = False
 
     def __reduce__(self) -> tuple[type[Workers], tuple[int | None]]:
@@ -103,11 +104,11 @@ class Workers:
 
 
 def _overlapping(function: Callable[[Task], Result], tasks: Iterator[Task]) -> Generator[Result, None, None]:
-    with ThreadPoolExecutor(2, 'bucketdata-encode') as pool:
+    with ThreadPoolExecutor(_OVERLAPPING, 'bucketdata-encode') as pool:
         pending: deque[Future[Result]] = deque()
         for task in tasks:
             pending.append(pool.submit(function, task))
-            if len(pending) > 2:
+            if len(pending) > _OVERLAPPING:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 

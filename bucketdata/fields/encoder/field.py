@@ -245,14 +245,14 @@ class EncoderKind(SubwordKind):
     def _root(self) -> int | None:
         return self.field.bos_index if self.windows.root else None
 
-    def _given(self, cell: Any, *others: Any) -> list[Given]:
+    def _given(self, cell: Any, *others: Any) -> tuple[Given, ...]:
         """A sentence's own text, words or ids, and then any lead."""
         field = self.field
         windows = self.windows
         own = given(self.text(cell), field.tokenize, field.fn is not None)
         if isinstance(own, np.ndarray) and (windows.is_pair or windows.root or windows.context):
             raise ValueError('its whole numbers are ready ids, to which after=, root= and context= can add nothing')
-        return [own, given_lead(others[-1], field.after)] if windows.is_pair else [own]
+        return (own, given_lead(others[-1], field.after)) if windows.is_pair else (own,)
 
     def _split(self, texts: list[Given]) -> list[Encoded]:
         """All the running text goes to the tokenizer together, and so do all the words."""

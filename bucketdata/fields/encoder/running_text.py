@@ -12,7 +12,7 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.fields.encoder.encoded import Encoded, Form
 
 # A tokenizer holds some hundred bytes for each character until its results are dropped.
-_CHARACTERS_PER_CALL = 1 << 18
+_CHARACTERS_PER_CALL = 1 << 17
 # The last of Unicode's spaces is U+3000, so the entry after it stands for all that follow.
 _IS_SPACE = np.array([chr(point).isspace() for point in range(0x3002)])
 _FIRST_MARK = 0x300
@@ -34,17 +34,16 @@ def _in_one_call(tokenizer: Any, texts: list[str]) -> Iterator[Encoded]:
     if is_stock(tokenizer) and _is_reset(tokenizer):
         # The tokenizer would convert more results than are needed.
         encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
-        ids = [each.ids for each in encodings]
     else:
         result = tokenizer(texts, **_OPTIONS)
         encodings = result.encodings
-        ids = result['input_ids']
-    if not encodings:
-        # A tokenizer in Python knows neither words nor offsets.
-        yield from (Encoded(np.array(each, np.int64), np.ones(len(each), np.int64), Form.TEXT) for each in ids)
-        return
-    bounds = [0, *accumulate(map(len, ids))]
-    pieces = _joined(ids)
+        if not encodings:
+            # A tokenizer in Python knows neither words nor offsets.
+            for ids in result['input_ids']:
+                yield Encoded(np.array(ids, np.int64), np.ones(len(ids), np.int64), Form.TEXT)
+            return
+    bounds = [0, *accumulate(map(len, encodings))]
+    pieces = _joined(each.ids for each in encodings)
     words = _joined(each.word_ids for each in encodings)
     offsets = _joined(list(chain.from_iterable(each.offsets)) for each in encodings).reshape(-1, 2)
     characters = _with_visible(offsets, texts, bounds)

@@ -47,12 +47,12 @@ class SpacedEncoderKind(EncoderKind):
         """A type is a word and its space, with a tab between."""
         return self.field._words([_marked(*each.rsplit('\t', 1)) for each in types])
 
-    def _given(self, cell: Any, *others: Any) -> list[Given]:
+    def _given(self, cell: Any, *others: Any) -> tuple[Given, ...]:
         words, *leads = super()._given(cell, *others)
         spaces = others[0]
         if not isinstance(words, list) or len(words) != len(spaces):
             raise ValueError(f'spaces=True needs a word for each of its {len(spaces)} tokens')
-        return [list(map(_marked, words, spaces)), *leads]
+        return list(map(_marked, words, spaces)), *leads
 
 
 def _marked(word: str, space: str) -> str:

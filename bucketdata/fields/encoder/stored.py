@@ -26,7 +26,7 @@ def _joined(sentences: Sequence[Encoded], windows: Windows) -> tuple[dict[str, A
     pieces = [NO_PIECES]
     word_sizes = [NO_PIECES]
     characters = [_NO_CHARACTERS]
-    facts = []
+    facts: list[int] = []
     root = int(windows.root)
     is_pair = windows.is_pair
     for own in sentences:
@@ -42,9 +42,10 @@ def _joined(sentences: Sequence[Encoded], windows: Windows) -> tuple[dict[str, A
                 characters.append(np.zeros((n_lead, 4), np.int32) if lead.characters is None else lead.characters)
             characters.append(own.characters)
         n_pieces = n_lead + len(own.pieces)
-        shape = root + len(own.sizes), max(own.sizes.tolist(), default=0), root + len(own.pieces)
+        widest = max(own.sizes.tolist(), default=0) if own.form is Form.WORDS else 0
+        shape = root + len(own.sizes), widest, root + len(own.pieces)
         entries = len(opening) + len(own.sizes), n_pieces, 0 if own.characters is None else n_pieces
-        facts.append((*shape, *entries, int(own.form), n_lead, own.n_cut, own.n_lead_cut))
+        facts += *shape, *entries, own.form, n_lead, own.n_cut, own.n_lead_cut
     table = np.array(facts, np.int64).reshape(-1, 10)
     arrays: dict[str, Array] = {
         'shapes': table[:, :2],

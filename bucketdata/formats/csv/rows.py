@@ -33,8 +33,7 @@ class Dialect(NamedTuple):
         """Those that are not blank, as one empty cell in quotes is not. After an error, the next line is read."""
         # The module's own limit is a whole process's, and is too low for a long text.
         csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_SENTENCE_BYTES))
-        lines = text.splitlines(keepends=True)
-        bounds = [0, *accumulate(map(len, lines))]
+        bounds = [0, *accumulate(map(len, text.splitlines(keepends=True)))]
         reader = csv.reader(
             io.StringIO(text.decode(errors=_UNDECODED), newline=''),
             delimiter=self.sep,
@@ -42,14 +41,18 @@ class Dialect(NamedTuple):
             skipinitialspace=self.is_spaced,
             strict=True,
         )
-        while (first := reader.line_num) < len(lines):
+        start = 0
+        while reader.line_num < len(bounds) - 1:
             try:
-                cells, error = next(reader), None
-            except csv.Error as failure:
-                cells, error = [], str(failure)
-            if error or any(map(str.strip, cells)) or cells == ['']:
-                last = reader.line_num - 1
-                yield Row(bounds[first], bounds[last] + len(lines[last].rstrip(b'\r\n')), cells, error)
+                for cells in reader:
+                    stop = bounds[reader.line_num]
+                    if cells and (cells[0].strip() or any(map(str.strip, cells)) or cells == ['']):
+                        yield Row(start, stop - _size_of_end(text, stop), cells)
+                    start = stop
+            except csv.Error as error:
+                stop = bounds[reader.line_num]
+                yield Row(start, stop - _size_of_end(text, stop), [], str(error))
+                start = stop
 
     def row_after(self, text: bytes, size: int) -> int | None:
         """Where a row starts after `size` bytes. `None` unless all quotes enclose cells, so that they pair up."""
@@ -90,3 +93,8 @@ class Dialect(NamedTuple):
         if is_odd or self.is_quoted(like) or (self.quoting and '"' in cell):
             return indent + '"' + cell.replace('"', '""') + '"'
         return indent + cell
+
+
+def _size_of_end(text: bytes, stop: int) -> int:
+    """That of the line end before `stop`, which a file's last line may lack."""
+    return 2 if text[stop - 2 : stop] == b'\r\n' else int(text[stop - 1] in b'\r\n')
