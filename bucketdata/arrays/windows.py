@@ -125,7 +125,7 @@ class Windows:
         """What the specials leave of a row."""
         return self.max_pieces - len(self.frame.specials)
 
-    @cached_property
+    @property
     def is_pair(self) -> bool:
         return bool(self.frame.lead_types)
 

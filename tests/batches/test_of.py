@@ -122,6 +122,11 @@ def test_a_string_is_a_text_and_predictions_stay_on_the_sentences(tmp_path, monk
         ),
         (lambda: JSONLines({'a': Field('w')}), ['a b'], 'must be a list'),
         (lambda: CSV({'a': letters().encoder('p')}), [{'a': None}], "'a' is missing"),
+        (
+            lambda: JSONLines({'a': letters().encoder('p'), 'b': LabelField('t', ['x'])}),
+            [{'a': 'a b', 'b': ['x']}],
+            '1 labels for 2',
+        ),
         (lambda: Columns({0: letters().encoder('p')}), ['a b'], 'Split'),
         (lambda: CoNLL(FORM=letters().encoder('p')), ['a', 'b'], 'Split'),
         (lambda: CoNLL(FORM=Field('w')), [['a']], 'no vocabulary'),

@@ -300,3 +300,19 @@ def test_the_best_answer_is_the_best_of_all_pairs_in_all_windows():
                 if a <= b
             ]
         assert field.decode(starts, ends, pieces) == [max(each)[1] if each else None for each in candidates]
+
+
+@pytest.mark.parametrize(
+    ('answer', 'expected'),
+    [('c d', [[3, 4], [0, 0]]), ('d e', [[0, 0], [1, 2]]), ('d', [[4, 4], [1, 1]]), ('c d e', [[0, 0], [0, 0]])],
+)
+def test_a_window_has_an_answer_only_if_it_has_all_of_it(answer, expected, caplog):
+    encoder = letters().encoder('text', max_pieces=6, stride=1)
+    record = {'text': 'a b c d e f', 'answers': [{'text': answer, 'answer_start': 'a b c d e f'.index(answer)}]}
+    assert (
+        Batch.of(JSONLines({'text': encoder, 'answers': AnswerField('answers', encoder)}), [record])[1].tolist()
+        == expected
+    )
+    assert ('<sentences>:1: ' in caplog.text and '1 of 1 answers lie whole in no window' in caplog.text) == (
+        len(answer) > 3
+    )
