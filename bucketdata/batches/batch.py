@@ -175,10 +175,9 @@ class Batch(HoldsTensors):
         else:
             kinds = kinds_of(fields)
             given = Given(transform, transform._given(instances, [kind for _, kind in kinds]), kinds)
-            lens = given.lens
             batch = Batch(given)
             by_name = {field.name: field for field in fields}
-            vars(batch).update(fields=given.composed(lens), _composed=by_name, _lens=Widen()(lens, INT64))
+            vars(batch).update(fields=given.composed(), _composed=by_name, _lens=Widen()(given.lens, INT64))
         device = default_device(device)
         return batch if device.type == 'cpu' else batch.to(device)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.shaping import Shaping
-from bucketdata.arrays.taken import Picks, Taken
+from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen
 from bucketdata.batches.composer import Kinds
 from bucketdata.building.build import Build, Selection
@@ -44,6 +44,8 @@ class Given(Selection):
         self._kinds = {field.name: kind for field, kind in kinds}
         self._columns = {name: self._column(kind) for name, kind in self._kinds.items()}
         self._with_ids = {name: self._columns[name] for name, kind in self._kinds.items() if kind.has_ids}
+        self._encoders = {name: (kind, self._columns[name]) for name, kind in self._kinds.items() if kind.windows}
+        self._lens = self._lengths()
         self._placed: dict[str, Placed] = {}
 
     @cached_property
@@ -54,31 +56,34 @@ class Given(Selection):
 
     @property
     def lens(self) -> Array:
+        return self._lens
+
+    def _lengths(self) -> Array:
         # Where just one field has tokens, there is no need to ask which of them gives the lengths.
         with_tokens = [column for column in self._with_ids.values() if column.has_tokens]
         if len(with_tokens) == 1:
             return cast(Array, with_tokens[0].lengths)
         return count(self._transform, loose_rows(self.sentences, self._columns), (), None).lens
 
-    def composed(self, lens: Array) -> dict[str, Any]:
-        encoders = {name: (kind, self._columns[name]) for name, kind in self._kinds.items() if kind.windows}
-        beside = Beside(
-            self.positions, lambda _: lens.astype(np.int64), self._with_ids, encoders, self._cells, _place_of
-        )
+    def composed(self) -> dict[str, Any]:
+        beside = Beside(self.positions, self._lens_beside, self._with_ids, self._encoders, self._cells, _place_of)
         for name, column in self._with_ids.items():
             cast(IdKind, self._kinds[name]).check(column, beside)
-        picks = Picks(self.positions, (0, len(lens)))
+        return {name: kind.assemble(*self._place(name, kind))[0] for name, kind in self._kinds.items()}
 
-        def placed(name: str, kind: Kind) -> tuple[Placed, Placing]:
-            ids = Taken({0: self._columns[name] if name in self._columns else self._column(kind)}, picks)
-            placing = Placing(_PADDED, Widen(), (0,), 0, list(encoders), lens, lambda: ids, encoder)
-            return self._placed.get(name) or self._placed.setdefault(name, kind.place(ids, placing)), placing
+    def _place(self, name: str, kind: Kind) -> tuple[Placed, Placing]:
+        ids = Taken.of(self._columns[name] if name in self._columns else self._column(kind), len(self))
+        placing = Placing(_PADDED, Widen(), (0,), 0, list(self._encoders), self.lens, lambda: ids, self._encoder)
+        if name not in self._placed:
+            self._placed[name] = kind.place(ids, placing)
+        return self._placed[name], placing
 
-        def encoder(name: str) -> tuple[Kind, Placed] | None:
-            kinds = (kind_of(field) for field in all_fields(self._transform) if field.name == name)
-            return next(((kind, placed(name, kind)[0]) for kind in kinds if kind.windows), None)
+    def _encoder(self, name: str) -> tuple[Kind, Placed] | None:
+        kinds = (kind_of(field) for field in all_fields(self._transform) if field.name == name)
+        return next(((kind, self._place(name, kind)[0]) for kind in kinds if kind.windows), None)
 
-        return {name: kind.assemble(*placed(name, kind))[0] for name, kind in self._kinds.items()}
+    def _lens_beside(self, name: str) -> Array:
+        return self.lens.astype(np.int64)
 
     def _column(self, kind: Kind) -> Any:
         with tally_unseen() as unseen:

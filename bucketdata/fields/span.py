@@ -151,12 +151,9 @@ class SpanKind(OverTextKind):
         if isinstance(cell, list | tuple) and known.keys() == set(spans):
             return list(cell)
         example = get_cells(filled=True)[0]
-        as_mappings = isinstance(example, list | tuple) and any(isinstance(item, Mapping) for item in example)
-        spelled = [
-            dict(zip(_KEYS, span, strict=True)) if as_mappings else item
-            for span, item in zip(spans, value, strict=True)
-        ]
-        return [known.get(span, item) if as_mappings else item for span, item in zip(spans, spelled, strict=True)]
+        if isinstance(example, list | tuple) and any(isinstance(item, Mapping) for item in example):
+            return [known.get(span) or dict(zip(_KEYS, span, strict=True)) for span in spans]
+        return list(value)
 
 
 def _bio(labels: Iterable[str]) -> list[str]:

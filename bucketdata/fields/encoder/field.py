@@ -254,7 +254,7 @@ class EncoderKind(SubwordKind):
             raise ValueError('its whole numbers are ready ids, to which after=, root= and context= can add nothing')
         return (own, given_lead(others[-1], field.after)) if windows.is_pair else (own,)
 
-    def _split(self, texts: list[Given]) -> list[Encoded]:
+    def _split(self, texts: Sequence[Given]) -> list[Encoded]:
         """All the running text goes to the tokenizer together, and so do all the words."""
         running = self._split_running([text for text in texts if isinstance(text, str)])
         words = self._split_words([text for text in texts if isinstance(text, list)])

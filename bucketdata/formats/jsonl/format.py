@@ -57,9 +57,8 @@ class JSONLinesFormat(Format):
             start = spans[-1][1] if spans else 0
             is_cut = error.msg.startswith('Unterminated') or error.pos > len(text) - 100
             if is_cut and len(text) - start > MAX_SENTENCE_BYTES:
-                chunk.faults.append(
-                    (text.count(b'\n', 0, text.index(b'{', start) if b'{' in text[start:] else start), TOO_LONG)
-                )
+                opening = max(text.find(b'{', start), start)
+                chunk.faults.append((text.count(b'\n', 0, opening), TOO_LONG))
             else:
                 chunk.faults.append((error.lineno - 1, why))
             chunk.n_found, chunk.n_faulty = chunk.n_found + 1, chunk.n_faulty + 1
