@@ -33,11 +33,6 @@ class Texts:
         base = sentences.astype(np.int64) * _APART
         return piece_ends.searchsorted(base + starts, 'right'), piece_starts.searchsorted(base + ends)
 
-    def are_exact(self, firsts: Array, stops: Array, starts: Array, ends: Array) -> Array:
-        """Whether these runs of pieces, none of them empty, have just those offsets."""
-        exact: Array = (self.starts[firsts] == starts) & (self.ends[stops - 1] == ends)
-        return exact
-
 
 class PlacedTexts:
     """The running text in a batch's rows. It stays on the host, and works nothing out before it is asked."""

@@ -15,7 +15,7 @@ from bucketdata.arrays.windows import Passages, Windows
 from bucketdata.errors import FormatError
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.fields.kind import GetCells, kind_for, kind_of
-from bucketdata.fields.over_text import OverTextKind, Ranges, on_host, require_encoder, require_within
+from bucketdata.fields.over_text import MOVED, OverTextKind, Ranges, are_moved, on_host, require_encoder, require_within
 from bucketdata.fields.raw import RawField
 from bucketdata.support.checks import shorten
 from bucketdata.support.fingerprint import PartlyKeyed
@@ -106,13 +106,9 @@ class AnswerKind(OverTextKind):
         placed = PlacedTexts(windows.lay_out(passages, 0, Shaping(packed=True)), windows)
         has_answer = _rows_with_answer(ranges, placed)[0]
         is_served = np.isin(ranges.sentences, placed.sentences[has_answer])
-        is_moved = is_served.copy()
-        is_moved[is_served] = ~texts.are_exact(
-            *(each[is_served] for each in (firsts, stops, ranges.starts, ranges.ends))
-        )
         return {
             'lie whole in no window, and count as none. Raise stride or max_pieces': is_found & ~is_served,
-            'do not start and end where pieces do, and are moved to the edges of the pieces that they touch': is_moved,
+            MOVED: are_moved(ranges, texts, firsts, stops, is_served),
             'are on no piece, and count as none. Their text was truncated, or the tokenizer erases it': ~is_found,
         }
 

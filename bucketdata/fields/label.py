@@ -27,6 +27,8 @@ from bucketdata.support.tagged_json import TaggedJSON
 
 logger = logging.getLogger(__name__)
 
+USE_ALL_LABELS = 'Make it with all the labels, or build a new one on a list of all the data.'
+
 
 class LabelField(Field):
     """Turns a column into classes to predict: `[B, words]` for labels of tokens, or `[B]` for those of sentences.
@@ -251,7 +253,7 @@ class LabelKind(TokensKind):
         return self._as_ids(value) if is_numbered else super().to_cell(value, get_cells)
 
     def remark_on_unseen(self, total: int, examples: list[str]) -> str:
-        remedy = 'Make it with all the labels, or build a new one on a list of all the data.'
+        remedy = USE_ALL_LABELS
         if all(re.fullmatch(r"'-?\d+'", example) for example in examples):
             remedy = (
                 "If these are the classes' ids, read them as numbers with fn=per_token(int) or, for one label of each "

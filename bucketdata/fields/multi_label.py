@@ -14,7 +14,7 @@ from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
 from bucketdata.fields.kind import Beside, GetCells, kind_for
-from bucketdata.fields.label import LabelField, LabelKind
+from bucketdata.fields.label import USE_ALL_LABELS, LabelField, LabelKind
 from bucketdata.fields.shards import arrays_shard
 from bucketdata.support.checks import shorten
 from bucketdata.support.tagged_json import TaggedJSON
@@ -86,7 +86,7 @@ class MultiLabelKind(LabelKind):
     def remark_on_unseen(self, total: int, examples: list[str]) -> str:
         return (
             f'leaves out {total} label(s) that are not among its classes, such as {", ".join(examples)}. '
-            'Make it with all the labels, or build a new one on a list of all the data.'
+            f'{USE_ALL_LABELS}'
         )
 
     def to_shard(self, values: list[Any], codec: TaggedJSON | None) -> Shard:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bucketdata.arrays.characters import PlacedTexts
+from bucketdata.arrays.characters import PlacedTexts, Texts
 from bucketdata.arrays.gather import Stack
 from bucketdata.arrays.ids import Dense, IdColumn, NamedArrays
 from bucketdata.arrays.ragged import INT64, Array, Shard, offsets_of, spread
@@ -26,12 +26,14 @@ from bucketdata.fields.keys import is_vouched_for, table_digest
 from bucketdata.fields.kind import Beside, is_field, kind_of, refuse_hooks
 from bucketdata.fields.placing import Placed, Placing, widened
 from bucketdata.fields.shards import arrays_shard
+from bucketdata.support.checks import check_fn
 from bucketdata.support.fingerprint import Fingerprinter
 from bucketdata.support.tagged_json import TaggedJSON
 
 logger = logging.getLogger(__name__)
 
 _PIECES_AT_ONCE = 1 << 20
+MOVED = 'do not start and end where pieces do, and are moved to the edges of the pieces that they touch'
 
 
 class Ranges(NamedTuple):
@@ -184,8 +186,7 @@ class OverTextKind(IdKind):
 def require_encoder(encoder: Any, fn: Any) -> None:
     if not is_field(encoder) or not kind_of(encoder).windows:
         raise TypeError(f'The second argument is the field that tokenizer.encoder() made; got {encoder!r}.')
-    if fn is not None and not callable(fn):
-        raise TypeError(f'fn must be a function of a cell, got {fn!r}.')
+    check_fn(fn)
 
 
 def on_host(values: Any, pieces: Encoding, what: str) -> tuple[Array, PlacedTexts]:
@@ -197,6 +198,14 @@ def on_host(values: Any, pieces: Encoding, what: str) -> tuple[Array, PlacedText
     if tensor.shape != placed.shape:
         raise ValueError(f'decode takes {what} as [rows, pieces], here {list(placed.shape)}; got {list(tensor.shape)}.')
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True).ravel(), placed
+
+
+def are_moved(ranges: Ranges, texts: Texts, firsts: Array, stops: Array, is_kept: Array) -> Array:
+    """Which of the ranges that are kept have other offsets than their runs of pieces."""
+    is_moved = is_kept.copy()
+    starts_differ = texts.starts[firsts[is_kept]] != ranges.starts[is_kept]
+    is_moved[is_kept] = starts_differ | (texts.ends[stops[is_kept] - 1] != ranges.ends[is_kept])
+    return is_moved
 
 
 def require_within(start: int, end: int, text: str) -> None:

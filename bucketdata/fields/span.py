@@ -16,8 +16,8 @@ from bucketdata.fields.counting import summed, token_counts
 from bucketdata.fields.encoder.encoding import IGNORED, Encoding
 from bucketdata.fields.field import ids_of
 from bucketdata.fields.kind import GetCells, kind_for
-from bucketdata.fields.label import LabelField, vocab_of
-from bucketdata.fields.over_text import OverTextKind, Ranges, on_host, require_encoder, require_within
+from bucketdata.fields.label import USE_ALL_LABELS, LabelField, vocab_of
+from bucketdata.fields.over_text import MOVED, OverTextKind, Ranges, are_moved, on_host, require_encoder, require_within
 from bucketdata.support.checks import shorten
 
 Span = tuple[int, int, str]
@@ -106,19 +106,17 @@ class SpanKind(OverTextKind):
     def remark_on_unseen(self, total: int, examples: list[str]) -> str:
         return (
             f'gives -100, which a loss ignores, to {total} span(s) whose tag is not among its labels, such as '
-            f'{", ".join(examples)}. Make it with all the labels, or build a new one on a list of all the data.'
+            f'{", ".join(examples)}. {USE_ALL_LABELS}'
         )
 
     def faults(self, ranges: Ranges, passages: Passages) -> dict[str, Array]:
         texts = Texts(passages)
         firsts, stops, is_kept = _settled(ranges, texts)
-        is_moved = is_kept.copy()
-        is_moved[is_kept] = ~texts.are_exact(*(each[is_kept] for each in (firsts, stops, ranges.starts, ranges.ends)))
         return {
             'overlap another, and are left out. Of those that share a piece, the longest is kept, or else the first': (
                 ~is_kept & (firsts < stops)
             ),
-            'do not start and end where pieces do, and are moved to the edges of the pieces that they touch': is_moved,
+            MOVED: are_moved(ranges, texts, firsts, stops, is_kept),
             'are on no piece, and are left out. Their text was truncated, or the tokenizer erases it': firsts >= stops,
         }
 

@@ -21,6 +21,11 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def check_fn(fn: Any) -> None:
+    if fn is not None and not callable(fn):
+        raise TypeError(f'fn must be a function of a cell, got {fn!r}.')
+
+
 def skips_faults(on_error: Any) -> bool:
     if on_error not in ('raise', 'skip'):
         raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}.")

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -132,14 +132,9 @@ class ChunkTransform(Transform):
 
         if isinstance(data, Iterator):
             return map(checked, count(1), data)
-        deque(
-            map(
-                checked,
-                count(1),
-                [data] if isinstance(data, Mapping) or isinstance(next(iter(data), None), str) else data,
-            ),
-            maxlen=0,
-        )
+        is_one_sentence = isinstance(data, Mapping) or isinstance(next(iter(data), None), str)
+        for number, instance in enumerate([data] if is_one_sentence else data, 1):
+            checked(number, instance)
         return data
 
     def _n_tokens_in(self, instance: Any) -> int:

@@ -190,10 +190,9 @@ class EncoderKind(SubwordKind):
         return Counts(counts.lens, counts.sizes, tokens)
 
     def check(self, column: Any, beside: Beside) -> None:
-        for are_concerned, problem in (
-            doubts_about(self.field, column, beside) if isinstance(column, EncodedColumn) else ()
-        ):
-            beside.warn(self.field.name, are_concerned, problem)
+        if isinstance(column, EncodedColumn):
+            for are_concerned, problem in doubts_about(self.field, column, beside):
+                beside.warn(self.field.name, are_concerned, problem)
 
     def padded_columns(self, column: Any) -> list[IdColumn]:
         return []

@@ -23,7 +23,7 @@ from bucketdata.fields.encoder.spaced import SpacedEncoderField, split_unmarked
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
-from bucketdata.support.checks import import_extra, overrides, reraise_from_property, whole_number
+from bucketdata.support.checks import check_fn, import_extra, overrides, reraise_from_property, whole_number
 from bucketdata.support.fingerprint import fingerprint
 
 _WORDS_PER_CALL = 1000
@@ -313,8 +313,7 @@ def _refuse_idle_options(truncate: Any, after: Any, stride: int | None, context:
         raise TypeError(f'truncate is True or False, got {truncate!r}. The length is max_pieces.')
     if after is not None and type(after) not in (str, int):
         raise TypeError(f"after takes a column's key, such as 'question', and not a field; got {after!r}.")
-    if fn is not None and not callable(fn):
-        raise TypeError(f'fn must be a function of a cell, got {fn!r}.')
+    check_fn(fn)
     if truncate and stride is not None:
         raise ValueError('stride is the overlap of windows, and truncate=True makes none. Leave one out.')
     if context and (truncate or after is not None):

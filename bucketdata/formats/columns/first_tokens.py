@@ -12,6 +12,7 @@ from bucketdata.sources.format import Doubt
 from bucketdata.support.checks import shorten
 
 NO_BREAKS = 'If no blank lines part the sentences, pass split_at=N, or sentence_by= with the column that numbers them.'
+STRAY_QUOTES = 'If they are no part of the cells, save the file without them, or as CSV.'
 _COLUMN_NAME = re.compile(r'(token|word|form|char|tag|label|sentence)s?([\W_]\D*)?|u?pos|ner', re.IGNORECASE)
 _LABEL = re.compile(r'[BIESLU]-.*|[^a-z]*')
 _ID_NAME = re.compile(r'sent(ence)?([\W_]\D*|id)?', re.IGNORECASE)
@@ -70,8 +71,7 @@ def quote_doubt(tokens: Sequence[Token], sep: str | None) -> Doubt | None:
     odd = quoted if len(quoted) == len(tokens) > 1 else [each for each in quoted if sep == ' ' and '""""' in each.cells]
     if sep in QUOTED_SEPARATORS or not odd:
         return None
-    remedy = 'If they are no part of the cells, save the file without them, or as CSV.'
-    return odd[0].doubt(f'the quotes in {shorten(odd[0].text.rstrip())} are read as they stand. {remedy}')
+    return odd[0].doubt(f'the quotes in {shorten(odd[0].text.rstrip())} are read as they stand. {STRAY_QUOTES}')
 
 
 def break_doubt(tokens: Sequence[Token], names: Sequence[str], chunk: Chunk) -> Doubt | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
+from bucketdata.formats.columns.first_tokens import STRAY_QUOTES
 from bucketdata.formats.csv.cells import LIST
 from bucketdata.formats.csv.rows import Dialect
 from bucketdata.formats.diagnosis import likely_separator
@@ -54,9 +55,8 @@ def line_doubts(chunk: Chunk, sep: str | None) -> Iterator[Doubt]:
         if found := pattern.search(text):
             yield from _doubt_at(chunk, text, found.start() + 1, f'this line looks like {what}.')
     if b'""' in text and (found := _DOUBLED_QUOTE.search(text)):
-        remedy = 'If they are no part of the cells, save the file without them, or as CSV.'
         yield from _doubt_at(
-            chunk, text, found.start(), f'the quotes in {shorten(found[0])} are read as they stand. {remedy}'
+            chunk, text, found.start(), f'the quotes in {shorten(found[0])} are read as they stand. {STRAY_QUOTES}'
         )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bucketdata.formats.lines.delimited import quoted
 from bucketdata.sources.limits import MAX_SENTENCE_BYTES
 
 # How bytes that are not UTF-8 pass through, so that only their own row is at fault.
@@ -91,7 +92,7 @@ class Dialect(NamedTuple):
         if is_odd and not self.quoting:
             raise ValueError('with quoting=False, a cell cannot hold the separator or a line break.')
         if is_odd or self.is_quoted(like) or (self.quoting and '"' in cell):
-            return indent + '"' + cell.replace('"', '""') + '"'
+            return indent + quoted(cell)
         return indent + cell
 
 

@@ -65,19 +65,18 @@ class CSV(KeyedTransform):
         if type(quoting) is not bool or type(header) not in (bool, type(None)):
             raise ValueError(f'quoting and header are True or False; got {quoting!r} and {header!r}.')
         has_names = isinstance(self._keys[0], str)
+        has_files = are_files(data)
         if has_names and header is False:
             raise ValueError('Columns are given by name, so header=False cannot apply. Give their positions.')
-        if not are_files(data) and (sep is not None or not quoting):
+        if not has_files and (sep is not None or not quoting):
             raise ValueError(
                 'sep= and quoting= are for files, and these sentences are given in Python. Leave them out.'
             )
-        if are_files(data) and not has_names and header is None:
+        if has_files and not has_names and header is None:
             raise ValueError('Columns are given by position, so pass header=False, or header=True if a row names them.')
-        has_header = has_names or bool(header and are_files(data))
-        format = CSVFormat(
-            sep if are_files(data) else ',', quoting, has_header, list(self._keys), self._required_keys()
-        )
-        if are_files(data) and member_suffix(data[0]) == '.tsv':
+        has_header = has_names or bool(header and has_files)
+        format = CSVFormat(sep if has_files else ',', quoting, has_header, list(self._keys), self._required_keys())
+        if has_files and member_suffix(data[0]) == '.tsv':
             format = replace(format, usual_sep='\t')
         return self._open(data, format, encoding, on_error)
 

@@ -97,9 +97,8 @@ class DelimitedGrid(Grid):
             quotes = np.flatnonzero(self.bytes == _QUOTE)
             before = np.searchsorted(quotes, self.starts)
             self.is_unbalanced = np.diff(before, append=len(quotes)) % 2 == 1
-            self.is_unbalanced[self.ends.searchsorted([start for start, _, is_doubtful in broken if is_doubtful])] = (
-                True
-            )
+            doubtful = [start for start, _, is_doubtful in broken if is_doubtful]
+            self.is_unbalanced[self.ends.searchsorted(doubtful)] = True
             is_outside = (np.searchsorted(quotes, marks) - before[lines]) % 2 == 0
             marks, lines = marks[is_outside], lines[is_outside]
         self.n_written = np.bincount(lines, minlength=len(self.starts)) + 1
