@@ -72,7 +72,7 @@ def rows_of(encoding):
 @pytest.mark.filterwarnings('ignore:max_pieces')
 def test_the_ids_are_the_tokenizers_own_on_every_treebank(model, corpora):
     tokenizer = pretrained(model)
-    paths = sorted(path for path in corpora.glob('conllu/*/*.conllu') if 'ewt-ud-train' not in path.name)
+    paths = sorted(corpora.glob('conllu/*/*.conllu'))
     for batch in Dataset(CoNLL(FORM=tokenizer.encoder('p', max_pieces=10**4)), paths).build(50_000, 8).loader:
         theirs = for_words(model)([list(s.p) for s in batch.sentences], is_split_into_words=True, verbose=False)
         assert batch[0].keys() == theirs.keys()
