@@ -3,9 +3,10 @@ import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-from benchmarks import caching, encoding, gpu, overheads, packing, paths, quality, records, scale, speed
+from benchmarks import caching, encoding, gpu, overheads, packing, paths, quality, records, scale, speed, training
 
-SUITES = [speed.reference, speed.small_batches, speed.views, speed.trees, speed.bert, quality.quality]
+SUITES = [training.training, training.training_on_gpu]
+SUITES += [speed.reference, speed.small_batches, speed.views, speed.trees, speed.bert, quality.quality]
 SUITES += [paths.paths, packing.packing, encoding.encoding, caching.caching, overheads.overheads, scale.scale, gpu.gpu]
 SUITES += [records.records, records.answers]
 BY_NAME = {suite.__name__: suite for suite in SUITES}

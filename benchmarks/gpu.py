@@ -57,7 +57,7 @@ def gpu(repeats: int) -> None:
     on_cpu = loader(device='cpu', prefetch=0, pin_memory=False)
     loaders = {
         'side stream, narrow integers (the default)': loader(),
-        'side stream, int64': bucketdata.PrefetchDataLoader(on_cpu, 2),
+        'side stream, int64': bucketdata.PrefetchDataLoader(loader(device='cpu', pin_memory=False), 2),
         'synchronous copy': on_cpu,
     }
     model = Model(len(dataset.transform.FORM[0].vocab)).cuda()

@@ -22,11 +22,12 @@ class Packing(HoldsTensors):
         n_tokens: The tokens without the padding.
     """
 
-    def __init__(
-        self, tensors: tuple[torch.Tensor, ...], longest: int, n_tokens: int, fields: Mapping[str, Packing | None]
-    ) -> None:
+    def __init__(self, tensors: tuple[torch.Tensor, ...], lengths: Array, fields: Mapping[str, Packing | None]) -> None:
         self.offsets, self.positions, self.segments = tensors
-        self.longest, self.n_tokens = longest, n_tokens
+        self.longest = int(lengths.max(initial=0))
+        self.n_tokens = int(lengths.sum())
+        # These stay on the host, so that nobody need wait for the device to learn them.
+        self._lengths = lengths
         # Each packed field's own, or `None` where that is this one.
         self._fields = fields
 
@@ -53,7 +54,7 @@ class Packing(HoldsTensors):
     def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Packing:
         tensors = tuple(map(on_tensor, (self.offsets, self.positions, self.segments)))
         fields = {name: own and own._mapped(on_tensor, on_object) for name, own in self._fields.items()}
-        return Packing(tensors, self.longest, self.n_tokens, fields)
+        return Packing(tensors, self._lengths, fields)
 
 
 def packing_of(lengths: Array, size: int, widen: Widen, fields: Mapping[str, Packing | None] | None = None) -> Packing:
@@ -65,4 +66,4 @@ def packing_of(lengths: Array, size: int, widen: Widen, fields: Mapping[str, Pac
     numbers = np.arange(len(offsets), dtype=narrowest(0, len(lengths)))
     segments = np.repeat(numbers, np.append(lengths, size - n_tokens))
     tensors = widen(offsets.astype(np.int32), np.dtype(np.int32)), widen(positions, int64), widen(segments, int64)
-    return Packing(tensors, longest, n_tokens, fields or {})
+    return Packing(tensors, lengths.astype(np.int64), fields or {})

@@ -22,6 +22,7 @@ class Passages(NamedTuple):
 
     `characters` is [pieces, 4], if all are of running text: the tokenizer's offsets, and the same without any spaces.
     `are_ready` marks the sentences that were given as ids, and so get no specials, if there are any.
+    `are_targets` marks the pieces that a causal model is to predict.
     """
 
     pieces: Array
@@ -29,6 +30,7 @@ class Passages(NamedTuple):
     bounds: Array
     characters: Array | None = None
     are_ready: Array | None = None
+    are_targets: Array | None = None
 
     @staticmethod
     def join(parts: Sequence[Passages]) -> Passages:
@@ -37,9 +39,9 @@ class Passages(NamedTuple):
         empty = np.zeros(0, np.int16)
         pieces, sizes = (np.concatenate([empty, *(part[n] for part in parts)]) for n in (0, 1))
         joined = Passages(pieces, sizes, np.concatenate([np.zeros((0, 4), np.int64), *bounds]))
-        characters = [part.characters for part in parts if part.characters is not None]
-        if parts and len(characters) == len(parts):
-            joined = joined._replace(characters=np.concatenate(characters))
+        for name in ('characters', 'are_targets'):
+            if parts and all(getattr(part, name) is not None for part in parts):
+                joined = joined._replace(**{name: np.concatenate([getattr(part, name) for part in parts])})
         if any(part.are_ready is not None for part in parts):
             marks = [np.zeros(len(part.bounds), bool) if part.are_ready is None else part.are_ready for part in parts]
             joined = joined._replace(are_ready=np.concatenate(marks))

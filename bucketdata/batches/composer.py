@@ -17,7 +17,7 @@ from bucketdata.arrays.tensors import Widen
 from bucketdata.building.build import Selection
 from bucketdata.building.sizes import n_roots
 from bucketdata.fields.kind import Kind, kind_of
-from bucketdata.fields.placing import Placed, Placing
+from bucketdata.fields.placing import Draw, Placed, Placing
 from bucketdata.fields.raw import RawField
 from bucketdata.transforms.transform import all_fields
 
@@ -89,7 +89,10 @@ class Composer:
         whole = partial(self._served_by.whole, field)
         extras = self._extras(field, kind)
         beside = self._n_roots, self._encoders, self._served_by.lens
-        return Placing(self._shaping, self._widen, extras, *beside, whole, self._encoder)
+        return Placing(self._shaping, self._widen, extras, *beside, whole, self._encoder, self._draws)
+
+    def _draws(self) -> list[Draw]:
+        return [Draw(selection.planned.key[:2], selection.indices) for selection in self._selections]
 
     def _place(self, field: RawField, kind: Kind, placing: Placing) -> Placed:
         name = field.name

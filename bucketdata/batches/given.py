@@ -20,7 +20,7 @@ from bucketdata.building.sizes import count
 from bucketdata.fields.field import tally_unseen
 from bucketdata.fields.id_kind import IdKind
 from bucketdata.fields.kind import Beside, Counts, Kind, kind_of
-from bucketdata.fields.placing import Placed, Placing
+from bucketdata.fields.placing import Draw, Placed, Placing
 from bucketdata.sampling.planner import PlannedBatch
 from bucketdata.sources.source import IN_MEMORY
 from bucketdata.transforms.sentence import Sentence, cells_for
@@ -73,7 +73,8 @@ class Given(Selection):
 
     def _place(self, name: str, kind: Kind) -> tuple[Placed, Placing]:
         ids = Taken.of(self._columns[name] if name in self._columns else self._column(kind), len(self))
-        placing = Placing(_PADDED, Widen(), (0,), 0, list(self._encoders), self.lens, lambda: ids, self._encoder)
+        beside = 0, list(self._encoders), self.lens
+        placing = Placing(_PADDED, Widen(), (0,), *beside, lambda: ids, self._encoder, lambda: [Draw((), self.indices)])
         if name not in self._placed:
             self._placed[name] = kind.place(ids, placing)
         return self._placed[name], placing

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from bucketdata.arrays.characters import PlacedTexts, Texts
 from bucketdata.arrays.ragged import Array
@@ -56,8 +57,8 @@ class AnswerField(RawField, PartlyKeyed):
 
         With `allow_none`, as for SQuAD 2, it is `None` where in every window the first special scores higher than that.
         """
-        as_starts, placed = on_host(start_logits, pieces, 'logits')
-        as_ends, _ = on_host(end_logits, pieces, 'logits')
+        as_starts, placed = on_host(_as_laid_out(start_logits, pieces), pieces, 'logits')
+        as_ends, _ = on_host(_as_laid_out(end_logits, pieces), pieces, 'logits')
         texts = placed.texts
         is_visible = texts.starts < texts.ends
         best: list[tuple[int, int] | None] = [None] * len(texts.firsts)
@@ -137,6 +138,15 @@ class AnswerKind(OverTextKind):
         if isinstance(get_cells(filled=True)[0], Mapping):
             return {'text': [each for _, each in answers], 'answer_start': [start for start, _ in answers]}
         return [{'text': each, 'answer_start': start} for start, each in answers]
+
+
+def _as_laid_out(logits: Any, pieces: Any) -> Any:
+    """Packed, a Hugging Face head gives `[rows, T]`, with the lowest number outside each row's own places."""
+    packing = getattr(pieces, 'packing', None)
+    tensor = torch.as_tensor(logits)
+    if packing is not None and tensor.shape == (len(packing.offsets) - 1, len(packing.segments)):
+        return tensor.amax(0, keepdim=True)
+    return tensor
 
 
 def _answers_in(cell: Any) -> list[Answer]:

@@ -49,12 +49,17 @@ def is_field(value: object) -> bool:
 def kind_of(field: Any) -> Kind:
     """A field's kind as it is now. Only this asks which of its hooks are overridden."""
     hooks = frozenset(hook for hook in _HOOKS if overrides(field, hook)) if overrides(field, *_HOOKS) else frozenset()
+    kind = kind_with(field, hooks)
+    return cast(Kind, OwnCompose(kind) if 'compose' in hooks else kind)
+
+
+def kind_with(field: Any, hooks: frozenset[str]) -> Any:
+    """A field's kind as if just these hooks were overridden."""
     base = next(filter(_KINDS.__contains__, type(field).__mro__))
     make = _KINDS[base]
     for option, chosen in _KINDS_BY_OPTION.get(base, {}).items():
         make = chosen if getattr(field, option) else make
-    kind = make(field, hooks)
-    return cast(Kind, OwnCompose(kind) if 'compose' in hooks else kind)
+    return make(field, hooks)
 
 
 class Counts(NamedTuple):

@@ -24,6 +24,13 @@ class Placed(NamedTuple):
     dtype: torch.dtype | None = None
 
 
+class Draw(NamedTuple):
+    """What a batch's random choices depend on: the seed and the epoch, if a plan made it, and its indices."""
+
+    key: tuple[int, ...]
+    indices: Array
+
+
 class Placing(NamedTuple):
     """How one field is to lie in some batches."""
 
@@ -40,6 +47,7 @@ class Placing(NamedTuple):
     whole: Callable[[], Taken]
     # Gives the kind of the encoder that has a name and what that placed, or `None` if there is no such encoder.
     encoder: Callable[[str], tuple[Any, Placed] | None]
+    draws: Callable[[], list[Draw]]
 
 
 def place_tokens(ids: Taken, placing: Placing, n_roots: int = 0, width: int = 0) -> Placed:

@@ -41,6 +41,11 @@ def given_lead(cell: Any, column: Any) -> Given:
     return given(cell, (), False)
 
 
+def as_running(text: Given) -> str | Array:
+    """A model that writes text learns it as it would stand on a page, so words are joined by spaces."""
+    return ' '.join(text) if isinstance(text, list) else text
+
+
 def is_text_or_words(cell: Any) -> bool:
     return isinstance(cell, str) or (isinstance(cell, list | tuple) and all(isinstance(word, str) for word in cell))
 

@@ -33,7 +33,7 @@ def doubts_about(field: Any, column: EncodedColumn, beside: Beside) -> Iterator[
         )
     if np.count_nonzero(column.sizes) < len(column.sizes):
         yield column.sizes[rows] == 0, 'no pieces, and would be rows of padding alone. Leave them out with filter()'
-    markers = sorted(token for token in field.tokenize._markers() if token in field.vocab)
+    markers = sorted(token for token in field._markers() if token in field.vocab)
     if (found := _rows_holding(column, [field.vocab[token] for token in markers])) is not None:
         yield (
             (found & ~column.are_ready)[rows],

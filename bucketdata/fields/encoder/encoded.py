@@ -27,6 +27,7 @@ class Encoded(NamedTuple):
     """Word `w` is the next `sizes[w]` of `pieces`. Running text has `characters`, as in `Passages`.
 
     A pair has its first text as `lead`. `n_cut` counts the pieces that it lost, and `n_lead_cut` those of the lead.
+    For a causal model, `are_targets` marks the pieces that it is to predict.
     """
 
     pieces: Array
@@ -36,6 +37,7 @@ class Encoded(NamedTuple):
     lead: Encoded | None = None
     n_cut: int = 0
     n_lead_cut: int = 0
+    are_targets: Array | None = None
 
     @staticmethod
     def of_tensor(ids: torch.Tensor, has_root: bool) -> Encoded:
@@ -72,7 +74,9 @@ class Encoded(NamedTuple):
         sizes = np.diff(offsets_of(self.sizes).clip(kept.start, kept.stop))
         characters = None if self.characters is None else self.characters[kept]
         sizes = sizes[sizes > 0] if self.form == Form.TEXT else sizes
-        return self._replace(pieces=self.pieces[kept], sizes=sizes, characters=characters, n_cut=n_cut)
+        are_targets = None if self.are_targets is None else self.are_targets[kept]
+        pieces = self.pieces[kept]
+        return self._replace(pieces=pieces, sizes=sizes, characters=characters, n_cut=n_cut, are_targets=are_targets)
 
     def with_words_within(self, room: int) -> Encoded:
         """A word of a list keeps as many pieces as fit one window.
@@ -94,8 +98,8 @@ class Encoded(NamedTuple):
     @staticmethod
     def _of_plain(plain: tuple[Any, ...]) -> Encoded:
         values: list[Any] = [each.numpy(force=True) if isinstance(each, torch.Tensor) else each for each in plain]
-        pieces, sizes, form, characters, lead, *cut = values
-        return Encoded(pieces, sizes, Form(form), characters, lead and Encoded._of_plain(lead), *cut)
+        pieces, sizes, form, characters, lead, *rest = values
+        return Encoded(pieces, sizes, Form(form), characters, lead and Encoded._of_plain(lead), *rest)
 
 
 def fitted(own: Encoded, lead: Encoded | None, windows: Windows, side: str | None) -> Encoded:

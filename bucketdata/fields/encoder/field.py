@@ -17,7 +17,7 @@ from bucketdata.arrays.ragged import INT64, Array, Shard, narrow, offsets_of, sp
 from bucketdata.arrays.shaping import Shaping
 from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen
-from bucketdata.arrays.windows import ModelRows, Passages, Windows
+from bucketdata.arrays.windows import Frame, ModelRows, Passages, Windows
 from bucketdata.fields.encoder import stored
 from bucketdata.fields.encoder.cells import Given, given, given_lead, is_text_or_words
 from bucketdata.fields.encoder.column import EncodedColumn, StandIns
@@ -26,8 +26,8 @@ from bucketdata.fields.encoder.encoded import Encoded, Form, fitted
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.fields.encoder.packed_encoding import PackedEncoding
 from bucketdata.fields.field import GivesKnownPieces, ids_of
-from bucketdata.fields.kind import Beside, Counts, kind_for, refuse_hooks
-from bucketdata.fields.placing import Placed, Placing
+from bucketdata.fields.kind import Beside, Counts, kind_for, kind_with, refuse_hooks
+from bucketdata.fields.placing import Draw, Placed, Placing
 from bucketdata.fields.shards import objects_shard, open_column
 from bucketdata.fields.subword import SubwordField, SubwordKind
 from bucketdata.support.checks import map_located
@@ -42,6 +42,8 @@ class EncoderField(SubwordField):
     """
 
     tokenize: Any
+    # The value of `encoder(predict=)` that chooses this class.
+    predict: str | None = None
     # These are set on a field only where they are given, since its attributes are part of a cache's key.
     truncate: str | None = None
     after: Any = None
@@ -56,6 +58,7 @@ class EncoderField(SubwordField):
         options = [f'{name}={getattr(self.windows, name)}' for name in shown]
         options += ['truncate=True'] if self.truncate else []
         options += [] if self.after is None else [f'after={self.after!r}']
+        options += [] if self.predict is None else [f'predict={self.predict!r}']
         options += [] if self.fn is None else [f'fn={getattr(self.fn, "__name__", self.fn)}']
         return f'{self.tokenize!r}.encoder({self.name!r}, {", ".join(options)})'
 
@@ -67,16 +70,24 @@ class EncoderField(SubwordField):
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         if self.after is not None:
             raise TypeError(f'Field {self.name!r} reads two columns. Use Batch.of(transform, sentences).')
-        kind = EncoderKind(self, frozenset())
+        kind = kind_with(self, frozenset())
         return (kind.ids(sequence) for sequence in sequences)
 
     def compose(self, batch: Iterable[Any]) -> Encoding:
-        kind = EncoderKind(self, frozenset())
+        kind: EncoderKind = kind_with(self, frozenset())
         values = list(batch)
-        column = kind.column_of(values, [None] * len(values))
-        return kind.encoding(
-            self.windows.lay_out(column.passages(np.arange(len(values))), 0, Shaping()), False, Widen()
-        )
+        indices = np.arange(len(values))
+        passages = kind.column_of(values, [None] * len(values)).passages(indices)
+        return kind.encoding(kind.laid_out(passages, 0, Shaping(), Draw((), indices)), False, Widen())
+
+    @staticmethod
+    def _frame(tokenizer: Any, has_lead: bool) -> Frame:
+        """What surrounds a row's pieces. It raises if this kind of field cannot use the tokenizer."""
+        return cast(Frame, tokenizer._frame(is_pair=has_lead))
+
+    def _markers(self) -> set[str]:
+        """The specials that a text should not hold."""
+        return cast(set[str], self.tokenize._markers())
 
     def _words(self, sequence: Any) -> list[list[Any]]:
         return cast(list[list[Any]], self.tokenize.split_words(list(sequence)))
@@ -87,8 +98,10 @@ class EncoderKind(SubwordKind):
     field: EncoderField
     windows: Windows
     has_pieces = False
+    # The classes of what a batch holds, padded and packed.
+    encodings: tuple[type[Encoding], type[PackedEncoding]] = Encoding, PackedEncoding
     # Windows are cut when a batch is made.
-    unkeyed = ('distinct', 'windows')
+    unkeyed: tuple[str, ...] = ('distinct', 'windows')
 
     def __init__(self, field: EncoderField, hooks: frozenset[str]) -> None:
         super().__init__(field, hooks)
@@ -201,9 +214,13 @@ class EncoderKind(SubwordKind):
         return isinstance(column, EncodedColumn)
 
     def place_arrays(self, ids: Taken, placing: Placing) -> Placed:
-        pairs = zip(ids.batches(), placing.extras, strict=True)
-        rows = [self.windows.lay_out(_passages(batch), extra, placing.shaping) for batch, extra in pairs]
+        batches = zip(ids.batches(), placing.extras, placing.draws(), strict=True)
+        rows = [self.laid_out(_passages(batch), extra, placing.shaping, draw) for batch, extra, draw in batches]
         return Placed(rows, ids.lengths() if placing.shaping.packed else None)
+
+    def laid_out(self, passages: Passages, extra_words: int, shaping: Shaping, draw: Draw) -> ModelRows:
+        """One batch. A kind that makes labels of the pieces adds them to the inputs."""
+        return self.windows.lay_out(passages, extra_words, shaping)
 
     def along_pieces(self, placed: Placed, ids: Taken) -> list[Stack]:
         """Another field's values for each piece, each where its word is scored in the model's rows."""
@@ -232,8 +249,9 @@ class EncoderKind(SubwordKind):
         inputs = {name: widen(rows.inputs[name], INT64) for name in names}
         texts = None if rows.passages.characters is None else PlacedTexts(rows, self.windows)
         if not is_packed:
-            return Encoding(inputs, places, self.windows.root, texts)
-        encoding = PackedEncoding(inputs, places, self.windows.root, texts)
+            return self.encodings[0](inputs, places, self.windows.root, texts)
+        encoding = self.encodings[1](inputs, places, self.windows.root, texts)
+        encoding._pad = self.windows.frame.pad
         encoding.packing = packing_of(rows.lengths, rows.inputs['input_ids'].size, widen)
         return encoding
 

@@ -54,6 +54,8 @@ def _joined(sentences: Sequence[Encoded], windows: Windows) -> tuple[dict[str, A
         'values': np.concatenate(pieces),
         'word_sizes': np.concatenate(word_sizes),
     }
+    if marks := [own.are_targets for own in sentences if own.are_targets is not None]:
+        arrays['are_targets'] = np.concatenate(marks).astype(np.uint8)
     return arrays, np.concatenate(characters)
 
 
@@ -84,7 +86,7 @@ class Flat(IdColumn):
         return starts
 
     def value(self, row: int) -> torch.Tensor:
-        pieces, sizes, _, characters, _ = self.passages(np.array([row]))
+        pieces, sizes, _, characters, _, are_targets = self.passages(np.array([row]))
         form, n_lead, n_cut, n_lead_cut = self.counts[row, FORM:].tolist()
 
         def text(run: slice, own_sizes: Array) -> Encoded:
@@ -93,7 +95,7 @@ class Flat(IdColumn):
 
         own = text(slice(n_lead, None), sizes[self._is_pair + (self._root is not None) :])
         lead = text(slice(n_lead), sizes[:1]) if self._is_pair else None
-        return own._replace(lead=lead, n_cut=n_cut, n_lead_cut=n_lead_cut).tensor(self._root)
+        return own._replace(lead=lead, n_cut=n_cut, n_lead_cut=n_lead_cut, are_targets=are_targets).tensor(self._root)
 
     def row(self, row: int) -> Array:
         return self.value(row).numpy()
@@ -108,7 +110,13 @@ class Flat(IdColumn):
         bounds = np.array([(start, start + self._is_pair, stop, stop) for start, stop in ends], np.int64)
         are_ready = np.array(forms) == int(Form.IDS) if Form.IDS in forms else None
         pieces, sizes, characters = self._entries(rows, n_starts == n_pieces and set(forms) == {Form.TEXT})
-        return Passages(pieces, sizes, bounds.reshape(-1, 4), characters, are_ready)
+        return Passages(pieces, sizes, bounds.reshape(-1, 4), characters, are_ready, self._are_targets(rows))
+
+    def _are_targets(self, rows: Array) -> Array | None:
+        if 'are_targets' not in self.arrays:
+            return None
+        places = spread(self.starts[rows, N_PIECES], self.counts[rows, N_PIECES])
+        return self.arrays['are_targets'].take(places).astype(bool)
 
     def _entries(self, rows: Array, has_characters: bool) -> tuple[Array, Array, Array | None]:
         starts = self.starts.take(rows, axis=0)

@@ -17,13 +17,14 @@ from bucketdata.arrays.windows import Frame, Windows
 from bucketdata.fields.encoder.doubts import NO_LIMIT
 from bucketdata.fields.encoder.encoded import Encoded, Form
 from bucketdata.fields.encoder.field import EncoderField
+from bucketdata.fields.encoder.options import field_class, refuse_idle_options
 from bucketdata.fields.encoder.rules import digest_of, digest_of_rules
 from bucketdata.fields.encoder.running_text import is_stock, tokenized
-from bucketdata.fields.encoder.spaced import SpacedEncoderField, split_unmarked
+from bucketdata.fields.encoder.spaced import split_unmarked
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
 from bucketdata.fields.vocab import id_mapping
-from bucketdata.support.checks import check_fn, import_extra, overrides, reraise_from_property, whole_number
+from bucketdata.support.checks import import_extra, overrides, reraise_from_property, whole_number
 from bucketdata.support.fingerprint import fingerprint
 
 _WORDS_PER_CALL = 1000
@@ -133,6 +134,8 @@ class TransformerTokenizer(GivesKnownPieces):
         truncate: bool = False,
         after: str | int | None = None,
         fn: Callable[[Any], Any] | None = None,
+        predict: str | None = None,
+        mask_rate: float | None = None,
     ) -> EncoderField:
         """Make a field whose batches are `Encoding` objects.
 
@@ -148,9 +151,14 @@ class TransformerTokenizer(GivesKnownPieces):
             truncate: Cut a long sentence to one row, in place of windows. A pair loses pieces of its longer text.
             after: A column whose text comes first in each row, which makes the two a pair.
             fn: A function from a sentence's cell to its text, words or ids.
+            predict: Make `labels` of the pieces: `'next'` for a causal model, `'assistant'` for a chat, `'masked'` for
+                a masked one, or `'decoder'` for the target of an encoder-decoder. With the first two, `after` is a
+                prompt, which gets no labels.
+            mask_rate: The share of pieces that `predict='masked'` chooses. The default is 0.15.
         """
-        _refuse_idle_options(truncate, after, stride, context, fn)
-        frame = self._frame(is_pair=after is not None)
+        refuse_idle_options(truncate, after, stride, context, fn)
+        make = field_class(predict, mask_rate, spaces=spaces, root=root, context=context)
+        frame = make._frame(self, has_lead=after is not None)
         limit = self._piece_limit()
         max_pieces = limit if max_pieces is None else whole_number('max_pieces', max_pieces)
         specials = frame.specials
@@ -172,13 +180,15 @@ class TransformerTokenizer(GivesKnownPieces):
             raise ValueError(
                 f'{self.name} has no mark for the start of a word that could be left off. Leave spaces out.'
             )
-        field = (SpacedEncoderField if spaces else EncoderField)(name, self, windows, self.unk, first_special)
+        field = make(name, self, windows, self.unk, first_special)
         field.vocab = self.vocab
         field.fn = fn
         if truncate:
             field.truncate = self.tokenizer.truncation_side
         if after is not None:
             field.after = after
+        if mask_rate is not None:
+            vars(field)['mask_rate'] = float(mask_rate)
         return field
 
     def split_text(self, text: str) -> list[list[str]]:
@@ -245,11 +255,11 @@ class TransformerTokenizer(GivesKnownPieces):
             for words in split
         ]
 
-    def _frame(self, is_pair: bool) -> Frame:
+    def _frame(self, is_pair: bool, side: str = 'text') -> Frame:
         """Found by encoding one word or two, since a tokenizer need not add the specials that it has."""
-        texts = ('a', 'a') if is_pair else ('a',)
-        sample = self.tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
-        names = self.tokenizer(*texts).keys()
+        texts = dict.fromkeys((side, 'text_pair') if is_pair else (side,), 'a')
+        sample = self.tokenizer(**texts, return_special_tokens_mask=True, return_token_type_ids=True)
+        names = self.tokenizer(**texts).keys()
         ids = sample['input_ids']
         types = sample['token_type_ids']
         own = [place for place, is_special in enumerate(sample['special_tokens_mask']) if not is_special]
@@ -306,15 +316,3 @@ def _needs_word_prefix(tokenizer: Any) -> bool:
     else:
         is_byte_level = hasattr(tokenizer, 'byte_encoder')
     return is_byte_level and bool(tokenizer.tokenize('a') != tokenizer.tokenize(' a'))
-
-
-def _refuse_idle_options(truncate: Any, after: Any, stride: int | None, context: int, fn: Any) -> None:
-    if type(truncate) is not bool:
-        raise TypeError(f'truncate is True or False, got {truncate!r}. The length is max_pieces.')
-    if after is not None and type(after) not in (str, int):
-        raise TypeError(f"after takes a column's key, such as 'question', and not a field; got {after!r}.")
-    check_fn(fn)
-    if truncate and stride is not None:
-        raise ValueError('stride is the overlap of windows, and truncate=True makes none. Leave one out.')
-    if context and (truncate or after is not None):
-        raise ValueError('context cannot be added to a truncated text, or to a pair. Leave one out.')

@@ -7,19 +7,26 @@ import torch
 import transformers
 
 from bucketdata import Columns, Dataset, LabelField, Mixture, Pipeline, SentenceOp
-from bucketdata.fields.encoder.packed_encoding import MODEL_TYPES
+from bucketdata.models.families import MODEL_TYPES
 from tests.distributed.hugging_face import tagged, tiny
 from tests.fields.encoder.test_encoder import letters, rows_of
 
+SLIDING = [
+    ('modernbert', {'local_attention': 4, 'global_attn_every_n_layers': 2}),
+    ('mistral', {'sliding_window': 3}),
+    ('qwen2', {'use_sliding_window': True, 'sliding_window': 3, 'max_window_layers': 1}),
+    ('qwen3', {'use_sliding_window': True, 'sliding_window': 4, 'max_window_layers': 0}),
+]
 
-def model_of(kind, attention, **options):
+
+def model_of(kind, attention, head=transformers.AutoModelForTokenClassification, **options):
     torch.manual_seed(0)
-    sizes = {'vocab_size': 20, 'hidden_size': 16, 'num_hidden_layers': 2, 'num_attention_heads': 1, 'head_dim': 16}
+    sizes = {'vocab_size': 20, 'hidden_size': 32, 'num_hidden_layers': 2, 'num_attention_heads': 2, 'head_dim': 16}
     sizes |= {'intermediate_size': 8, 'hidden_dim': 8, 'embedding_size': 16, 'num_key_value_heads': 1}
-    ids = {'pad_token_id': 0, 'bos_token_id': 2, 'eos_token_id': 3}
+    ids = {'pad_token_id': 0, 'bos_token_id': 2, 'eos_token_id': 3, 'cls_token_id': 2, 'sep_token_id': 3}
     # Large weights, so that a wrong position or a leak shows.
-    config = transformers.AutoConfig.for_model(kind, **sizes, **ids, initializer_range=0.5, **options)
-    return transformers.AutoModelForTokenClassification.from_config(config, attn_implementation=attention).eval()
+    config = transformers.AutoConfig.for_model(kind, **sizes, **ids, **{'initializer_range': 0.4, **options})
+    return head.from_config(config, attn_implementation=attention).eval()
 
 
 def data_of(template='[CLS] $A [SEP]', n_sentences=12, **options):
@@ -38,7 +45,9 @@ def word_logits(model, loader):
 
 
 @pytest.mark.parametrize('attention', ['sdpa', 'eager'])
-@pytest.mark.parametrize(('kind', 'options'), [*((kind, {}) for kind in MODEL_TYPES), ('bert', {'is_decoder': True})])
+@pytest.mark.parametrize(
+    ('kind', 'options'), [*((kind, {}) for kind in MODEL_TYPES), *SLIDING, ('bert', {'is_decoder': True})]
+)
 def test_word_logits_are_the_same_packed_and_padded(kind, options, attention):
     model, data = model_of(kind, attention, **options), data_of(context=3)
     padded = word_logits(model, data.build(64).loader)
@@ -69,13 +78,13 @@ def test_variable_length_attention_is_told_of_every_row_and_of_the_padding(kind,
     assert 'cu_seq_lens_q' in next(iter(data.loader))[0].for_model(model)
 
 
-@pytest.mark.parametrize('kind', ['bert', 'llama'])
+@pytest.mark.parametrize(('kind', 'options'), [('bert', {}), ('llama', {}), SLIDING[0]])
 @pytest.mark.filterwarnings('ignore:flex_attention called without')
-def test_flex_attention_gets_a_block_mask(kind):
+def test_flex_attention_gets_a_block_mask(kind, options):
     data = data_of(n_sentences=5)
-    padded = word_logits(model_of(kind, 'sdpa'), data.build(64).loader)
+    padded = word_logits(model_of(kind, 'sdpa', **options), data.build(64).loader)
     with torch.compiler.set_stance('force_eager'):
-        packed = word_logits(model_of(kind, 'flex_attention'), data.build(128, packed=True).loader)
+        packed = word_logits(model_of(kind, 'flex_attention', **options), data.build(128, packed=True).loader)
     torch.testing.assert_close(packed, padded, atol=1e-4, rtol=1e-4)
 
 
@@ -136,8 +145,7 @@ def test_sentences_never_attend_to_each_other_silently():
     for other, message in (
         (model_of('convbert', 'eager'), 'this is a convbert'),
         (torch.nn.Linear(1, 1), 'this is a Linear'),
-        (model_of('qwen2', 'sdpa', use_sliding_window=True, sliding_window=4), 'sliding window'),
-        (tiny(type('Mine', (transformers.BertForSequenceClassification,), {})), 'for one text'),
+        (tiny(type('Mine', (transformers.BertForMultipleChoice,), {})), 'for one text'),
         (unknown, "attn_implementation='mine'"),
     ):
         with pytest.raises(ValueError, match=message):

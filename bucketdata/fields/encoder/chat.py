@@ -1,0 +1,121 @@
+"""The encoder of `predict='assistant'`: chats in a tokenizer's template, with labels on the assistant's turns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.windows import Frame
+from bucketdata.fields.encoder.causal import CausalField, CausalKind, opened_by
+from bucketdata.fields.encoder.encoded import Encoded, Form, fitted
+from bucketdata.fields.kind import Kind, kind_for
+from bucketdata.support.checks import shorten
+from bucketdata.support.fingerprint import Fingerprinter
+
+Turns = list[dict[str, Any]]
+
+_ASSISTANT = 'assistant'
+_MARKS_REPLIES = re.compile(r'\{%[-+]?\s*generation\s*[-+]?%\}')
+
+
+class ChatField(CausalField):
+    """Each piece counts as a word."""
+
+    predict = 'assistant'
+
+    @staticmethod
+    def _frame(tokenizer: Any, has_lead: bool) -> Frame:
+        if not tokenizer.chat_template:
+            raise ValueError(
+                f"predict='assistant' needs a chat template, and {tokenizer.name} has none. Load an instruction-tuned "
+                "model's tokenizer, or pass chat_template= to TransformerTokenizer."
+            )
+        if not tokenizer.is_fast:
+            raise ValueError(f"predict='assistant' needs offsets, and {tokenizer.name} gives none. Load a fast one.")
+        if tokenizer.split_special_tokens:
+            raise ValueError("split_special_tokens=True would split those of the chat's template too. Leave it out.")
+        return opened_by((), tokenizer._frame(is_pair=False))
+
+    def _markers(self) -> set[str]:
+        return set()
+
+
+@kind_for(ChatField)
+class ChatKind(CausalKind):
+    lack = f'no turn of the role {_ASSISTANT!r} to predict. Check the roles or, with truncate=True, raise max_pieces'
+    is_threaded = False
+
+    def key(self, printer: Fingerprinter) -> dict[str, Any]:
+        tokenizer = self.field.tokenize
+        template = [tokenizer.get_chat_template(), sorted(tokenizer.special_tokens_map.items())]
+        return super().key(printer) | {'chat template': printer.digest(template)}
+
+    def encode(self, cell: Any, *others: Any) -> Encoded:
+        tokenizer = self.field.tokenize.tokenizer
+        prompt = [] if self.field.after is None else _turns_in(others[-1])
+        turns = prompt + _turns_in(self.text(cell))
+        if _MARKS_REPLIES.search(tokenizer.get_chat_template()):
+            pieces, are_targets = _as_marked(tokenizer, turns, prompt)
+        else:
+            pieces, are_targets = _by_prefixes(tokenizer, turns, len(prompt))
+        encoded = Encoded(pieces, np.ones(len(pieces), np.int64), Form.TEXT, are_targets=are_targets)
+        return fitted(encoded, None, self.windows, self.field.truncate)
+
+    def encode_all(self, cells: list[tuple[Any, ...]], first: int) -> list[Any]:
+        return Kind.encode_all(self, cells, first)
+
+
+def _turns_in(cell: Any) -> Turns:
+    items = list(cell) if isinstance(cell, list | tuple) and cell else [cell]
+    for item in items:
+        is_turn = isinstance(item, Mapping) and isinstance(item.get('role'), str) and item is not cell
+        if not is_turn or (item.get('content') is None and not item.get('tool_calls')):
+            raise ValueError(
+                f"a chat is a list of mappings with 'role' and 'content', and this has {shorten(repr(item))}. "
+                'For another spelling, pass fn=, a function from the cell to such a list'
+            )
+        if item['role'] != _ASSISTANT and item['role'].strip().lower() == _ASSISTANT:
+            raise ValueError(f'the role {item["role"]!r} would get no labels. Respell it as {_ASSISTANT!r} with fn=')
+    return list(map(dict, items))
+
+
+def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> tuple[Array, Array]:
+    """For a template that marks the replies itself."""
+    options = {'return_dict': True, 'tokenizer_kwargs': {'verbose': False}}
+    result = tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=True, **options)
+    pieces = np.array(result['input_ids'], np.int64)
+    are_targets = np.array(result['assistant_masks'], bool)
+    if prompt:
+        alone = tokenizer.apply_chat_template(prompt, **options)['input_ids'][: len(pieces)]
+        are_targets[: len(alone)] &= np.logical_or.accumulate(pieces[: len(alone)] != alone)
+    return pieces, are_targets
+
+
+def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int) -> tuple[Array, Array]:
+    """A reply is what its turn adds to the text that would prompt it."""
+
+    def rendered(n_turns: int, is_prompt: bool = False) -> str:
+        return str(tokenizer.apply_chat_template(turns[:n_turns], tokenize=False, add_generation_prompt=is_prompt))
+
+    text = rendered(len(turns))
+    result = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, ends = np.array(result['offset_mapping'], np.int64).reshape(-1, 2).T
+    are_targets = np.zeros(len(starts), bool)
+    for number, turn in enumerate(turns):
+        if number < n_prompt or turn['role'] != _ASSISTANT:
+            continue
+        if not number:
+            raise ValueError("nothing prompts the assistant's first turn. Drop it, or add a turn before it, with fn=")
+        before = rendered(number, is_prompt=True)
+        through = text if number + 1 == len(turns) else rendered(number + 1)
+        if not through.startswith(before) or not text.startswith(through):
+            raise ValueError(
+                f'the chat template rewrites turn {number + 1} or those before it as the chat goes on, so the reply '
+                'cannot be found. Give the tokenizer a chat_template that puts {% generation %} around each reply'
+            )
+        are_targets |= (ends > len(before)) & (starts < len(through))
+    return np.array(result['input_ids'], np.int64), are_targets

@@ -1,0 +1,51 @@
+"""The arguments of an encoder-decoder model's target side."""
+
+from typing import Any
+
+import torch
+
+from bucketdata.arrays.packing import Packing
+from bucketdata.models.families import SEQ2SEQ_TYPES, packable_config
+from bucketdata.models.heads import add_hooks
+from bucketdata.models.masks import additive, dense_mask
+
+
+def decoder_arguments(model: Any, labels: torch.Tensor) -> dict[str, Any]:
+    """A model can shift the labels itself, but it does not get them where the loss is computed outside it."""
+    _require_decoder(model)
+    if not hasattr(model, 'prepare_decoder_input_ids_from_labels'):
+        return {'labels': labels}
+    return {'labels': labels, 'decoder_input_ids': model.prepare_decoder_input_ids_from_labels(labels=labels)}
+
+
+def packed_decoder_arguments(model: Any, labels: torch.Tensor, packing: Packing) -> dict[str, Any]:
+    """Each target is shifted alone, and sees only its own source."""
+    _require_decoder(model)
+    config = packable_config(model)
+    assert config.model_type in SEQ2SEQ_TYPES
+    add_hooks(model.get_decoder(), _mask_cross_attention, None)
+    shifted = model.prepare_decoder_input_ids_from_labels(labels=labels)
+    mask = dense_mask(packing, model.dtype, causal=True)
+    mask.target_segments = packing.segments  # type: ignore[attr-defined]
+    ids = shifted.where(packing.positions > 0, shifted[:, :1])
+    return {'labels': labels, 'decoder_input_ids': ids, 'decoder_attention_mask': mask, 'use_cache': False}
+
+
+def _require_decoder(model: Any) -> None:
+    if not getattr(getattr(model, 'config', None), 'is_encoder_decoder', True):
+        raise ValueError(
+            f"predict='decoder' is for an encoder-decoder model, and {type(model).__name__} is none. "
+            "For a causal model, use one encoder with predict='next' and after=."
+        )
+
+
+def _mask_cross_attention(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """T5 has one argument for the masks of the source and of the cross-attention, which differ when packed."""
+    targets = getattr(kwargs.get('attention_mask'), 'target_segments', None)
+    if targets is None:
+        return None
+    of_source = kwargs['encoder_attention_mask']
+    # A row starts at each place that does not see the one before it.
+    starts = of_source[0, 0].diagonal(-1) < 0
+    sources = torch.nn.functional.pad(starts.cumsum(0), (1, 0))
+    return args, {**kwargs, 'encoder_attention_mask': additive(targets[:, None] == sources, of_source.dtype)}

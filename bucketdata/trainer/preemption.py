@@ -1,0 +1,49 @@
+"""`enable_jit_checkpoint`: a checkpoint on SIGTERM.
+
+The Trainer's own acts on a timer of each rank, so ranks may save different steps, and may do so in the middle of one.
+"""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from bucketdata.trainer.extras import Callback
+
+
+class Preemption(Callback):  # type: ignore[misc]
+    """Once any rank has had the signal, all save and stop at the end of the step. It must be the last callback."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+        self._is_signalled = False
+        self._is_stopping = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        before = signal.signal(signal.SIGTERM, self._note_signal)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        n_signalled = self._accelerator.reduce(torch.tensor(int(self._is_signalled), device=args.device), 'sum')
+        if n_signalled:
+            self._is_stopping = True
+            control.should_save = True
+            control.should_training_stop = True
+            # An evaluation would come before the checkpoint, and there may be only seconds left.
+            control.should_evaluate = False
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._is_stopping:
+            control.should_save = False
+            control.should_evaluate = False
+            # The Trainer takes the run for finished, and with save_total_limit=1 would keep only the best checkpoint.
+            state.best_model_checkpoint = None
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        self._is_signalled = True
