@@ -5,6 +5,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 from benchmarks import caching, encoding, gpu, overheads, packing, paths, quality, records, scale, speed, training
 
+# TRL would report each run to the hub.
+os.environ.setdefault('HF_HUB_DISABLE_TELEMETRY', '1')
+
 SUITES = [training.training, training.training_on_gpu]
 SUITES += [speed.reference, speed.small_batches, speed.views, speed.trees, speed.bert, quality.quality]
 SUITES += [paths.paths, packing.packing, encoding.encoding, caching.caching, overheads.overheads, scale.scale, gpu.gpu]

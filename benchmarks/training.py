@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def _check(results: Results) -> None:
     ours = results[PACKED][0]
     for name, runs in results.items():
         for run in runs:
-            is_same = name == FLOOR or run['given'] == ours['given']
+            is_same = name.startswith(FLOOR) or run['given'] == ours['given']
             if not is_same or not 0.7 * ours['steps'] <= run['steps'] <= 1.1 * ours['steps'] or not run['loss'] > 0:
                 raise SystemExit(f'{name} did other work than bucketdata: {run} against {ours}.')
 
@@ -108,7 +109,7 @@ def _sides(task: Task, device: str, budget: int) -> dict[str, Side]:
         import datasets
         import trl
 
-        args = trl.SFTConfig(folder, assistant_only_loss=True, gradient_checkpointing=False, **common, **options)
+        args = trl.SFTConfig(folder, assistant_only_loss=True, activation_checkpointing=False, **common, **options)
         chats = datasets.Dataset.from_json(task.chats, cache_dir=folder)
         return _trained(trl.SFTTrainer, task, model, args, chats, processing_class=task.tokenizer)
 
@@ -123,7 +124,15 @@ def _sides(task: Task, device: str, budget: int) -> dict[str, Side]:
         sides['SFTTrainer, packing'] = partial(
             sft, {'per_device_train_batch_size': 1, 'packing': True, 'max_length': budget}
         )
-    return sides | {FLOOR: partial(_floor, _without_padding(batches, device))}
+    ready = _without_padding(batches, device)
+
+    def floor(model: Any, folder: str) -> Any:
+        args = transformers.TrainingArguments(
+            folder, 1, dataloader_pin_memory=False, remove_unused_columns=False, **common
+        )
+        return _trained(transformers.Trainer, task, model, args, ready, data_collator=itemgetter(0))
+
+    return sides | {FLOOR: floor, f'{FLOOR}, in a bare loop': partial(_bare_loop, ready)}
 
 
 def _best_padded(data: Any, budget: int, n_steps: int) -> dict[str, int]:
@@ -170,8 +179,8 @@ def _without_padding(batches: list[Any], device: str) -> list[dict[str, torch.Te
     return [{'input_ids': own, 'labels': own_labels} for own, own_labels in zip(*parts, strict=True)]
 
 
-def _floor(batches: list[dict[str, torch.Tensor]], model: Any, folder: str) -> tuple[int, float, None]:
-    """A bare loop with the Trainer's optimizer, on tensors that are ready on the device."""
+def _bare_loop(batches: list[dict[str, torch.Tensor]], model: Any, folder: str) -> tuple[int, float, None]:
+    """With the Trainer's optimizer, and nothing else of it."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, weight_decay=0, fused=True)
     model.train()
     model.config.use_cache = False

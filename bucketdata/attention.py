@@ -6,10 +6,10 @@ Importing this module registers it, for `model.set_attn_implementation('bucketda
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-from bucketdata.models.masks import OUR_ATTENTION, within
-from bucketdata.models.rows import PackedRows, rows_in
+from bucketdata.models.masks import OUR_ATTENTION
+from bucketdata.models.reach import Reach
+from bucketdata.models.rows import PackedRows, is_rows, rows_in
 from bucketdata.support.checks import import_extra
 
 __all__: list[str] = []
@@ -21,7 +21,7 @@ _sdpa = _transformers.AttentionInterface()['sdpa']
 def _attention(
     module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
 ) -> Any:
-    if mask is None or mask.dtype != torch.int64:
+    if not is_rows(mask):
         return _sdpa(module, query, key, value, mask, **options)
     return _packed(module, query, key, value, mask, **options), None
 
@@ -45,10 +45,12 @@ def _packed(
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     query, key, value = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
-    causal = bool(module.is_causal if is_causal is None else is_causal)
     window = sliding_window if sliding_window and sliding_window < rows.longest else None
-    attend = _by_kernel if _has_kernel(query) else _by_groups
-    return attend(query, key, value, rows, dropout, scaling, causal, window)[None]
+    reach = Reach(bool(module.is_causal if is_causal is None else is_causal), window)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if _has_kernel(query):
+        return _attend_by_kernel(query, key, value, rows, reach, dropout, scale)[None]
+    return rows.groups(query.shape[1]).attend(query, key, value, reach, dropout, scale)[None]
 
 
 def _has_kernel(query: torch.Tensor) -> bool:
@@ -59,57 +61,25 @@ def _has_kernel(query: torch.Tensor) -> bool:
     return bool(fits and is_usable and torch.cuda.get_device_capability(query.device) >= (8, 0))
 
 
-def _by_kernel(
+def _attend_by_kernel(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     rows: PackedRows,
+    reach: Reach,
     dropout: float,
-    scale: float | None,
-    causal: bool,
-    window: int | None,
+    scale: float,
 ) -> torch.Tensor:
     """This is the kernel behind torch's `varlen_attn`, which has no argument for the dropout that BERT trains with."""
-    reach = -1 if window is None else window - 1
     bounds = rows.offsets, rows.offsets, rows.longest, rows.longest
-    sides = {'window_size_left': reach, 'window_size_right': 0 if causal else reach}
+    sides = {}
+    if reach.window is not None:
+        sides = {'window_size_left': reach.window - 1, 'window_size_right': 0 if reach.is_causal else reach.window - 1}
     results = torch.ops.aten._flash_attention_forward(
-        query, key, value, *bounds, dropout, causal, False, scale=scale, **sides
+        query, key, value, *bounds, dropout, reach.is_causal, False, scale=scale, **sides
     )
     output: torch.Tensor = results[0]
     return output
-
-
-def _by_groups(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    rows: PackedRows,
-    dropout: float,
-    scale: float | None,
-    causal: bool,
-    window: int | None,
-) -> torch.Tensor:
-    groups = rows.groups
-    if (n_sharing := query.shape[1] // key.shape[1]) > 1:
-        key, value = (each.repeat_interleave(n_sharing, dim=1) for each in (key, value))
-    sizes = [n_rows * length for n_rows, length in groups.shapes]
-    gathered = (each.index_select(0, groups.places).split(sizes) for each in (query, key, value))
-    outputs = []
-    for shape, is_real, *tensors in zip(groups.shapes, groups.are_real, *gathered, strict=True):
-        # Padding comes last, so a causal query never sees any.
-        mask = None if causal else is_real
-        if window is not None and window < shape[1]:
-            places = torch.arange(shape[1], device=query.device)
-            # A slot of padding keeps itself as a key, so that it has one.
-            allowed = (places[:, None] == places) | (True if mask is None else mask)
-            mask = within(allowed, places[:, None], places, causal, window)
-        queries, keys, values = (each.unflatten(0, shape).transpose(1, 2) for each in tensors)
-        output = scaled_dot_product_attention(
-            queries, keys, values, mask, dropout, causal and mask is None, scale=scale
-        )
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, groups.slots)
 
 
 _transformers.AttentionInterface.register(OUR_ATTENTION, _attention)

@@ -11,6 +11,7 @@ from tests.helpers import SAMPLE
 
 # Tests fork, and run two at a time.
 torch.set_num_threads(1)
+os.environ.setdefault('HF_HUB_DISABLE_TELEMETRY', '1')
 os.environ.setdefault('TOKENIZERS_PARALLELISM', 'false')
 
 

@@ -1,127 +1,154 @@
 """Lets the heads that read a whole text take a packed batch.
 
-`for_model` leaves a note on the `input_ids` that it returns, and hooks on the model act on that note. They do nothing
-for other input. They are on the parts of a head and never on the head itself, whose `forward` PEFT calls directly.
+Such a head gets one more keyword, which it hands on to its base model, and on which hooks act there. None is on the
+head itself, whose `forward` PEFT calls directly.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from inspect import getfullargspec, unwrap
+from typing import Any
 
 import torch
 
 from bucketdata.arrays.packing import Packing
 from bucketdata.models.families import SEQ2SEQ_TYPES, is_causal
+from bucketdata.models.hooks import add_hooks, by_name, is_pretrained
 
 CLASSIFIER = 'ForSequenceClassification'
 ANSWERER = 'ForQuestionAnswering'
-_REFUSED = ('ForMultipleChoice', 'ForNextSentence', 'BertForPreTraining', 'AlbertForPreTraining', 'DoubleHeads')
-_NOTE = 'bucketdata'
+_OF_WHOLE_ROWS = (
+    CLASSIFIER,
+    ANSWERER,
+    'ForMultipleChoice',
+    'ForNextSentence',
+    'DoubleHeads',
+    'BertForPreTraining',
+    'AlbertForPreTraining',
+)
+_KEYWORD = 'bucketdata_rows'
 # During a forward pass, each row's own places in the logits of an answer.
 _own_places: ContextVar[torch.Tensor | None] = ContextVar('own_places', default=None)
 
 
-class _Packed(NamedTuple):
-    """What a classifier's base model takes in place of padded rows. It gives back the first `width` places of each."""
+@dataclass(frozen=True)
+class _Classified:
+    """What a classifier's base model takes in place of padded rows. The head may read only each row's first piece."""
 
     arguments: dict[str, Any]
     packing: Packing
-    width: int
+    reads_first: bool
+
+
+@dataclass(frozen=True)
+class _Answered:
+    """The base model's `arguments` come this way too, since PEFT drops the positions."""
+
+    arguments: dict[str, Any]
+    own_places: torch.Tensor
 
 
 def head_in(model: Any, *names: str) -> Any:
-    """The model or the part of it whose class, or a base of that, has any of these in its name."""
-    # A head holds a base model, so there is no need to look inside one.
-    if any(name in base.__name__ for base in type(model).__mro__ for name in names):
+    """The model of transformers in this one whose class, or a base of that, has any of these in its name."""
+    if is_pretrained(model) and _is_named(model, names):
         return model
-    if hasattr(model, 'base_model_prefix') and model.base_model is model:
+    if is_pretrained(model) and not any(map(is_pretrained, model.children())):
         return None
     return next((head for part in model.children() if (head := head_in(part, *names)) is not None), None)
 
 
+def is_stock(head: Any) -> bool:
+    """Whether its `forward` is that of transformers."""
+    return bool(type(head).forward.__module__.startswith('transformers.'))
+
+
 def for_head(model: Any, arguments: dict[str, Any], packing: Packing, pad: int) -> dict[str, Any]:
     """A base model's packed arguments, as the head above it takes them."""
-    refused = _REFUSED + (CLASSIFIER, ANSWERER) * (model.config.model_type in SEQ2SEQ_TYPES)
-    if (head := head_in(model, *refused)) is not None:
-        raise ValueError(
-            f'{type(head).__name__} would take a packed batch for one text. Build without packed=True, or take each '
-            "row's first piece from the base model: hidden[0, encoding.packing.offsets[:-1]]."
-        )
-    if (head := head_in(model, CLASSIFIER)) is not None:
-        return _for_classifier(head, arguments, packing, pad)
-    if (head := head_in(model, ANSWERER)) is not None:
-        rows = torch.arange(len(packing.offsets) - 1, device=packing.offsets.device)
-        return with_own_places(head, arguments, packing.segments == rows[:, None])
-    return arguments
+    head = head_in(model, *_OF_WHOLE_ROWS)
+    if head is None and not _is_named(model, _OF_WHOLE_ROWS):
+        return arguments
+    if _takes_keyword(head) and head.config.model_type not in SEQ2SEQ_TYPES:
+        if _is_named(head, [CLASSIFIER]):
+            return _for_classifier(head, arguments, packing, pad)
+        if can_score_own_places(head):
+            rows = torch.arange(len(packing.offsets) - 1, device=packing.offsets.device)
+            return with_own_places(head, arguments, packing.segments == rows[:, None])
+    raise ValueError(
+        f'{type(model if head is None else head).__name__} would take a packed batch for one text. A classifier or a '
+        'head for answers must hand its **kwargs on to its base model. Else build without packed=True, or take each '
+        "row's first piece from the base model: hidden[0, encoding.packing.offsets[:-1]]."
+    )
+
+
+def can_score_own_places(head: Any) -> bool:
+    return _takes_keyword(head) and _is_named(head, [ANSWERER]) and _answer_layer(head) is not None
 
 
 def with_own_places(head: Any, arguments: dict[str, Any], own_places: torch.Tensor) -> dict[str, Any]:
     """Have a head for answers score only each row's own places, `[rows, pieces]`, and give its logits that shape."""
-    add_hooks(head.base_model, _remember_own_places, None)
-    add_hooks(head.qa_outputs, None, _hide_other_places)
-    return {**arguments, 'input_ids': _with_note(arguments['input_ids'], own_places)}
+    add_hooks(head.base_model, before=_remember_own_places)
+    add_hooks(_answer_layer(head), after=_hide_other_places)
+    return {**arguments, _KEYWORD: _Answered(arguments, own_places)}
+
+
+def _is_named(model: Any, names: Iterable[str]) -> bool:
+    return any(name in base.__name__ for base in type(model).__mro__ for name in names)
+
+
+def _takes_keyword(head: Any) -> bool:
+    return head is not None and head.base_model is not head and bool(getfullargspec(unwrap(type(head).forward)).varkw)
+
+
+def _answer_layer(head: Any) -> Any:
+    return getattr(head, 'classifier' if head.config.model_type == 'modernbert' else 'qa_outputs', None)
 
 
 def _for_classifier(head: Any, arguments: dict[str, Any], packing: Packing, pad: int) -> dict[str, Any]:
     """The head gets padded rows, so it finds their first, last or mean piece as ever. Only its base model is packed."""
-    add_hooks(head.base_model, _swap_in_packed, _unpack_output)
+    add_hooks(head.base_model, _pack_input, _unpack_output)
     config = head.config
-    is_stock = type(head).forward.__module__.startswith('transformers.')
-    reads_first = is_stock and not is_causal(config) and getattr(config, 'classifier_pooling', 'cls') == 'cls'
+    reads_first = is_stock(head) and not is_causal(config) and getattr(config, 'classifier_pooling', 'cls') == 'cls'
     ids = arguments['input_ids'][0]
-    padded = {name: packing.unpack(arguments[name][0]) for name in arguments.keys() & {'token_type_ids'}}
-    padded['attention_mask'] = packing.unpack(torch.ones_like(ids))
-    note = _Packed(arguments, packing, 1 if reads_first else packing.longest)
-    return {'input_ids': _with_note(packing.unpack(ids, pad), note), **padded}
+    padded = {'input_ids': packing.unpack(ids, pad), 'attention_mask': packing.unpack(torch.ones_like(ids))}
+    if 'token_type_ids' in arguments:
+        padded['token_type_ids'] = packing.unpack(arguments['token_type_ids'][0])
+    return {**padded, _KEYWORD: _Classified(arguments, packing, reads_first)}
 
 
-def _with_note(ids: torch.Tensor, note: Any) -> torch.Tensor:
-    noted = ids.view_as(ids)
-    setattr(noted, _NOTE, note)
-    return noted
-
-
-def _note_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    return getattr(args[0] if args else kwargs.get('input_ids'), _NOTE, None)
-
-
-def add_hooks(module: torch.nn.Module, before: Any, after: Any) -> None:
-    """Once only. A copy of a model has the hooks of its original."""
-    if before is not None and before not in module._forward_pre_hooks.values():
-        module.register_forward_pre_hook(before, with_kwargs=True)
-    if after is not None and after not in module._forward_hooks.values():
-        module.register_forward_hook(after, with_kwargs=True)
-
-
-def _swap_in_packed(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    note = _note_in(args, kwargs)
-    if not isinstance(note, _Packed) or len(args) > 1:
+def _pack_input(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The ids are taken from the padded ones, which the user may have changed."""
+    note = kwargs.get(_KEYWORD)
+    if not isinstance(note, _Classified):
         return None
-    padded = args[0] if args else kwargs['input_ids']
-    # From the padded ids, which may have been changed in place.
-    ids = padded[note.packing.segments.clamp(max=len(padded) - 1), note.packing.positions][None]
-    return (), {**kwargs, 'attention_mask': None, **note.arguments, 'input_ids': _with_note(ids, note)}
+    given = by_name(base, args, kwargs)
+    packing = note.packing
+    n_rows = len(packing.offsets) - 1
+    packed = {**given, 'attention_mask': None, **note.arguments}
+    for name in ('input_ids', 'inputs_embeds', 'token_type_ids'):
+        packed.pop(name, None)
+        if (padded := given.get(name)) is None:
+            continue
+        if padded.shape[:2] != (n_rows, packing.longest):
+            raise ValueError(f'{name} no longer has the shape that for_model gave it. Build without packed=True.')
+        packed[name] = padded[packing.segments.clamp(max=n_rows - 1), packing.positions][None]
+    return (), packed
 
 
 def _unpack_output(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    note = _note_in(args, kwargs)
-    if not isinstance(note, _Packed) or args:
+    note = kwargs.get(_KEYWORD)
+    if not isinstance(note, _Classified):
         return None
-    if not isinstance(output, Mapping):
+    if not issubclass(type(output), Mapping):
         raise TypeError('A classifier takes a packed batch only with return_dict=True. Leave return_dict out.')
     packing = note.packing
-    outputs: Any = output
-
-    def unpacked(hidden: torch.Tensor) -> torch.Tensor:
-        return packing.unpack(hidden[0])
-
-    hidden = outputs.last_hidden_state
-    outputs.last_hidden_state = hidden[0, packing.offsets[:-1], None] if note.width == 1 else unpacked(hidden)
-    if outputs.get('hidden_states') is not None:
-        outputs.hidden_states = tuple(map(unpacked, outputs.hidden_states))
-    if outputs.get('pooler_output') is not None:
-        outputs.pooler_output = _pooled(base, outputs.last_hidden_state)
-    return outputs
+    hidden = output.last_hidden_state[0]
+    output.last_hidden_state = hidden[packing.offsets[:-1], None] if note.reads_first else packing.unpack(hidden)
+    if output.get('hidden_states') is not None:
+        output.hidden_states = tuple(packing.unpack(each[0]) for each in output.hidden_states)
+    if output.get('pooler_output') is not None:
+        output.pooler_output = _pooled(base, output.last_hidden_state)
+    return output
 
 
 def _pooled(base: Any, hidden: torch.Tensor) -> Any:
@@ -130,9 +157,15 @@ def _pooled(base: Any, hidden: torch.Tensor) -> Any:
     return base.pooler(hidden)
 
 
-def _remember_own_places(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    note = _note_in(args, kwargs)
-    _own_places.set(note if isinstance(note, torch.Tensor) else None)
+def _remember_own_places(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    note = kwargs.get(_KEYWORD)
+    if not isinstance(note, _Answered):
+        _own_places.set(None)
+        return None
+    _own_places.set(note.own_places)
+    given = by_name(base, args, kwargs)
+    dropped = {name: value for name, value in note.arguments.items() if given.get(name) is None and name != 'input_ids'}
+    return (), given | dropped
 
 
 def _hide_other_places(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logits: torch.Tensor) -> Any:

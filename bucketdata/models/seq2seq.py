@@ -6,8 +6,9 @@ import torch
 
 from bucketdata.arrays.packing import Packing
 from bucketdata.models.families import SEQ2SEQ_TYPES, packable_config
-from bucketdata.models.heads import add_hooks
-from bucketdata.models.masks import additive, dense_mask
+from bucketdata.models.hooks import add_hooks
+from bucketdata.models.masks import dense_mask
+from bucketdata.models.reach import Reach, additive
 
 
 def decoder_arguments(model: Any, labels: torch.Tensor) -> dict[str, Any]:
@@ -23,10 +24,9 @@ def packed_decoder_arguments(model: Any, labels: torch.Tensor, packing: Packing)
     _require_decoder(model)
     config = packable_config(model)
     assert config.model_type in SEQ2SEQ_TYPES
-    add_hooks(model.get_decoder(), _mask_cross_attention, None)
+    add_hooks(model.get_decoder(), before=_mask_cross_attention)
     shifted = model.prepare_decoder_input_ids_from_labels(labels=labels)
-    mask = dense_mask(packing, model.dtype, causal=True)
-    mask.target_segments = packing.segments  # type: ignore[attr-defined]
+    mask = dense_mask(packing, model.dtype, Reach(is_causal=True))
     ids = shifted.where(packing.positions > 0, shifted[:, :1])
     return {'labels': labels, 'decoder_input_ids': ids, 'decoder_attention_mask': mask, 'use_cache': False}
 
@@ -41,11 +41,14 @@ def _require_decoder(model: Any) -> None:
 
 def _mask_cross_attention(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """T5 has one argument for the masks of the source and of the cross-attention, which differ when packed."""
-    targets = getattr(kwargs.get('attention_mask'), 'target_segments', None)
-    if targets is None:
+    masks = [kwargs.get(name) for name in ('attention_mask', 'encoder_attention_mask')]
+    if not all(mask is not None and mask.shape[:-2] == (1, 1) and mask.shape[2] == mask.shape[3] for mask in masks):
         return None
-    of_source = kwargs['encoder_attention_mask']
-    # A row starts at each place that does not see the one before it.
-    starts = of_source[0, 0].diagonal(-1) < 0
-    sources = torch.nn.functional.pad(starts.cumsum(0), (1, 0))
-    return args, {**kwargs, 'encoder_attention_mask': additive(targets[:, None] == sources, of_source.dtype)}
+    targets, sources = map(_segments_of, masks)
+    mask = additive(targets[:, None] == sources, kwargs['encoder_attention_mask'].dtype)
+    return args, {**kwargs, 'encoder_attention_mask': mask[None, None]}
+
+
+def _segments_of(mask: Any) -> torch.Tensor:
+    """A row starts at each place that does not see the one before it."""
+    return torch.nn.functional.pad((mask[0, 0].diagonal(-1) < 0).cumsum(0), (1, 0))

@@ -42,6 +42,10 @@ class Epochs(Callback):  # type: ignore[misc]
         state.epoch = self._epoch + 1 - self._n_left / self.n_steps
         control.should_epoch_stop = not self._n_left
 
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        # Only a loss that is logged is averaged over the ranks. The rest would enter `train_loss` as one rank's share.
+        control.should_log |= control.should_training_stop and args.world_size > 1
+
     def _begin_epoch(self) -> None:
         # The Trainer counts epochs from 0, and loaders from 1.
         self._epoch = self._sampler.epoch - 1

@@ -15,19 +15,21 @@ from bucketdata.batches.batch import Batch
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.loading.loader import DataLoader
 from bucketdata.models.families import MODEL_TYPES
+from bucketdata.models.hooks import base_models
 from bucketdata.models.masks import DENSE_ATTENTIONS, OUR_ATTENTION
 from bucketdata.sampling.sampler import Sampler
-from bucketdata.trainer.extras import accelerate, transformers
+from bucketdata.trainer.extras import accelerate
 from bucketdata.trainer.options import refusal
 from bucketdata.trainer.targets import Target
 from bucketdata.transforms.transform import active_fields
 
 
 class BatchArguments(dict[str, Any]):
-    """With the number of their labels, and the input as the batch had it."""
+    """With the number of their labels, the input as the batch had it, and what they are to teach."""
 
     n_labels: torch.Tensor
     pieces: Encoding
+    target: Target
 
 
 class Inputs:
@@ -77,6 +79,7 @@ class Inputs:
         arguments = BatchArguments({renamed.get(name, name): value for name, value in own.items()})
         arguments.update({name: batch.fields[name] for name in self._others if name not in arguments})
         arguments.pieces = pieces
+        arguments.target = target
         arguments.n_labels = target.count(own[target.names[0]]) if self._has_labels else torch.tensor(0)
         return arguments
 
@@ -84,12 +87,11 @@ class Inputs:
     def attending(self) -> Iterator[None]:
         """For packed data, our attention stands in for one that would compare all the pieces of a batch."""
         with ExitStack() as stack:
-            for part in self._model.modules() if self.is_packed else ():
-                if isinstance(part, transformers.PreTrainedModel) and part.base_model is part:
-                    before = part.config._attn_implementation
-                    if before in DENSE_ATTENTIONS and part.config.model_type in MODEL_TYPES:
-                        part.set_attn_implementation(OUR_ATTENTION)
-                        stack.callback(part.set_attn_implementation, before)
+            for base in base_models(self._model) if self.is_packed else ():
+                before = base.config._attn_implementation
+                if before in DENSE_ATTENTIONS and base.config.model_type in MODEL_TYPES:
+                    base.set_attn_implementation(OUR_ATTENTION)
+                    stack.callback(base.set_attn_implementation, before)
             yield
 
 

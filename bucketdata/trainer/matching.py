@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bucketdata.arrays.ragged import INT64
 from bucketdata.building.build import Build
 from bucketdata.fields.answer import AnswerField
 from bucketdata.fields.kind import kind_of
@@ -91,7 +92,7 @@ def _labels(field: Any, encoder: Any, model: Any, build: Build) -> Labels:
         n_classes = len(field.labels)
         _require_problem(field, classifier, n_classes, _SEVERAL_LABELS, *[None] * (n_classes > 1))
         return Labels(field, encoder, has_classes=False)
-    is_whole = ids.dtype is None or ids.dtype.kind != 'f'
+    is_whole = not any(getattr(column, 'dtype', INT64).kind == 'f' for column in ids.columns.values())
     if classifier is None:
         if has_tokens and getattr(getattr(model, 'config', None), 'is_encoder_decoder', False):
             raise ValueError(

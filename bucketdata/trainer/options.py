@@ -79,5 +79,5 @@ def overridden(owner: Any, **values: Any) -> Iterator[None]:
 
 
 def _differs(value: Any, default: Any) -> bool:
-    """`None`, `False` and an empty list all mean that an option is off."""
-    return bool(value or default) and value != default
+    """`None`, `False` and an empty list all mean that an option is off, but a seed may be 0."""
+    return bool(value or default or type(value) is int) and value != default

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from bucketdata.batches.batch import Batch
 from bucketdata.fields.encoder.encoding import IGNORED, Encoding
-from bucketdata.models.heads import ANSWERER, head_in, with_own_places
+from bucketdata.models.heads import ANSWERER, can_score_own_places, head_in, is_stock, with_own_places
 
 Arguments = dict[str, Any]
 Preprocess = Callable[[Any, Any], Any] | None
@@ -34,6 +36,10 @@ class Target:
     def labelled(self, batch: Batch, arguments: Arguments, model: Any) -> Arguments:
         """The encoder's arguments, with the labels."""
         raise NotImplementedError
+
+    def for_loss_alone(self, arguments: Arguments, model: Any) -> Arguments:
+        """Packed arguments that give the same loss, and may spare the model the outputs that it does not depend on."""
+        return arguments
 
     def count(self, labels: torch.Tensor) -> torch.Tensor:
         """Over how many labels the model's loss is a mean."""
@@ -124,7 +130,8 @@ class Answers(Target):
 
     def labelled(self, batch: Batch, arguments: Arguments, model: Any) -> Arguments:
         # The head's loss would count the padding among the places, and so depend on the batch.
-        if self._pieces(batch).packing is None and (head := head_in(model, ANSWERER)) is not None:
+        head = head_in(model, ANSWERER)
+        if self._pieces(batch).packing is None and can_score_own_places(head):
             arguments = with_own_places(head, arguments, arguments['attention_mask'] > 0)
         return {**arguments, **dict(zip(self.names, self._values(batch).unbind(1), strict=True))}
 
@@ -153,6 +160,14 @@ class Pieces(Target):
             # Nothing predicts a row's first piece.
             arguments = {**arguments, 'labels': arguments['labels'].masked_fill(_are_first(pieces), IGNORED)}
         return arguments
+
+    def for_loss_alone(self, arguments: Arguments, model: Any) -> Arguments:
+        """A prompt needs no logits. The labels keep one place before them, so that they are shifted as ever."""
+        if not self.is_shifted or not is_stock(model) or 'logits_to_keep' not in signature(model.forward).parameters:
+            return arguments
+        labels = arguments['labels']
+        (places,) = (labels[0] != IGNORED).nonzero(as_tuple=True)
+        return {**arguments, 'labels': labels[:, pad(places, (1, 0))], 'logits_to_keep': pad(places - 1, (0, 1))}
 
     def results(self, batch: Batch, outputs: tuple[Any, ...], labels: Any, preprocess: Preprocess) -> Results:
         """Only the best piece at each place is kept, unless `preprocess` asks for more."""

@@ -143,6 +143,8 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         own, divisor = self._step.pop(0)
         n_items = None if self.compute_loss_func is None else own.n_labels.clamp(min=1)
+        if own.pieces.packing is not None and self._has_stock_loss():
+            inputs = own.target.for_loss_alone(inputs, bare(self.model))
         # The Trainer divides some losses by this and not others, while the accelerator divides all.
         self.current_gradient_accumulation_steps = 1
         with self._losses_as_means(), overridden(self.accelerator, gradient_accumulation_steps=divisor):
@@ -201,6 +203,12 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
                 tally.add_results(batch.indices.tolist(), results)
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         return tally
+
+    def _has_stock_loss(self) -> bool:
+        """Whether nobody sees the outputs in training, and nothing is compiled for their shape."""
+        is_overridden = getattr(self.compute_loss, '__func__', None) is not transformers.Trainer.compute_loss
+        is_compiled = self.args.torch_compile or hasattr(self.model, '_orig_mod')
+        return not (is_overridden or is_compiled or self.compute_loss_func or self.args.use_liger_kernel)
 
     def _losses_as_means(self) -> Any:
         """The Trainer would otherwise count labels over all ranks, and scale a loss by their number."""

@@ -1,6 +1,8 @@
 """Runs a BucketTrainer in several ways, under torchrun or alone, and saves what came of each."""
 
+import gc
 import random
+import signal
 import sys
 from pathlib import Path
 
@@ -39,6 +41,20 @@ class Recording(BucketTrainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
 
+PREEMPTIBLE = {'enable_jit_checkpoint': True, 'save_strategy': 'no'}
+
+
+class Signal(transformers.TrainerCallback):
+    """Sends SIGTERM at an event, once so many steps are done."""
+
+    def __init__(self, event, step):
+        def send(args, state, control, **others):
+            if state.global_step == step:
+                signal.raise_signal(signal.SIGTERM)
+
+        setattr(self, event, send)
+
+
 def trainer_for(folder, dropout=0.0, train=None, budget=40, **options):
     transform = Columns({0: letters().encoder('p', max_pieces=12), 1: LabelField('t', ['A', 'B'])})
     options = {
@@ -64,6 +80,10 @@ def one_step(folder):
 
 
 if __name__ == '__main__':
+    from tests.trainer.jobs import JOBS, after_one_step
+
+    # Every run collects garbage, which would go through all that was imported.
+    gc.freeze()
     folder, results = Path(sys.argv[1]), {}
     fresh = trainer_for(folder / 'unused')
     results['evaluate'], results['predict'] = fresh.evaluate(), tuple(fresh.predict(fresh.eval_dataset))
@@ -76,4 +96,15 @@ if __name__ == '__main__':
     for name, (trainer, checkpoint) in runs.items():
         trainer.train(checkpoint)
         results[name] = trainer.model.state_dict(), trainer.seen
+    results['targets'] = {
+        (name, packed): after_one_step(name, folder / 'unused', packed) for name in JOBS for packed in (False, True)
+    }
+    # Only one rank hears of it, and in the middle of a step.
+    preempted = trainer_for(folder / 'preempted', 0.1, **PREEMPTIBLE)
+    preempted.add_callback(Signal('on_substep_end', 2 if fresh.args.process_index else None))
+    results['stopped at'] = preempted.train().global_step
+    fresh.accelerator.wait_for_everyone()
+    restarted = trainer_for(folder / 'preempted', 0.1, **PREEMPTIBLE)
+    restarted.train(True)
+    results['restarted'] = restarted.model.state_dict()
     torch.save(results, folder / f'results-{fresh.args.process_index}.pt')

@@ -10,6 +10,7 @@ from bucketdata import Columns, Dataset, JSONLines, LabelField, Mixture, StateEr
 from bucketdata.trainer import BucketTrainer
 from tests.distributed.hugging_face import letters, one_step, tagged, tiny, trainer_for
 from tests.helpers import needs_trainer, run_python
+from tests.trainer.jobs import JOBS, require_as_alone
 
 pytestmark = needs_trainer
 N_WORDS = sum(map(len, tagged(40, 0)))
@@ -28,6 +29,19 @@ def test_a_run_resumed_in_mid_epoch_ends_with_the_same_weights(two_ranks):
         assert seen_after == [each for each in seen if each[0] >= 3] and seen[-1][0] > 6
         torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
     assert sum(count for results in two_ranks[1] for _, count in results['unbroken'][1]) == 2 * N_WORDS
+
+
+def test_a_signal_to_one_rank_saves_one_step_on_both_and_loses_nothing(two_ranks):
+    for results in two_ranks[1]:
+        assert results['stopped at'] == 3
+        torch.testing.assert_close(results['restarted'], results['unbroken'][0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize('packed', [False, True])
+@pytest.mark.parametrize('name', JOBS)
+def test_on_two_ranks_every_target_has_the_loss_and_gradients_of_its_rows_alone(two_ranks, name, packed):
+    for results in two_ranks[1]:
+        require_as_alone(name, results['targets'][name, packed])
 
 
 def test_on_other_ranks_each_word_still_comes_once_an_epoch(two_ranks, tmp_path):

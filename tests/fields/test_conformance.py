@@ -107,6 +107,7 @@ def without_length(rules, words):
 class Case:
     """`parts` is what the batch should hold, or `None` for a list. `value` is assigned to get the `new_cell`.
 
+    A field with `is_own_text` has other words than the sentence.
     A field that lies along an encoder is made together with that, and `decoded` turns its batch back into its ids.
     """
 
@@ -116,11 +117,15 @@ class Case:
     new_cell: Callable[[Any], list[str]] = new_lemmas
     value: Callable[[Any, list[str]], Any] = lambda sentence, cell: cell
     is_packed: bool = True
+    is_own_text: bool = False
     decoded: Callable[[Batch], list[Any]] | None = None
 
 
 def one(axes, pad=0):
     return {'': Part(axes, pad)}
+
+
+PIECES = one(('words', 'pieces'))
 
 
 def encoder(**options):
@@ -154,6 +159,16 @@ def decoded_answers(batch):
     for row, (start, end) in enumerate(batch.fields['x']):
         logits[0, 0 if batch.packing else row, start] = logits[1, 0 if batch.packing else row, end] = 1
     return [[[*answer, 0]] for answer in batch._composed['x'].decode(*logits, pieces)]
+
+
+def predicting(predict, **options):
+    template = "{% for turn in messages %}{{ turn['content'] }} {% endfor %}"
+    tokenizer = letters(eos_token='[SEP]', mask_token='[UNK]', chat_template=template)
+    return tokenizer.encoder('x', predict=predict, **options)
+
+
+def as_chat(lemmas):
+    return [{'role': 'user', 'content': 'a'}, {'role': 'assistant', 'content': ' '.join(lemmas)}]
 
 
 CASES = {
@@ -192,6 +207,10 @@ CASES = {
     'running text': Case(lambda: encoder(max_pieces=12, stride=3, fn=' '.join), one(('words', 'pieces'))),
     'pair': Case(lambda: encoder(max_pieces=40, after='FORM'), one(('words', 'pieces'))),
     'ready ids': Case(lambda: encoder(fn=per_token(lambda lemma: len(lemma) + 4)), one(('words', 'pieces'))),
+    'next': Case(lambda: predicting('next', max_pieces=12, stride=3, after='FORM'), PIECES, is_own_text=True),
+    'chat': Case(lambda: predicting('assistant', max_pieces=40, fn=as_chat), PIECES, is_own_text=True),
+    'masked': Case(lambda: predicting('masked', max_pieces=12, stride=3, mask_rate=0.5), PIECES),
+    'decoder': Case(lambda: predicting('decoder', max_pieces=40), PIECES),
     'derived': Case(
         lambda: Derived(LabelField('x'), ending, ['FORM'], without_length),
         one(WORDS, -100),
@@ -273,9 +292,14 @@ def check_batch(case, batch, rows, multiple=1):
     if case.decoded:
         assert case.decoded(batch) == [row.tolist() for row in rows]
     if isinstance(found, Encoding):
-        ends = [found.to_words(found['input_ids'], pooling) for pooling in ('first', 'last')]
+        # A piece that is masked has its own id as its label.
+        ids = found['input_ids'] if 'labels' not in found else found.input_ids.where(found.labels < 0, found.labels)
+        ends = [found.to_words(ids, pooling) for pooling in ('first', 'last')]
         rows = [torch.stack([row[:, 0], row.gather(1, (row >= 0).sum(1, True) - 1)[:, 0]], 1) for row in rows]
         found = torch.stack(ends, -1).clamp(min=0)
+    if case.is_own_text:
+        assert found[found[..., 0] > 0].tolist() == torch.cat(rows).tolist()
+        return
     if isinstance(found, tuple):
         found = found[0][found[1]]
     for name, part in case.parts.items():

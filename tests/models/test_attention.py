@@ -14,7 +14,7 @@ from bucketdata import attention
 from bucketdata.arrays.packing import packing_of
 from bucketdata.arrays.tensors import Widen
 from bucketdata.models.families import MODEL_TYPES
-from bucketdata.models.rows import as_mask
+from bucketdata.models.rows import PackedRows, as_mask
 from tests.fields.encoder.test_packed_encoding import SLIDING, data_of, model_of, word_logits
 
 attend = transformers.AttentionInterface()['bucketdata']
@@ -32,7 +32,7 @@ def alone(query, key, value, lengths, causal, window):
     return torch.cat(outputs, 1).transpose(0, 1)[None]
 
 
-def compare(seed, device, dtype, tolerance):
+def compare(seed, device, dtype, tolerance, dropout=0.0):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     lengths = [rng.choice([0, 1, 2, 7, 8, 9, 30, 70, 150]) for _ in range(rng.randint(0, 25))] + [3]
@@ -46,7 +46,9 @@ def compare(seed, device, dtype, tolerance):
     ]
     # A copy has lost what was worked out on the host.
     mask = mask.clone() if seed % 5 == 0 else mask
-    found, _ = attend(SimpleNamespace(is_causal=causal), *inputs, mask, scaling=0.3, sliding_window=window)
+    found, _ = attend(
+        SimpleNamespace(is_causal=causal), *inputs, mask, dropout=dropout, scaling=0.3, sliding_window=window
+    )
     expected = alone(*inputs, [*lengths, n_padding], causal, window)
     weights = torch.randn_like(found)
     results = [(each, *torch.autograd.grad((each * weights).sum(), inputs)) for each in (found, expected)]
@@ -57,12 +59,14 @@ def compare(seed, device, dtype, tolerance):
 @pytest.mark.parametrize('seed', range(24))
 def test_outputs_and_gradients_are_those_of_each_row_alone(seed):
     compare(seed, 'cpu', torch.float32, 1e-5)
+    # With any dropout the CPU takes another way, and this one drops nothing.
+    compare(seed, 'cpu', torch.float32, 1e-5, dropout=1e-9)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize('dtype', [torch.bfloat16, torch.float16, torch.float32])
 def test_on_a_gpu_too_and_half_precision_takes_the_kernel(dtype, monkeypatch):
-    monkeypatch.delattr(attention, '_by_kernel' if dtype == torch.float32 else '_by_groups')
+    monkeypatch.delattr(*((attention, '_attend_by_kernel') if dtype == torch.float32 else (PackedRows, 'groups')))
     for seed in range(24):
         compare(seed, 'cuda', dtype, 1e-5 if dtype == torch.float32 else 1e-2)
 
@@ -124,10 +128,10 @@ def test_activations_may_be_checkpointed(is_reentrant):
     torch.testing.assert_close(gradients(model, loader), expected)
 
 
-def test_a_model_that_hands_on_no_further_keywords_is_still_told_of_the_rows():
+def test_a_model_that_hands_on_the_mask_alone_still_gets_the_rows_and_their_positions():
     class Narrow(transformers.BertForTokenClassification):
-        def forward(self, input_ids, attention_mask, position_ids=None, **ignored):
-            return super().forward(input_ids, attention_mask, position_ids=position_ids)
+        def forward(self, input_ids, attention_mask, **ignored):
+            return SimpleNamespace(logits=self.classifier(self.bert(input_ids, attention_mask)[0]))
 
     model = Narrow(model_of('bert', 'bucketdata').config).eval()
     results = [word_logits(model, data_of().build(64, packed=packed).loader) for packed in (False, True)]

@@ -15,7 +15,7 @@ _TAKES = 'an encoder takes a string, a list of words or a list of ids'
 
 def given(cell: Any, tokenizer: Sized, has_fn: bool) -> Given:
     if isinstance(cell, str):
-        return _encodable(cell)
+        return encodable(cell)
     items = cell.tolist() if hasattr(cell, 'tolist') else cell
     kinds = set(map(type, items)) if isinstance(items, list | tuple) else {None}
     if kinds == {int}:
@@ -25,7 +25,7 @@ def given(cell: Any, tokenizer: Sized, has_fn: bool) -> Given:
             raise ValueError(f"{odd} is not among the {n_ids:,} ids of its tokenizer. It may be another tokenizer's")
         return np.array(items, np.int64)
     if None not in kinds and all(issubclass(kind, str) for kind in kinds):  # type: ignore[arg-type]
-        _encodable(''.join(items))
+        encodable(''.join(items))
         return list(items)
     remedy = 'Have its fn return one of those' if has_fn else 'Make one of those with fn='
     raise ValueError(f'{_TAKES}, and this is {_described(items)}: {shorten(repr(cell))}. {remedy}')
@@ -50,7 +50,7 @@ def is_text_or_words(cell: Any) -> bool:
     return isinstance(cell, str) or (isinstance(cell, list | tuple) and all(isinstance(word, str) for word in cell))
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.windows import Frame
 from bucketdata.fields.encoder.causal import CausalField, CausalKind, opened_by
-from bucketdata.fields.encoder.encoded import Encoded, Form, fitted
+from bucketdata.fields.encoder.cells import encodable
+from bucketdata.fields.encoder.encoded import Encoded, fitted
+from bucketdata.fields.encoder.running_text import tokenized
 from bucketdata.fields.kind import Kind, kind_for
 from bucketdata.support.checks import shorten
 from bucketdata.support.fingerprint import Fingerprinter
@@ -23,7 +25,7 @@ _MARKS_REPLIES = re.compile(r'\{%[-+]?\s*generation\s*[-+]?%\}')
 
 
 class ChatField(CausalField):
-    """Each piece counts as a word."""
+    """A cell is a list of turns, each with a `role` and a `content`."""
 
     predict = 'assistant'
 
@@ -58,11 +60,14 @@ class ChatKind(CausalKind):
         tokenizer = self.field.tokenize.tokenizer
         prompt = [] if self.field.after is None else _turns_in(others[-1])
         turns = prompt + _turns_in(self.text(cell))
+        text = _rendered(tokenizer, turns)
+        (encoded,) = tokenized(tokenizer, [encodable(text)])
         if _MARKS_REPLIES.search(tokenizer.get_chat_template()):
-            pieces, are_targets = _as_marked(tokenizer, turns, prompt)
+            are_targets = _as_marked(tokenizer, turns, prompt)
         else:
-            pieces, are_targets = _by_prefixes(tokenizer, turns, len(prompt))
-        encoded = Encoded(pieces, np.ones(len(pieces), np.int64), Form.TEXT, are_targets=are_targets)
+            are_targets = _by_prefixes(tokenizer, turns, len(prompt), text, cast(Array, encoded.characters))
+        # Its offsets count in the template's text, which users never see.
+        encoded = encoded._replace(characters=None, are_targets=are_targets)
         return fitted(encoded, None, self.windows, self.field.truncate)
 
     def encode_all(self, cells: list[tuple[Any, ...]], first: int) -> list[Any]:
@@ -83,7 +88,11 @@ def _turns_in(cell: Any) -> Turns:
     return list(map(dict, items))
 
 
-def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> tuple[Array, Array]:
+def _rendered(tokenizer: Any, turns: Turns, is_prompt: bool = False) -> str:
+    return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=is_prompt))
+
+
+def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> Array:
     """For a template that marks the replies itself."""
     options = {'return_dict': True, 'tokenizer_kwargs': {'verbose': False}}
     result = tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=True, **options)
@@ -92,30 +101,24 @@ def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> tuple[Array, Arra
     if prompt:
         alone = tokenizer.apply_chat_template(prompt, **options)['input_ids'][: len(pieces)]
         are_targets[: len(alone)] &= np.logical_or.accumulate(pieces[: len(alone)] != alone)
-    return pieces, are_targets
+    return are_targets
 
 
-def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int) -> tuple[Array, Array]:
+def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int, text: str, characters: Array) -> Array:
     """A reply is what its turn adds to the text that would prompt it."""
-
-    def rendered(n_turns: int, is_prompt: bool = False) -> str:
-        return str(tokenizer.apply_chat_template(turns[:n_turns], tokenize=False, add_generation_prompt=is_prompt))
-
-    text = rendered(len(turns))
-    result = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, ends = np.array(result['offset_mapping'], np.int64).reshape(-1, 2).T
+    starts, ends = characters[:, :2].T
     are_targets = np.zeros(len(starts), bool)
     for number, turn in enumerate(turns):
         if number < n_prompt or turn['role'] != _ASSISTANT:
             continue
         if not number:
             raise ValueError("nothing prompts the assistant's first turn. Drop it, or add a turn before it, with fn=")
-        before = rendered(number, is_prompt=True)
-        through = text if number + 1 == len(turns) else rendered(number + 1)
+        before = _rendered(tokenizer, turns[:number], is_prompt=True)
+        through = text if number + 1 == len(turns) else _rendered(tokenizer, turns[: number + 1])
         if not through.startswith(before) or not text.startswith(through):
             raise ValueError(
                 f'the chat template rewrites turn {number + 1} or those before it as the chat goes on, so the reply '
                 'cannot be found. Give the tokenizer a chat_template that puts {% generation %} around each reply'
             )
         are_targets |= (ends > len(before)) & (starts < len(through))
-    return np.array(result['input_ids'], np.int64), are_targets
+    return are_targets

@@ -7,7 +7,7 @@ import torch
 
 from bucketdata.arrays.packing import Packing
 from bucketdata.fields.encoder.encoding import Encoding
-from bucketdata.models.families import packable_config, unwrapped
+from bucketdata.models.families import unwrapped
 from bucketdata.models.heads import for_head
 from bucketdata.models.masks import packed_arguments
 
@@ -25,7 +25,7 @@ class PackedEncoding(Encoding):
 
     def for_model(self, model: Any) -> dict[str, Any]:
         model = unwrapped(model)
-        arguments = self._inputs | packed_arguments(self.packing, packable_config(model), model.dtype)
+        arguments = self._inputs | packed_arguments(self.packing, model)
         return for_head(model, arguments, self.packing, self._pad)
 
     def to_pieces(self, labels: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,32 @@
+"""Hooks on a user's model. They stay there, and act only on arguments that `for_model` has made."""
+
+import inspect
+from typing import Any
+
+import torch
+
+
+def add_hooks(module: torch.nn.Module, before: Any = None, after: Any = None) -> None:
+    """Once only. A copy of a model has the hooks of its original."""
+    if before is not None and before not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(before, with_kwargs=True)
+    if after is not None and after not in module._forward_hooks.values():
+        module.register_forward_hook(after, with_kwargs=True)
+
+
+def by_name(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a base model, whose first is its ids."""
+    names = list(inspect.signature(base.forward).parameters) if len(args) > 1 else ['input_ids']
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def is_pretrained(model: Any) -> bool:
+    """A wrapper of PEFT or of the compiler has the attributes of such a model, but its class has not."""
+    return hasattr(type(model), 'base_model_prefix')
+
+
+def base_models(model: Any) -> list[Any]:
+    """The models of transformers without a head that are this one or in it."""
+    if is_pretrained(model) and not any(map(is_pretrained, model.children())) and model.base_model is model:
+        return [model]
+    return [base for part in model.children() for base in base_models(part)]
