@@ -48,17 +48,19 @@ def _packed(
     window = sliding_window if sliding_window and sliding_window < rows.longest else None
     reach = Reach(bool(module.is_causal if is_causal is None else is_causal), window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if _has_kernel(query):
+    if _has_kernel(query, rows):
         return _attend_by_kernel(query, key, value, rows, reach, dropout, scale)[None]
     return rows.groups(query.shape[1]).attend(query, key, value, reach, dropout, scale)[None]
 
 
-def _has_kernel(query: torch.Tensor) -> bool:
+def _has_kernel(query: torch.Tensor, rows: PackedRows) -> bool:
+    """Rows of one piece each would take the kernel's path for decoding, which is not for training."""
     width = query.shape[-1]
-    fits = query.is_cuda and query.dtype in (torch.float16, torch.bfloat16) and width % 8 == 0 and width <= 128
-    cuda = torch.backends.cuda
-    is_usable = cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
-    return bool(fits and is_usable and torch.cuda.get_device_capability(query.device) >= (8, 0))
+    fits = query.dtype in (torch.float16, torch.bfloat16) and width % 8 == 0 and width <= 128 and rows.longest > 1
+    if not fits or not query.is_cuda or torch.version.hip:
+        return False
+    is_usable = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    return bool(is_usable and torch.cuda.get_device_capability(query.device) >= (8, 0))
 
 
 def _attend_by_kernel(

@@ -16,6 +16,9 @@ from bucketdata.arrays.packing import Packing
 from bucketdata.models.families import SEQ2SEQ_TYPES, is_causal
 from bucketdata.models.hooks import add_hooks, by_name, is_pretrained
 
+TAGGER = 'ForTokenClassification'
+MASKED = 'ForMaskedLM'
+CAUSAL = ('ForCausalLM', 'LMHeadModel')
 CLASSIFIER = 'ForSequenceClassification'
 ANSWERER = 'ForQuestionAnswering'
 _OF_WHOLE_ROWS = (

@@ -12,7 +12,17 @@ from torch.nn.functional import pad
 
 from bucketdata.batches.batch import Batch
 from bucketdata.fields.encoder.encoding import IGNORED, Encoding
-from bucketdata.models.heads import ANSWERER, can_score_own_places, head_in, is_stock, with_own_places
+from bucketdata.models.heads import (
+    ANSWERER,
+    CAUSAL,
+    CLASSIFIER,
+    MASKED,
+    TAGGER,
+    can_score_own_places,
+    head_in,
+    is_stock,
+    with_own_places,
+)
 
 Arguments = dict[str, Any]
 Preprocess = Callable[[Any, Any], Any] | None
@@ -25,6 +35,8 @@ class Target:
 
     # The model's arguments that take the labels.
     names: tuple[str, ...] = ('labels',)
+    # What the name of a head that can learn it has in it.
+    heads: tuple[str, ...]
     # Whether the labels are ids of classes, and whether the results are arrays.
     has_classes = True
     gives_arrays = True
@@ -65,12 +77,14 @@ class Target:
 
 
 class Labels(Target):
-    """Classes or numbers, for each word or for the whole sentence."""
+    """Classes or numbers, for each word or for the whole sentence. `n_scores` counts the floats, if they are any."""
 
-    def __init__(self, field: Any, encoder: Any, is_by_word: bool = False, has_classes: bool = True) -> None:
+    def __init__(self, field: Any, encoder: Any, is_by_word: bool = False, n_scores: int = 0) -> None:
         super().__init__(field, encoder)
         self.is_by_word = is_by_word
-        self.has_classes = has_classes
+        self.n_scores = n_scores
+        self.has_classes = not n_scores
+        self.heads = (TAGGER, MASKED, *CAUSAL) if is_by_word else (CLASSIFIER,)
 
     def labelled(self, batch: Batch, arguments: Arguments, model: Any) -> Arguments:
         pieces = self._pieces(batch)
@@ -104,6 +118,7 @@ class Labels(Target):
 
 
 class Spans(Target):
+    heads = (TAGGER,)
     gives_arrays = False
 
     def labelled(self, batch: Batch, arguments: Arguments, model: Any) -> Arguments:
@@ -121,6 +136,7 @@ class Spans(Target):
 
 class Answers(Target):
     names = ('start_positions', 'end_positions')
+    heads = (ANSWERER,)
     has_classes = False
     gives_arrays = False
 
@@ -148,6 +164,7 @@ class Pieces(Target):
     def __init__(self, field: Any, encoder: Any, is_shifted: bool) -> None:
         super().__init__(field, encoder)
         self.is_shifted = is_shifted
+        self.heads = (*CAUSAL, 'ForConditionalGeneration') if is_shifted else (MASKED,)
 
     def labelled(self, batch: Batch, arguments: Arguments, model: Any) -> Arguments:
         values = self._values(batch)

@@ -18,8 +18,9 @@ from bucketdata.trainer import checkpoints
 from bucketdata.trainer.epochs import Epochs
 from bucketdata.trainer.evaluation import Tally
 from bucketdata.trainer.extras import Trainer, transformers
+from bucketdata.trainer.fitting import require_fit, require_same_classes
 from bucketdata.trainer.inputs import BatchArguments, Inputs, bare
-from bucketdata.trainer.matching import target_of
+from bucketdata.trainer.matching import has_classes, target_of
 from bucketdata.trainer.options import SEQUENTIAL, overridden, refusal, refuse_idle, refuse_with
 from bucketdata.trainer.preemption import Preemption
 from bucketdata.trainer.targets import are_real
@@ -143,7 +144,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         own, divisor = self._step.pop(0)
         n_items = None if self.compute_loss_func is None else own.n_labels.clamp(min=1)
-        if own.pieces.packing is not None and self._has_stock_loss():
+        if own.pieces.packing is not None and self._can_spare_outputs():
             inputs = own.target.for_loss_alone(inputs, bare(self.model))
         # The Trainer divides some losses by this and not others, while the accelerator divides all.
         self.current_gradient_accumulation_steps = 1
@@ -204,11 +205,14 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         return tally
 
-    def _has_stock_loss(self) -> bool:
-        """Whether nobody sees the outputs in training, and nothing is compiled for their shape."""
+    def _has_own_loss(self) -> bool:
         is_overridden = getattr(self.compute_loss, '__func__', None) is not transformers.Trainer.compute_loss
+        return is_overridden or self.compute_loss_func is not None
+
+    def _can_spare_outputs(self) -> bool:
+        """Whether nobody sees the outputs in training, and nothing is compiled for their shape."""
         is_compiled = self.args.torch_compile or hasattr(self.model, '_orig_mod')
-        return not (is_overridden or is_compiled or self.compute_loss_func or self.args.use_liger_kernel)
+        return not (self._has_own_loss() or is_compiled or self.args.use_liger_kernel)
 
     def _losses_as_means(self) -> Any:
         """The Trainer would otherwise count labels over all ranks, and scale a loss by their number."""
@@ -246,6 +250,10 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         trained_on = getattr(self.train_dataset, '_built', None) or (None,)
         target = target_of(loader.transform, self.model, build if has_labels else None, trained_on[0])
         refuse_with(target, self, bare(self.model))
+        if has_classes(target.field) and hasattr(target.field, 'vocab'):
+            require_same_classes(target.field, self.model)
+        if has_labels and not self._has_own_loss():
+            require_fit(target, self.model)
         # An encoder that is the input and predicts has its labels in either mode.
         return Inputs(loader, target, has_labels or target.field is target.encoder, self.model, args)
 

@@ -52,9 +52,7 @@ trainer = BucketTrainer(
     processing_class=tokenizer.tokenizer,
     compute_metrics=span_f1,
 )
-# The Trainer writes this file last, so a checkpoint that a kill cut short is passed over.
-saved = [path.parent for path in args.out.glob('checkpoint-*/trainer_state.json')]
-trainer.train(max(saved, key=lambda path: int(path.name.split('-')[1]), default=None))
+trainer.train(resume_from_checkpoint=any(args.out.glob('checkpoint-*/trainer_state.json')))
 trainer.save_model()
 
 output = trainer.predict(dev)

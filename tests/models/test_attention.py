@@ -63,6 +63,27 @@ def test_outputs_and_gradients_are_those_of_each_row_alone(seed):
     compare(seed, 'cpu', torch.float32, 1e-5, dropout=1e-9)
 
 
+@pytest.mark.parametrize('seed', range(8))
+def test_the_kernel_is_called_as_its_schema_and_its_documentation_say(seed, monkeypatch):
+    """It runs on a GPU only, so a stand-in takes its place behind torch's dispatcher."""
+
+    def kernel(query, key, value, bounds, key_bounds, longest, longest_key, dropout, causal, debug, **options):
+        lengths = bounds.diff().tolist()
+        left, right = (options.get(f'window_size_{side}') for side in ('left', 'right'))
+        assert bounds.dtype == torch.int32 and key_bounds.equal(bounds) and longest == longest_key == max(lengths)
+        assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1 and options['scale'] == 0.3
+        assert left is right is None or right == (0 if causal else left)
+        by_head = (each.transpose(0, 1)[None] for each in (query, key, value))
+        output = alone(*by_head, lengths, causal, None if left is None else left + 1)[0].to(query.dtype)
+        return output, *(torch.empty(0) for _ in range(4))
+
+    monkeypatch.setattr(attention, '_has_kernel', lambda query, rows: True)
+    monkeypatch.delattr(PackedRows, 'groups')
+    with torch.library._scoped_library('aten', 'IMPL') as library:
+        library.impl('_flash_attention_forward', kernel, 'AutogradCPU')
+        compare(seed, 'cpu', torch.float32, 1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize('dtype', [torch.bfloat16, torch.float16, torch.float32])
 def test_on_a_gpu_too_and_half_precision_takes_the_kernel(dtype, monkeypatch):

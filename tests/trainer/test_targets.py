@@ -68,6 +68,8 @@ def test_spans_and_answers_come_as_ranges_that_can_be_assigned(tmp_path):
 def test_no_answer_is_predicted_only_where_the_data_has_such_questions(n_without, tmp_path):
     trainer = trainer_of('answers', tmp_path, job=partial(jobs.answers, N), max_steps=5, learning_rate=0.1)
     trainer.train()
+    trainer.train_dataset.transform.eval()
+    assert trainer.predict(trainer.eval_dataset).predictions == [None] * N
     other = trainer_of('answers', tmp_path, model=trainer.model, job=partial(jobs.answers, n_without))
     output = other.predict(other.eval_dataset)
     assert output.predictions.count(None) == output.label_ids.count(None) == n_without
@@ -194,6 +196,8 @@ def test_another_input_reaches_a_wrapped_model(wrapper, tmp_path):
         ('score', classifier, None, 'num_labels=1'),
         ('several labels', partial(classifier, problem_type='regression'), None, 'multi_label_classification'),
         ('several labels', JOBS['spans'][1], None, 'Load an AutoModelForSequenceClassification'),
+        ('class', JOBS['spans'][1], None, 'Load an AutoModelForSequenceClassification'),
+        ('spans', partial(jobs.model_for, 'TokenClassification'), None, 'has 2 classes, and field .y. has 3'),
         ('next', JOBS['masked'][1], None, 'Load an AutoModelForCausalLM'),
         ('masked', jobs.causal, None, 'Load an AutoModelForMaskedLM'),
         ('answers', classifier, None, 'Load an AutoModelForQuestionAnswering'),
@@ -213,6 +217,15 @@ def test_another_input_reaches_a_wrapped_model(wrapper, tmp_path):
 def test_a_model_that_does_not_fit_the_target_is_refused(name, make_model, job, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         trainer_of(name, tmp_path, model=make_model(), job=job).train()
+
+
+def test_a_loss_of_ones_own_may_use_any_head(tmp_path):
+    def mean_and_spread(outputs, labels, num_items_in_batch=None):
+        means, spreads = outputs.logits.unbind(1)
+        return torch.nn.functional.gaussian_nll_loss(means, labels, spreads.exp())
+
+    trainer = trainer_of('score', tmp_path, model=classifier(), given={'compute_loss_func': mean_and_spread})
+    assert trainer.train().training_loss > 0
 
 
 @pytest.mark.parametrize('n_known', [0, 1])

@@ -25,6 +25,9 @@ class MaskedField(EncoderField):
     predict = 'masked'
     mask_rate = 0.15
 
+    def __repr__(self) -> str:
+        return f'{super().__repr__().removesuffix(")")}, mask_rate={self.mask_rate})'
+
     @staticmethod
     def _frame(tokenizer: Any, has_lead: bool) -> Frame:
         if tokenizer.mask_token is None:
