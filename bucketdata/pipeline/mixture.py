@@ -273,5 +273,5 @@ class Mixture(Buildable, DillFallback):
 
 
 def _identity(field: RawField) -> list[Any]:
-    specials = [getattr(field, name, None) for name in ('pad_index', 'bos', 'eos')]
-    return [type(field), vocab_digest(field), *specials]
+    settings = [getattr(field, name, None) for name in ('pad_index', 'bos', 'eos', 'mask_rate')]
+    return [type(field), vocab_digest(field), *settings]

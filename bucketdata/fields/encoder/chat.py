@@ -21,6 +21,7 @@ from bucketdata.support.fingerprint import Fingerprinter
 Turns = list[dict[str, Any]]
 
 _ASSISTANT = 'assistant'
+_ROLES = ('system', 'user', _ASSISTANT, 'tool')
 _MARKS_REPLIES = re.compile(r'\{%[-+]?\s*generation\s*[-+]?%\}')
 
 
@@ -83,8 +84,8 @@ def _turns_in(cell: Any) -> Turns:
                 f"a chat is a list of mappings with 'role' and 'content', and this has {shorten(repr(item))}. "
                 'For another spelling, pass fn=, a function from the cell to such a list'
             )
-        if item['role'] != _ASSISTANT and item['role'].strip().lower() == _ASSISTANT:
-            raise ValueError(f'the role {item["role"]!r} would get no labels. Respell it as {_ASSISTANT!r} with fn=')
+        if (role := item['role'].strip().lower()) != item['role'] and role in _ROLES:
+            raise ValueError(f'a template does not know the role {item["role"]!r}. Respell it as {role!r} with fn=')
     return list(map(dict, items))
 
 

@@ -251,6 +251,12 @@ def test_masks_depend_on_the_seed_the_epoch_and_the_sentence_alone(mode, tmp_pat
     assert by_sentence(before) == second
 
 
+def test_a_mixture_has_one_rate_of_masking():
+    transforms = (JSONLines({'text': writer().encoder('x', predict='masked', mask_rate=rate)}) for rate in (0.1, 0.2))
+    with pytest.raises(ValueError, match="'x'"):
+        Mixture({name: Dataset(each, [{'text': 'a'}]) for name, each in zip('ab', transforms, strict=True)}).build(9)
+
+
 def test_a_piece_in_two_windows_is_hidden_in_both_and_labelled_once():
     def labels(**options):
         found = served(writer().encoder('x', predict='masked', mask_rate=0.5, **options), texts(30))
@@ -289,7 +295,8 @@ def test_options_that_cannot_take_effect_are_refused(tokenizer, options, message
         ([], "'role' and 'content'"),
         ([{'from': 'gpt', 'value': 'a'}], 'pass fn='),
         (turns('a', None), "'role' and 'content'"),
-        ([*turns('a'), {'role': 'Assistant', 'content': 'b'}], 'would get no labels'),
+        ([*turns('a'), {'role': 'Assistant', 'content': 'b'}], "Respell it as 'assistant'"),
+        ([{'role': ' system', 'content': 'b'}, *turns('a', 'b')], "Respell it as 'system'"),
         (turns('a', 'b')[1:], 'nothing prompts'),
         (turns('a', 'b', 'c', 'd'), r'rewrites turn 2.*generation'),
     ],
