@@ -6,14 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
 import torch
 
 from bucketdata import CoNLL, Dataset, Field, Sentence, SubwordField, Transform
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / 'examples/parsing/sample/train.conllu'
-needs_trainer = pytest.mark.skipif(sys.version_info < (3, 11), reason='the trainer extra needs Python 3.11')
 FORK = multiprocessing.get_context('fork')
 
 

@@ -46,8 +46,6 @@ def test_a_pages_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch,
     # A real module, since torch's compiler imports the one that a function is from.
     monkeypatch.setitem(sys.modules, 'page', module := types.ModuleType('page'))
     for number, (block, shown) in enumerate(examples_of(page), 1):
-        if 'BucketTrainer' in block and sys.version_info < (3, 11):
-            pytest.skip('the trainer extra needs Python 3.11')
         exec(compile(block, f'{page.name}, block {number}', 'exec'), vars(module))
         printed = capsys.readouterr().out
         if shown:

@@ -24,11 +24,15 @@ def packable_config(model: Any) -> Any:
             f'Packed input is known to be right for Hugging Face models of the types {", ".join(known)}, and '
             f'this is a {kind}. Build without packed=True, or make its mask and positions from encoding.packing.'
         )
-    if any(adapter.is_prompt_learning for adapter in getattr(model, 'peft_config', {}).values()):
+    if learns_prompt(model):
         raise ValueError(
             'A learned prompt would precede only the first row of a packed batch. Build without packed=True.'
         )
     return config
+
+
+def learns_prompt(model: Any) -> bool:
+    return any(adapter.is_prompt_learning for adapter in getattr(model, 'peft_config', {}).values())
 
 
 def first_position(config: Any) -> int:

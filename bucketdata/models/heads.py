@@ -4,6 +4,7 @@ Such a head gets one more keyword, which it hands on to its base model, and on w
 head itself, whose `forward` PEFT calls directly.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 
 from bucketdata.arrays.packing import Packing
 from bucketdata.models.families import SEQ2SEQ_TYPES, is_causal
-from bucketdata.models.hooks import add_hooks, by_name, is_pretrained
+from bucketdata.models.hooks import add_hooks, by_name, is_base, is_pretrained
 
 TAGGER = 'ForTokenClassification'
 MASKED = 'ForMaskedLM'
@@ -30,6 +31,7 @@ _OF_WHOLE_ROWS = (
     'BertForPreTraining',
     'AlbertForPreTraining',
 )
+_MIXING = (torch.nn.RNNBase, torch.nn.Conv1d, torch.nn.MultiheadAttention)
 _KEYWORD = 'bucketdata_rows'
 # During a forward pass, each row's own places in the logits of an answer.
 _own_places: ContextVar[torch.Tensor | None] = ContextVar('own_places', default=None)
@@ -56,7 +58,7 @@ def head_in(model: Any, *names: str) -> Any:
     """The model of transformers in this one whose class, or a base of that, has any of these in its name."""
     if is_pretrained(model) and _is_named(model, names):
         return model
-    if is_pretrained(model) and not any(map(is_pretrained, model.children())):
+    if is_base(model):
         return None
     return next((head for part in model.children() if (head := head_in(part, *names)) is not None), None)
 
@@ -70,6 +72,7 @@ def for_head(model: Any, arguments: dict[str, Any], packing: Packing, pad: int) 
     """A base model's packed arguments, as the head above it takes them."""
     head = head_in(model, *_OF_WHOLE_ROWS)
     if head is None and not _is_named(model, _OF_WHOLE_ROWS):
+        _warn_of_mixing(model)
         return arguments
     if _takes_keyword(head) and head.config.model_type not in SEQ2SEQ_TYPES:
         if _is_named(head, [CLASSIFIER]):
@@ -99,6 +102,19 @@ def _is_named(model: Any, names: Iterable[str]) -> bool:
     return any(name in base.__name__ for base in type(model).__mro__ for name in names)
 
 
+def _warn_of_mixing(model: Any) -> None:
+    """Of layers above the base model that read along the row."""
+    if isinstance(model, _MIXING) or 'CRF' in type(model).__name__:
+        warnings.warn(
+            f"The model's {type(model).__name__} reads a packed batch as one sentence, unless you give it "
+            'encoding.packing.unpack(hidden[0]). Build without packed=True.',
+            stacklevel=1,
+        )
+    elif not is_base(model):
+        for part in model.children():
+            _warn_of_mixing(part)
+
+
 def _takes_keyword(head: Any) -> bool:
     return head is not None and head.base_model is not head and bool(getfullargspec(unwrap(type(head).forward)).varkw)
 
@@ -113,6 +129,8 @@ def _for_classifier(head: Any, arguments: dict[str, Any], packing: Packing, pad:
     config = head.config
     reads_first = is_stock(head) and not is_causal(config) and getattr(config, 'classifier_pooling', 'cls') == 'cls'
     ids = arguments['input_ids'][0]
+    # A causal head finds the last piece by the model's own id of padding.
+    pad = pad if config.pad_token_id is None else config.pad_token_id
     padded = {'input_ids': packing.unpack(ids, pad), 'attention_mask': packing.unpack(torch.ones_like(ids))}
     if 'token_type_ids' in arguments:
         padded['token_type_ids'] = packing.unpack(arguments['token_type_ids'][0])

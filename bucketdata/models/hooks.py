@@ -25,8 +25,10 @@ def is_pretrained(model: Any) -> bool:
     return hasattr(type(model), 'base_model_prefix')
 
 
+def is_base(model: Any) -> bool:
+    """Whether it is a model of transformers without a head."""
+    return is_pretrained(model) and model.base_model is model and not any(map(is_pretrained, model.children()))
+
+
 def base_models(model: Any) -> list[Any]:
-    """The models of transformers without a head that are this one or in it."""
-    if is_pretrained(model) and not any(map(is_pretrained, model.children())) and model.base_model is model:
-        return [model]
-    return [base for part in model.children() for base in base_models(part)]
+    return [model] if is_base(model) else [base for part in model.children() for base in base_models(part)]

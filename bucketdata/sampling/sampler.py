@@ -53,6 +53,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     """
 
     _found_no_ranks = False
+    # Whether its user copes with a rank that gets no batch.
+    _may_idle = False
 
     # No attribute may be called `batch_size` or `generator`: Lightning and Accelerate take the first for a count
     # of sentences, and replace the second.
@@ -177,7 +179,7 @@ class Pass:
         *earlier, (settings, done) = cursor.legs
         self._sampler, self._plan, self._cursor, self._taken = sampler, plan, cursor, 0
         self._first, self._done, has_batch = sum(leg.steps for leg in earlier), done, plan.stops > plan.starts
-        if len(plan) and not earlier and len(idle := np.flatnonzero(~has_batch.any(axis=0))):
+        if len(plan) and not earlier and not sampler._may_idle and len(idle := np.flatnonzero(~has_batch.any(axis=0))):
             sampler._remarks.say(
                 f'With even=False, rank(s) {idle.tolist()} of {sampler.world_size} get no batch, since there are only '
                 f'{has_batch.sum()}. If every rank needs one, as for a metric, lower batch_size or pass even=True.'

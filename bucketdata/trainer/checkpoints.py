@@ -8,6 +8,7 @@ from typing import Any
 
 from bucketdata.errors import StateError
 from bucketdata.files.outputs import atomic_file
+from bucketdata.loading.loader import DataLoader
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +39,7 @@ def save_position(checkpoint: Path, classes: list[Any], loader_state: dict[str, 
         file.write(json.dumps({'format': STATE_FORMAT, 'classes': classes, 'loader': loader_state}).encode())
 
 
-def saved_position(checkpoint: Path, classes: list[Any]) -> Any:
-    """The loader's state."""
+def restore_position(checkpoint: Path, classes: list[Any], loader: DataLoader) -> None:
     path = checkpoint / STATE_FILE
     if not path.exists():
         raise StateError(f'{path} is missing, so the position in the data is unknown. Resume an earlier checkpoint.')
@@ -48,7 +48,11 @@ def saved_position(checkpoint: Path, classes: list[Any]) -> Any:
         raise StateError(f'{path} has format {state["format"]}, and this release reads 1. Upgrade bucketdata.')
     if state['classes'] != classes:
         raise StateError(f'{checkpoint} was trained on other classes. Pass labels={state["classes"]}.')
-    return state['loader']
+    try:
+        loader.load_state_dict(state['loader'])
+    except StateError as error:
+        remedy = f'begin a new run with the weights of {checkpoint}'
+        raise StateError(str(error).replace('start an epoch with set_epoch()', remedy)) from None
 
 
 def _step_if_whole(checkpoint: Path) -> int | None:

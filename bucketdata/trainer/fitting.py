@@ -1,11 +1,14 @@
 """Checks that a model can learn a target. Where they do not fit, its loss often runs, and teaches something else."""
 
-from typing import Any
+from typing import Any, cast
 
+from bucketdata.models.families import learns_prompt
 from bucketdata.models.heads import ANSWERER, CAUSAL, CLASSIFIER, MASKED, TAGGER, head_in, is_stock
 from bucketdata.trainer.matching import has_classes
-from bucketdata.trainer.targets import Labels, Target
+from bucketdata.trainer.targets import Answers, Labels, Target
+from bucketdata.transforms.transform import Transform, all_fields
 
+_ONE_LABEL = 'single_label_classification'
 _SEVERAL_LABELS = 'multi_label_classification'
 
 
@@ -32,7 +35,33 @@ def require_fit(target: Target, model: Any) -> None:
     if isinstance(target, Labels) and target.n_scores:
         _require_problem(field, head.config, target.n_scores)
     elif has_classes(field) and head_in(head, TAGGER, CLASSIFIER) is not None:
-        _require_room(field, head.config)
+        _require_room(field, head.config, is_by_word=TAGGER in target.heads)
+
+
+def require_readable(target: Target, model: Any, is_packed: bool) -> None:
+    """What any loss and any prediction need."""
+    if isinstance(target, Answers) and learns_prompt(model):
+        raise ValueError('A learned prompt would shift the positions of the answers. Use LoRA.')
+    head = head_in(model, CLASSIFIER)
+    if head is None or not is_stock(head) or not hasattr(head, 'score'):
+        return
+    pad = target.encoder.windows.frame.pad
+    if head.config.pad_token_id != pad and (head.config.pad_token_id is None or not is_packed):
+        raise ValueError(
+            f"{type(head).__name__} finds a text's last piece by its pad_token_id, {head.config.pad_token_id}, and the "
+            f'tokenizer pads with {pad}. Set model.config.pad_token_id = {pad}.'
+        )
+
+
+def require_trained_classes(field: Any, trained: Transform) -> None:
+    for other in filter(has_classes, all_fields(trained)):
+        if other.name == field.name and hasattr(other, 'vocab'):
+            theirs = cast(Any, other).labels
+            if any(own != their for own, their in zip(field.labels, theirs, strict=False)):
+                raise ValueError(
+                    f'Field {field.name!r} has the classes {field.labels} here, and {theirs} in the training data. '
+                    'Read both with one transform.'
+                )
 
 
 def require_same_classes(field: Any, model: Any) -> None:
@@ -61,7 +90,7 @@ def _require_problem(field: Any, config: Any, n_outputs: int) -> None:
         )
 
 
-def _require_room(field: Any, config: Any) -> None:
+def _require_room(field: Any, config: Any, is_by_word: bool) -> None:
     """One output can learn two classes as 0 and 1, unless those are other numbers themselves."""
     labels = field.labels
     are_other_numbers = any(_is_number(label) and float(label) != index for index, label in enumerate(labels))
@@ -70,6 +99,11 @@ def _require_room(field: Any, config: Any) -> None:
             f'With num_labels=1 the model is one of regression, and LabelField {field.name!r} would give it the ids of '
             f'its classes. For scores, use Field({field.name!r}, use_vocab=False), and for classes, pass '
             'id2label=field.id2label to the model.'
+        )
+    if config.num_labels > 1 and not is_by_word and config.problem_type not in (None, _ONE_LABEL):
+        raise ValueError(
+            f'Field {field.name!r} gives a text one class, and the model has problem_type={config.problem_type!r}. '
+            f'Pass problem_type={_ONE_LABEL!r} to from_pretrained.'
         )
     if 1 < config.num_labels < len(labels):
         raise ValueError(

@@ -18,7 +18,7 @@ from bucketdata.models.families import MODEL_TYPES
 from bucketdata.models.hooks import base_models
 from bucketdata.models.masks import DENSE_ATTENTIONS, OUR_ATTENTION
 from bucketdata.sampling.sampler import Sampler
-from bucketdata.trainer.extras import accelerate
+from bucketdata.trainer.extras import accelerate, transformers
 from bucketdata.trainer.options import refusal
 from bucketdata.trainer.targets import Target
 from bucketdata.transforms.transform import active_fields
@@ -92,6 +92,11 @@ class Inputs:
                 if before in DENSE_ATTENTIONS and base.config.model_type in MODEL_TYPES:
                     base.set_attn_implementation(OUR_ATTENTION)
                     stack.callback(base.set_attn_implementation, before)
+            if self.is_packed:
+                # A loss may give the same arguments to another model, such as a teacher. On others, ours is sdpa.
+                functions = transformers.AttentionInterface
+                stack.callback(functions.register, 'sdpa', functions()['sdpa'])
+                functions.register('sdpa', functions()[OUR_ATTENTION])
             yield
 
 

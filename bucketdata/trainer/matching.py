@@ -49,8 +49,10 @@ def _encoder_and_target(transform: Transform, is_needed: bool) -> tuple[Any, Any
     if len(sources) != 1 or (is_needed and len(targets) != 1):
         raise ValueError(
             'BucketTrainer needs one tokenizer.encoder() as the input, and one LabelField as a target, or else one '
-            'SpanField, AnswerField, Field(use_vocab=False) or encoder(predict=); got '
-            f"{fields}. With CoNLL, name the target's column, as in targets=['UPOS']."
+            'SpanField, AnswerField, Field(use_vocab=False) or encoder(predict=). This transform has the inputs '
+            f'{inputs}, and the targets {[field for field in fields if field not in inputs]}. Name the column of the '
+            "target, as in targets=['label']. To learn the text itself, give its encoder predict='next' or, beside a "
+            "source, predict='decoder'."
         )
     return sources[0], targets[0] if len(targets) == 1 else None
 

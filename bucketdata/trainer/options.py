@@ -23,6 +23,8 @@ _REMEDIES = {
     'ignore_data_skip': _LEAVE_OUT,
     'batch_eval_metrics': _LEAVE_OUT,
     'include_for_metrics': _LEAVE_OUT,
+    'predict_with_generate': 'Nothing is generated here. Call model.generate yourself',
+    'sortish_sampler': 'Pass n_buckets to build()',
     'fsdp': _LEAVE_OUT,
     'deepspeed': _LEAVE_OUT,
     'parallelism_config': _LEAVE_OUT,
@@ -33,6 +35,10 @@ SEQUENTIAL = 'sequential'
 
 
 def refuse_idle(args: Any) -> None:
+    if any(base.__module__.startswith('trl.') for base in type(args).__mro__):
+        raise TypeError(
+            f'The options of {type(args).__name__} cannot take effect in BucketTrainer. Pass TrainingArguments.'
+        )
     for name, remedy in _REMEDIES.items():
         if _differs(value := getattr(args, name, None), getattr(transformers.TrainingArguments, name, None)):
             raise refusal(name, value, remedy)

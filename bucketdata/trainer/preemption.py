@@ -16,10 +16,9 @@ from bucketdata.trainer.extras import Callback
 class Preemption(Callback):  # type: ignore[misc]
     """Once any rank has had the signal, all save and stop at the end of the step. It must be the last callback."""
 
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self._is_signalled = False
-        self._is_stopping = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -30,16 +29,16 @@ class Preemption(Callback):  # type: ignore[misc]
             signal.signal(signal.SIGTERM, before)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        n_signalled = self._accelerator.reduce(torch.tensor(int(self._is_signalled), device=args.device), 'sum')
+        n_signalled = self._trainer.accelerator.reduce(torch.tensor(int(self._is_signalled), device=args.device), 'sum')
         if n_signalled:
-            self._is_stopping = True
+            self._trainer.preempted = True
             control.should_save = True
             control.should_training_stop = True
             # An evaluation would come before the checkpoint, and there may be only seconds left.
             control.should_evaluate = False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if self._is_stopping:
+        if self._trainer.preempted:
             control.should_save = False
             control.should_evaluate = False
             # The Trainer takes the run for finished, and with save_total_limit=1 would keep only the best checkpoint.

@@ -18,7 +18,7 @@ from bucketdata.trainer import checkpoints
 from bucketdata.trainer.epochs import Epochs
 from bucketdata.trainer.evaluation import Tally
 from bucketdata.trainer.extras import Trainer, transformers
-from bucketdata.trainer.fitting import require_fit, require_same_classes
+from bucketdata.trainer.fitting import require_fit, require_readable, require_same_classes, require_trained_classes
 from bucketdata.trainer.inputs import BatchArguments, Inputs, bare
 from bucketdata.trainer.matching import has_classes, target_of
 from bucketdata.trainer.options import SEQUENTIAL, overridden, refusal, refuse_idle, refuse_with
@@ -33,11 +33,12 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
 
     The transform has one `tokenizer.encoder()` as its input, and one target: classes, scores, spans, answers, or an
     encoder with `predict=`. Ranks and the device are the Trainer's. `compute_metrics` and `predict` get each sentence's
-    results once, in the dataset's order.
+    results once, in the dataset's order. After `train`, `preempted` says whether SIGTERM has ended it.
     """
 
     # A loss is the mean over its own batch, and `training_step` weights it.
     loss_is_scaled_for_ga = False
+    preempted = False
     control: Any
     # While `train` runs: the checkpoint that it goes on from, its batches, and what is undone at its end.
     _resumed_from: Path | None = None
@@ -68,6 +69,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         if checkpoint:
             checkpoint = checkpoints.last_whole(self.args.output_dir) if checkpoint is True else Path(checkpoint)
             checkpoints.step_of(checkpoint)
+        self.preempted = False
         self._has_seen_labels = False
         with ExitStack() as undone, overridden(self, _resumed_from=checkpoint or None, _training=None, _undone=undone):
             return super().train(str(checkpoint) if checkpoint else None, *rest, **kwargs)
@@ -112,7 +114,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         first_step = 0
         if self._resumed_from is not None:
             first_step = checkpoints.step_of(self._resumed_from)
-            dataloader.loader.load_state_dict(checkpoints.saved_position(self._resumed_from, dataloader.classes))
+            checkpoints.restore_position(self._resumed_from, dataloader.classes, dataloader.loader)
         if not len(dataloader):
             raise ValueError('The training data has no sentences. Check its max_len and filters.')
         until_begin = ExitStack()
@@ -198,7 +200,10 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
                 mean, outputs, _ = self.prediction_step(self.model, arguments, only_loss, ignore_keys)
             tally.add_loss(mean, int(arguments.n_labels))
             if not only_loss:
-                outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+                # A mixture of experts has a further loss before its logits.
+                outputs = tuple(
+                    each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if getattr(each, 'ndim', 0)
+                )
                 labels = arguments.get(inputs.label_names[0])
                 results = inputs.target.results(batch, outputs, labels, self.preprocess_logits_for_metrics)
                 tally.add_results(batch.indices.tolist(), results)
@@ -225,7 +230,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
             callbacks.insert(0, epochs)
             stack.callback(self.remove_callback, epochs)
             if self.args.enable_jit_checkpoint:
-                preemption = Preemption(self.accelerator)
+                preemption = Preemption(self)
                 callbacks.append(preemption)
                 stack.callback(self.remove_callback, preemption)
                 stack.enter_context(preemption.listening())
@@ -247,11 +252,14 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         own = {'distributed': True, 'rank': args.process_index, 'world_size': args.world_size, 'device': args.device}
         loader = data._loader_like(**own | changes, pin_memory=options.pin_memory and args.dataloader_pin_memory)
         has_labels = needs_labels or loader.transform.training
-        trained_on = getattr(self.train_dataset, '_built', None) or (None,)
-        target = target_of(loader.transform, self.model, build if has_labels else None, trained_on[0])
+        trained_on = (getattr(self.train_dataset, '_built', None) or [None])[0]
+        target = target_of(loader.transform, self.model, build if has_labels else None, trained_on)
         refuse_with(target, self, bare(self.model))
+        require_readable(target, self.model, options.packed)
         if has_classes(target.field) and hasattr(target.field, 'vocab'):
             require_same_classes(target.field, self.model)
+            if trained_on is not None:
+                require_trained_classes(target.field, self.train_dataset.transform)
         if has_labels and not self._has_own_loss():
             require_fit(target, self.model)
         # An encoder that is the input and predicts has its labels in either mode.
@@ -262,7 +270,9 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
             raise TypeError(
                 f'Evaluating and predicting take a built Dataset or a dict of those, got {type(data).__name__}.'
             )
-        return self._inputs(data, needs_labels, even=False, shuffle=False, accumulate=1)
+        inputs = self._inputs(data, needs_labels, even=False, shuffle=False, accumulate=1)
+        inputs.sampler._may_idle = True
+        return inputs
 
 
 def _built(data: Any) -> Buildable:

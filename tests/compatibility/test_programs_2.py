@@ -11,7 +11,7 @@ import transformers
 
 from tests.compatibility import programs_2
 from tests.compatibility.programs_2 import CASES, CUSTOM_CASES, MORE, WRITTEN, contents, loaders, opened, served
-from tests.helpers import needs_trainer, run_python
+from tests.helpers import run_python
 
 SAME_VERSIONS = sys.version_info[:2] == (3, 11) and transformers.__version__.startswith('5.27.')
 WITH_TOKENIZERS = ('encoder', 'windows', 'running text')
@@ -70,7 +70,6 @@ def test_a_writers_parts_make_their_file(name, tmp_path):
     assert written.tags == [(f'T{index}',) * len(words) for index, words in enumerate(data.words)]
 
 
-@needs_trainer
 def test_a_trainer_checkpoint_ends_with_the_same_weights(tmp_path):
     trainer = programs_2.trainer(tmp_path)
     trainer.train(str(shutil.copytree(MORE / 'checkpoint-2', tmp_path / 'checkpoint-2')))

@@ -9,10 +9,9 @@ import transformers
 from bucketdata import Columns, Dataset, JSONLines, LabelField, Mixture, StateError
 from bucketdata.trainer import BucketTrainer
 from tests.distributed.hugging_face import letters, one_step, tagged, tiny, trainer_for
-from tests.helpers import needs_trainer, run_python
+from tests.helpers import run_python
 from tests.trainer.jobs import JOBS, require_as_alone
 
-pytestmark = needs_trainer
 N_WORDS = sum(map(len, tagged(40, 0)))
 
 

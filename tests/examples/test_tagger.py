@@ -3,10 +3,9 @@ import shutil
 
 from bucketdata import Columns, Dataset, RawField
 from tests.distributed.hugging_face import letters, tagged, tiny
-from tests.helpers import ROOT, needs_trainer, run_python, write
+from tests.helpers import ROOT, run_python, write
 
 
-@needs_trainer
 def test_the_tagger_learns_resumes_and_writes_its_predictions(tmp_path):
     def run():
         options = ['--model', tmp_path / 'tiny', '--epochs', 6, '--batch-size', 100, '--lr', 0.02, '--save-steps', 30]

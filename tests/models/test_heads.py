@@ -79,6 +79,24 @@ def test_a_head_of_ones_own_sees_padded_rows_and_may_be_copied_and_compiled():
         assert len(twin.bert._forward_hooks) == 1
 
 
+def test_a_causal_classifier_reads_the_last_piece_whatever_its_id_of_padding():
+    model = model_of('llama', 'sdpa', CLASSIFIER)
+    padded, packed = padded_and_packed(classified())
+    expected = classify(model, padded)
+    model.config.pad_token_id = 1
+    require_close(classify(model, packed), expected)
+
+
+def test_a_layer_that_reads_along_the_packed_row_is_warned_of(recwarn):
+    pieces = padded_and_packed(classified())[1][0]
+    model = model_of('gpt2', 'bucketdata')
+    pieces.for_model(model)
+    assert not recwarn
+    model.above = torch.nn.Sequential(torch.nn.LSTM(2, 2))
+    with pytest.warns(UserWarning, match='LSTM reads a packed batch as one sentence'):
+        pieces.for_model(model)
+
+
 def test_ids_that_are_changed_or_embedded_are_the_ones_that_count():
     model = model_of('bert', 'sdpa', CLASSIFIER)
     results = []

@@ -9,10 +9,7 @@ import transformers
 
 from bucketdata import StateError
 from tests.distributed.hugging_face import PREEMPTIBLE, Signal, trainer_for
-from tests.helpers import needs_trainer
 from tests.trainer.jobs import trainer_of, weights_of
-
-pytestmark = needs_trainer
 
 
 class Events(transformers.TrainerCallback):
@@ -60,10 +57,10 @@ def test_a_signal_at_any_moment_loses_nothing(unbroken, event, step, tmp_path):
     trainer = trainer_for(tmp_path, 0.1, budget=120, **PREEMPTIBLE)
     trainer.add_callback(Signal(event, step))
     assert trainer.train().global_step == step + (event != 'on_step_end')
-    assert signal.getsignal(signal.SIGTERM) == handler
+    assert signal.getsignal(signal.SIGTERM) == handler and trainer.preempted
     trainer = trainer_for(tmp_path, 0.1, budget=120, **PREEMPTIBLE)
     trainer.train(True)
-    assert weights_of(trainer.model).equal(unbroken[1])
+    assert weights_of(trainer.model).equal(unbroken[1]) and not trainer.preempted
 
 
 def test_the_checkpoint_of_a_signal_is_not_cleared_away_for_the_best_one(tmp_path):
@@ -92,6 +89,11 @@ def test_a_checkpoint_that_was_cut_short_is_passed_over(unbroken, tmp_path, capl
         trainer.train(tmp_path / 'checkpoint-3')
     trainer.train(True)
     assert trainer.seen[0][0] == 2 and weights_of(trainer.model).equal(unbroken[1]) and 'passed over' in caplog.text
+
+
+def test_a_checkpoint_of_other_data_is_refused(unbroken, tmp_path):
+    with pytest.raises(StateError, match='begin a new run with the weights of'):
+        trainer_for(tmp_path, train=[[('a', 'A')]] * 9).train(str(unbroken[0] / 'checkpoint-1'))
 
 
 @pytest.mark.parametrize('use_cpu', [True, pytest.param(False, marks=pytest.mark.gpu)])

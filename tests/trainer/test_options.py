@@ -9,11 +9,10 @@ import transformers
 
 from bucketdata import Dataset, JSONLines, RawField
 from bucketdata.trainer import BucketTrainer
-from tests.helpers import ROOT, needs_trainer
+from tests.helpers import ROOT
 from tests.trainer import jobs
 from tests.trainer.jobs import N, after_one_step, require_as_alone, trainer_of
 
-pytestmark = needs_trainer
 both_shapes = pytest.mark.parametrize('packed', [False, True], ids=['padded', 'packed'])
 NAMES = {field.name for field in dataclasses.fields(transformers.TrainingArguments) if field.init}
 REFUSED = {
@@ -67,6 +66,15 @@ def test_what_cannot_take_effect_is_refused_also_if_it_is_set_later(name, tmp_pa
 def test_what_does_not_go_with_the_data_is_refused(name, options, tmp_path):
     with pytest.raises(ValueError, match=next(iter(options))):
         trainer_of(name, tmp_path, **options).train()
+
+
+def test_the_options_of_other_trainers_are_refused(tmp_path):
+    import trl
+
+    with pytest.raises(ValueError, match='predict_with_generate'):
+        BucketTrainer(jobs.t5(), transformers.Seq2SeqTrainingArguments(str(tmp_path), predict_with_generate=True))
+    with pytest.raises(TypeError, match='SFTConfig'):
+        BucketTrainer(jobs.causal(), trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False))
 
 
 def test_data_that_is_never_shuffled_is_warned_of_unless_that_is_meant(tmp_path, caplog):

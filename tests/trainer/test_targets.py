@@ -11,11 +11,9 @@ import transformers
 
 from bucketdata import Dataset, Field, JSONLines, LabelField
 from bucketdata.trainer import BucketTrainer
-from tests.helpers import needs_trainer
 from tests.trainer import jobs
 from tests.trainer.jobs import JOBS, TEXTS, N, after_one_step, classifier, require_as_alone, trainer_of, weights_of
 
-pytestmark = needs_trainer
 both_shapes = pytest.mark.parametrize('packed', [False, True], ids=['padded', 'packed'])
 
 
@@ -121,6 +119,37 @@ def test_our_attention_serves_packed_data_and_leaves_no_trace(dense, tmp_path):
     assert seen == {'bucketdata', dense}
 
 
+def test_a_teacher_takes_the_same_packed_arguments(tmp_path):
+    teacher = jobs.causal()
+    before = transformers.AttentionInterface()['sdpa']
+
+    class Distilling(BucketTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return (model(**inputs).loss + teacher(**inputs).loss) / 2
+
+    loss = trainer_of('chat', tmp_path, True, kind=Distilling).train().training_loss
+    assert loss == pytest.approx(jobs.expected_step('chat')[0], rel=1e-4)
+    assert transformers.AttentionInterface()['sdpa'] is before
+
+
+def test_a_further_loss_among_the_outputs_is_not_taken_for_the_logits(tmp_path):
+    model = jobs.model_for('CausalLM', 'mixtral', output_router_logits=True, num_local_experts=2)
+    trainer = trainer_of('chat', tmp_path, model=model)
+    predictions, labels, _ = trainer.predict(trainer.eval_dataset)
+    assert predictions.shape == labels.shape
+
+
+def test_data_with_other_classes_than_the_training_data_is_refused(tmp_path):
+    other = Dataset(*jobs.of_texts(LabelField('y', ['B']), ['B'] * N)).build(99)
+    with pytest.raises(ValueError, match=r"\['B'\] here, and \['A', 'B'\] in the training data"):
+        trainer_of('class', tmp_path).evaluate(other)
+
+
+def with_pad(model, pad):
+    model.config.pad_token_id = pad
+    return model
+
+
 def test_flex_attention_is_left_as_it_is(tmp_path):
     trainer = trainer_of('completion', tmp_path, True)
     trainer.model.set_attn_implementation('flex_attention')
@@ -198,6 +227,8 @@ def test_another_input_reaches_a_wrapped_model(wrapper, tmp_path):
         ('several labels', JOBS['spans'][1], None, 'Load an AutoModelForSequenceClassification'),
         ('class', JOBS['spans'][1], None, 'Load an AutoModelForSequenceClassification'),
         ('spans', partial(jobs.model_for, 'TokenClassification'), None, 'has 2 classes, and field .y. has 3'),
+        ('class', partial(classifier, problem_type='regression'), None, 'single_label_classification'),
+        ('class', lambda: with_pad(classifier('llama'), 1), None, 'Set model.config.pad_token_id = 0'),
         ('next', JOBS['masked'][1], None, 'Load an AutoModelForCausalLM'),
         ('masked', jobs.causal, None, 'Load an AutoModelForMaskedLM'),
         ('answers', classifier, None, 'Load an AutoModelForQuestionAnswering'),

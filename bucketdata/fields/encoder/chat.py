@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
@@ -22,6 +24,10 @@ Turns = list[dict[str, Any]]
 
 _ASSISTANT = 'assistant'
 _ROLES = ('system', 'user', _ASSISTANT, 'tool')
+_REMEDY = (
+    'Give the tokenizer a chat_template with {% generation %} around each reply. For most models, '
+    'trl.chat_template_utils.get_training_chat_template(tokenizer) has one'
+)
 _MARKS_REPLIES = re.compile(r'\{%[-+]?\s*generation\s*[-+]?%\}')
 
 
@@ -41,6 +47,7 @@ class ChatField(CausalField):
             raise ValueError(f"predict='assistant' needs offsets, and {tokenizer.name} gives none. Load a fast one.")
         if tokenizer.split_special_tokens:
             raise ValueError("split_special_tokens=True would split those of the chat's template too. Leave it out.")
+        _warn_if_endless(tokenizer)
         return opened_by((), tokenizer._frame(is_pair=False))
 
     def _markers(self) -> set[str]:
@@ -75,6 +82,17 @@ class ChatKind(CausalKind):
         return Kind.encode_all(self, cells, first)
 
 
+def _warn_if_endless(tokenizer: Any) -> None:
+    """Some templates end a reply only with the next turn's header."""
+    reply = 'Indeed'
+    if not _MARKS_REPLIES.search(tokenizer.get_chat_template()):
+        with suppress(ValueError):  # A real chat will say what is wrong.
+            text = _rendered(tokenizer, [{'role': 'user', 'content': 'So?'}, {'role': _ASSISTANT, 'content': reply}])
+            if not any(token in text.rpartition(reply)[2] for token in tokenizer.get_added_vocab()):
+                message = 'The chat template ends a reply with no special token, so the model will not learn to stop.'
+                warnings.warn(f'{message} {_REMEDY}.', stacklevel=4)
+
+
 def _turns_in(cell: Any) -> Turns:
     items = list(cell) if isinstance(cell, list | tuple) and cell else [cell]
     for item in items:
@@ -90,7 +108,10 @@ def _turns_in(cell: Any) -> Turns:
 
 
 def _rendered(tokenizer: Any, turns: Turns, is_prompt: bool = False) -> str:
-    return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=is_prompt))
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=is_prompt))
+    except Exception as error:  # A template may raise anything.
+        raise ValueError(f'the chat template cannot render it ({error}). Respell the turns with fn=') from error
 
 
 def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> Array:
@@ -118,8 +139,8 @@ def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int, text: str, charact
         through = text if number + 1 == len(turns) else _rendered(tokenizer, turns[: number + 1])
         if not through.startswith(before) or not text.startswith(through):
             raise ValueError(
-                f'the chat template rewrites turn {number + 1} or those before it as the chat goes on, so the reply '
-                'cannot be found. Give the tokenizer a chat_template that puts {% generation %} around each reply'
+                f'the chat template spells what comes before or in turn {number + 1} in one way when it prompts, and '
+                f'in another as the chat goes on, so the reply cannot be found. {_REMEDY}'
             )
         are_targets |= (ends > len(before)) & (starts < len(through))
     return are_targets

@@ -11,7 +11,7 @@ import transformers
 
 from bucketdata import Batch, Dataset, FormatError, JSONLines, Mixture, Pipeline, SentenceOp, Text, TransformerTokenizer
 from tests.fields.encoder.test_encoder import LETTERS, letters, pretrained
-from tests.helpers import needs_trainer, write
+from tests.helpers import write
 
 SMOL = 'HuggingFaceTB/SmolLM2-135M-Instruct'
 GPT2 = 'openai-community/gpt2'
@@ -90,7 +90,6 @@ def require_as_trl(data, tokenizer, records, folder, **options):
             assert batch[0].input_ids.equal(expected['input_ids']) and batch[0].labels.equal(expected['labels'])
 
 
-@needs_trainer
 @pytest.mark.parametrize(('has_start', 'has_prompt', 'limit'), [(0, 0, 40), (1, 0, 999), (0, 1, 999), (1, 1, 100)])
 def test_causal_text_is_as_in_trl(corpora, tmp_path, has_start, has_prompt, limit):
     tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, add_bos_token=bool(has_start))
@@ -109,7 +108,6 @@ def test_causal_text_is_as_in_trl(corpora, tmp_path, has_start, has_prompt, limi
     require_as_trl(data, tokenizer, records, tmp_path, max_length=limit)
 
 
-@needs_trainer
 @pytest.mark.parametrize('is_marked', [False, True])
 def test_chats_are_as_in_trl(corpora, tmp_path, is_marked, caplog):
     from trl.chat_template_utils import get_training_chat_template
@@ -298,13 +296,21 @@ def test_options_that_cannot_take_effect_are_refused(tokenizer, options, message
         ([*turns('a'), {'role': 'Assistant', 'content': 'b'}], "Respell it as 'assistant'"),
         ([{'role': ' system', 'content': 'b'}, *turns('a', 'b')], "Respell it as 'system'"),
         (turns('a', 'b')[1:], 'nothing prompts'),
-        (turns('a', 'b', 'c', 'd'), r'rewrites turn 2.*generation'),
+        (turns('a', 'b', 'c', 'd'), r'in turn 2.*get_training_chat_template'),
+        ([{'role': 'user', 'content': [1]}], 'cannot render it'),
     ],
 )
 def test_a_bad_chat_is_named(cell, message):
-    forgetful = TEMPLATE.replace("{{ turn['content'] }}", "{{ turn['content'] if loop.revindex < 3 else '' }}")
+    forgetful = TEMPLATE.replace("{{ turn['content'] }}", "{{ turn['content'] + '' if loop.revindex < 3 else '' }}")
     with pytest.raises(FormatError, match=f':2.*{message}'):
         served(writer(chat_template=forgetful).encoder('x', predict='assistant'), [turns('a', 'b'), cell])
+
+
+def test_a_template_that_never_ends_a_reply_is_warned_of(recwarn):
+    writer().encoder('x', predict='assistant')
+    assert not recwarn
+    with pytest.warns(UserWarning, match='will not learn to stop'):
+        writer(chat_template=TEMPLATE.replace('[SEP]', '')).encoder('x', predict='assistant')
 
 
 def test_sentences_with_nothing_to_predict_are_reported(caplog):
