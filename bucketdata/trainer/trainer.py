@@ -200,12 +200,8 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
                 mean, outputs, _ = self.prediction_step(self.model, arguments, only_loss, ignore_keys)
             tally.add_loss(mean, int(arguments.n_labels))
             if not only_loss:
-                # A mixture of experts has a further loss before its logits.
-                outputs = tuple(
-                    each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if getattr(each, 'ndim', 0)
-                )
                 labels = arguments.get(inputs.label_names[0])
-                results = inputs.target.results(batch, outputs, labels, self.preprocess_logits_for_metrics)
+                results = inputs.target.results(batch, _logits_in(outputs), labels, self.preprocess_logits_for_metrics)
                 tally.add_results(batch.indices.tolist(), results)
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         return tally
@@ -273,6 +269,11 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         inputs = self._inputs(data, needs_labels, even=False, shuffle=False, accumulate=1)
         inputs.sampler._may_idle = True
         return inputs
+
+
+def _logits_in(outputs: Any) -> tuple[Any, ...]:
+    """A mixture of experts has a further loss before them."""
+    return tuple(each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if getattr(each, 'ndim', 0))
 
 
 def _built(data: Any) -> Buildable:

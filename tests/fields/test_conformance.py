@@ -331,7 +331,13 @@ def test_every_kind_of_ours_is_among_the_cases():
     assert by_option <= {type(kind_of(field)) for field in fields}
 
 
-@pytest.mark.parametrize('shape', SHAPES)
+def with_modes(name, values):
+    """Each value in memory or cached, in turn. All the pairs would double the time of these tests."""
+    pairs = zip(values, [False, True, True, False], strict=False)
+    return pytest.mark.parametrize((name, 'mode'), list(pairs), indirect=['mode'])
+
+
+@with_modes('shape', SHAPES)
 def test_batches_of_a_dataset_a_view_and_a_concatenation(case, data, mode, shape):
     rows = alone(data, data.data)
     options = SHAPES[shape]
@@ -344,7 +350,7 @@ def test_batches_of_a_dataset_a_view_and_a_concatenation(case, data, mode, shape
         assert sorted(check_epoch(case, loader, own, options.get('pad_to_multiple_of', 1))) == list(range(len(own)))
 
 
-@pytest.mark.parametrize('packed', [False, True])
+@with_modes('packed', [False, True])
 def test_workers_and_two_ranks(case, data, packed):
     rows = alone(data, data.data)
     builds = (data.build(64, shuffle=True, packed=packed, n_workers=rank, rank=rank, world_size=2) for rank in (0, 1))
@@ -418,7 +424,7 @@ def test_an_edit_of_a_column_that_is_only_read_outdates_the_ids(case, data, tmp_
     assert {layer.path for layer in data._layers()} == {layer.path for layer in layers}
 
 
-@pytest.mark.parametrize('shape', ['rounded', 'packed'])
+@with_modes('shape', ['packed', 'rounded'])
 def test_a_sentence_op_changes_its_batch_alone(case, data, tmp_path, shape):
     expected = write(tmp_path / 'expected.conllu', edited_text(case, data, range(0, N_SENTENCES, 2)))
     ops = [SentenceOp(lambda sentence: None if sentence.index % 2 else change(case, sentence))]
