@@ -157,6 +157,7 @@ def test_a_full_disk_is_a_clear_error_with_nothing_left(sample, n_jobs, chunk_by
     assert len(reference(sample, cache=True)) == 300
 
 
+@pytest.mark.slow
 def test_survivors_of_random_kills_serve_what_an_uncached_run_does(sample, tmp_path, chunk_bytes):
     def serve(**options):
         transform = reference_transform()

@@ -14,6 +14,7 @@ from bucketdata.support.ranks import _Meeting
 from tests.helpers import ROOT, epoch, reference
 
 
+@pytest.mark.slow
 def test_building_and_writing_work_after_an_elastic_restart_on_two_nodes(tmp_path):
     with socket.socket() as free:
         free.bind(('127.0.0.1', 0))

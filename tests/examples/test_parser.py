@@ -61,6 +61,7 @@ def test_a_run_stops_on_sigterm_resumes_on_two_ranks_learns_and_predicts(tmp_pat
     assert f'LAS F1 Score: {best}' in subprocess.run(scorer, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_several_treebanks_train_models_that_turn_raw_text_into_valid_conllu(tmp_path):
     other = write(tmp_path / 'other.conllu', TREEBANK * 100)
     run_python(PARSING / 'train.py', '--train', DEV, other, '--dev', DEV, '--out', tmp_path, '--epochs', 4)
@@ -100,6 +101,7 @@ def test_a_lemmas_rule_gives_it_back():
     assert lemmas['lemma_of']('lower:9:', 'Owl') == 'Owl' and lemmas['rule_of']('_', 'Owl') == '_'
 
 
+@pytest.mark.slow
 def test_a_transformer_encoder_trains_and_parses_text(tmp_path):
     transformers = pytest.importorskip('transformers')
     tokenizer = transformers.AutoTokenizer.from_pretrained('google-bert/bert-base-cased')

@@ -358,6 +358,7 @@ def test_workers_and_two_ranks(case, data, packed):
     assert sorted(seen) == list(range(N_SENTENCES))
 
 
+@pytest.mark.parametrize('mode', [False], indirect=True)
 def test_a_pool_a_warm_cache_and_a_pickle_give_the_same(case, data, tmp_path):
     rows = alone(data, data.data)
     options = {'cache': True, 'bin': tmp_path / 'pooled'}

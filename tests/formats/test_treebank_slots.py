@@ -244,6 +244,7 @@ def test_what_cannot_be_a_comments_slot_is_refused():
     ('name', 'n_ranges', 'n_tokens', 'n_entities'),
     [('Hebrew', 2604, 10_734, 1179), ('EWT', 359, 25_151, 0), ('Czech', 45, 18_622, 0)],
 )
+@pytest.mark.slow
 def test_public_treebanks_agree_with_the_oracle_and_come_back(corpora, tmp_path, name, n_ranges, n_tokens, n_entities):
     path = treebank_in(corpora, name)
     extra = {'# text': 'text', '# newpar': 'newpar', 'FEATS.Number': 'number', 'MISC.Entity': 'entity'}

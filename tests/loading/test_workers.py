@@ -17,6 +17,7 @@ from tests.helpers import ROOT, SAMPLE, Child, epoch, reference, run_python, wai
 
 
 @pytest.mark.parametrize('method', ['spawn', 'forkserver'])
+@pytest.mark.slow
 def test_lambdas_and_local_classes_reach_workers_that_are_not_forked(method, tmp_path):
     script = Path(__file__).with_name('start_methods.py')
     # Not in tmp_path, which is too long for the path of a socket.
@@ -45,6 +46,7 @@ list(Dataset(CoNLL(FORM=field), {str(SAMPLE)!r}, bin='bin', OPTIONS, chunk_size=
         ('forkserver', 'n_jobs=1).build(99, n_workers=1', 'worker'),
     ],
 )
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_is_told_so_and_does_not_hang(method, options, last_line, tmp_path):
     script = write(tmp_path / 'train.py', UNGUARDED.replace('METHOD', method).replace('OPTIONS', options))
     errors = run_python(script, cwd=tmp_path, check=False).stderr

@@ -177,6 +177,7 @@ def test_what_does_not_fit_is_refused(tmp_path, mode):
         rows.by_document()
 
 
+@pytest.mark.slow
 def test_universal_propositions(corpora, tmp_path):
     mode = {'cache': True, 'bin': tmp_path / 'bin'}
     path = corpora / 'propositions/en_ewt-up-dev.conllu'

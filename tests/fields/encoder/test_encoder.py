@@ -68,7 +68,7 @@ def rows_of(encoding):
     return [ids[mask > 0].tolist() for ids, mask in zip(encoding.input_ids, encoding.attention_mask, strict=True)]
 
 
-@pytest.mark.parametrize('model', MODELS)
+@pytest.mark.parametrize('model', [MODELS[0], *(pytest.param(model, marks=pytest.mark.slow) for model in MODELS[1:])])
 @pytest.mark.filterwarnings('ignore:max_pieces')
 def test_the_ids_are_the_tokenizers_own_on_every_treebank(model, corpora):
     tokenizer = pretrained(model)
