@@ -30,6 +30,7 @@ def stored(folder):
     return {path.parent.name: path.read_bytes() for path in folder.glob('*/*.pt') if path.stem in ('counts', 'ids')}
 
 
+@pytest.mark.slow
 def test_workers_store_the_same_bytes_and_the_caller_maps_no_text(sample, pool, tmp_path, monkeypatch):
     alone = reference(sample, cache=True, bin=tmp_path / 'alone', n_jobs=1).build(300, 4)
     monkeypatch.setattr('bucketdata.corpus.caching._reader_of', lambda *_: pytest.fail('the caller opened a chunk'))

@@ -199,6 +199,7 @@ def test_any_executor_can_take_the_pools_place(sample, expected, chunk_bytes):
     assert str(os.getpid()) not in sample.with_name('calls').read_text().split()
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_builds_the_cache_though_a_worker_is_killed(sample, expected, chunk_bytes, tmp_path):
     from concurrent.futures import ThreadPoolExecutor
 

@@ -43,6 +43,7 @@ def test_decoding_finds_the_best_tree_with_one_root():
             assert decoding.best_tree(scores) == trees[scores[np.arange(1, length + 1), trees].sum(1).argmax()].tolist()
 
 
+@pytest.mark.slow
 def test_a_run_stops_on_sigterm_resumes_on_two_ranks_learns_and_predicts(tmp_path):
     options = ['--out', tmp_path, '--epochs', 4]
     stopped = run_python(write(tmp_path / 'interrupted.py', INTERRUPTED), *options, check=False)
