@@ -85,7 +85,7 @@ class AnswerField(RawField, PartlyKeyed):
 @kind_for(AnswerField)
 class AnswerKind(OverTextKind):
     field: AnswerField
-    noun = 'answers'
+    ranges = 'answers'
 
     def rows_of(self, cell: Any, text: str) -> list[tuple[int, int, int]]:
         for start, answer in _answers_in(cell)[:1]:

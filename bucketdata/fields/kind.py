@@ -112,6 +112,8 @@ class Kind:
     has_pieces = False
     is_chart = False
     is_packable = False
+    # What its cells are, if they are ranges of characters in an encoder's text: 'spans' or 'answers'.
+    ranges: str | None = None
     # How a pretrained model's rows are cut, if the field makes those.
     windows: Windows | None = None
 

@@ -65,8 +65,6 @@ class OverTextKind(IdKind):
     """For a field that has an `encoder`."""
 
     is_packable = False
-    # What a warning calls the ranges.
-    noun: str
 
     def __init__(self, field: Any, hooks: frozenset[str]) -> None:
         super().__init__(field, hooks)
@@ -160,7 +158,9 @@ class OverTextKind(IdKind):
         for problem, found in concerned.items():
             if len(rows := np.concatenate(found)):
                 place = beside.locate(int(rows[0]))
-                logger.warning(f'{place}: in field {self.field.name!r}, {len(rows)} of {total} {self.noun} {problem}.')
+                logger.warning(
+                    f'{place}: in field {self.field.name!r}, {len(rows)} of {total} {self.ranges} {problem}.'
+                )
 
     def place(self, ids: Taken, placing: Placing) -> Placed:
         found = placing.encoder(self.field.encoder.name)

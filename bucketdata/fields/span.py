@@ -91,7 +91,7 @@ class SpanField(LabelField):
 class SpanKind(OverTextKind):
     field: SpanField
     uses_vocab = True
-    noun = 'spans'
+    ranges = 'spans'
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
         return [label for _, _, label in _spans_in(self.field.preprocess(cell))]

@@ -4,9 +4,7 @@ from typing import Any
 
 from bucketdata.arrays.ragged import INT64
 from bucketdata.building.build import Build
-from bucketdata.fields.answer import AnswerField
 from bucketdata.fields.kind import kind_of
-from bucketdata.fields.span import SpanField
 from bucketdata.models.heads import CAUSAL, CLASSIFIER, MASKED, head_in
 from bucketdata.trainer.targets import Answers, Labels, Pieces, Spans, Target
 from bucketdata.transforms.transform import Transform, active_fields, all_fields
@@ -17,12 +15,13 @@ def target_of(transform: Transform, model: Any, build: Build | None, trained_on:
     encoder, field = _encoder_and_target(transform, is_needed=build is not None)
     if field is None:
         return Labels(None, encoder)
-    if isinstance(field, SpanField):
+    kind = kind_of(field)
+    if kind.ranges == 'spans':
         return Spans(field, encoder)
-    if isinstance(field, AnswerField):
+    if kind.ranges == 'answers':
         builds = (each for each in (build, trained_on) if each is not None and field in all_fields(each.transform))
         return Answers(field, encoder, allow_none=any(not each.whole(field).lengths().all() for each in builds))
-    if kind_of(field).windows:
+    if kind.windows:
         if field.predict == 'decoder' and build is None:
             raise ValueError(
                 f'predict() scores {field.name!r}, so it needs transform.train(). To translate, call model.generate.'

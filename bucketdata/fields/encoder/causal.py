@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.ragged import max_rows, offsets_of, spread
+from bucketdata.arrays.ragged import Array, max_rows, offsets_of, spread
 from bucketdata.arrays.shaping import Shaping
 from bucketdata.arrays.windows import Frame, ModelRows, Passages
 from bucketdata.fields.encoder.cells import Given, as_running, given_lead
-from bucketdata.fields.encoder.encoded import Encoded, Form
+from bucketdata.fields.encoder.encoded import NO_PIECES, Encoded, Form
 from bucketdata.fields.encoder.encoding import IGNORED
 from bucketdata.fields.encoder.field import EncoderField, EncoderKind
 from bucketdata.fields.encoder.stored import N_PIECES
@@ -102,13 +102,17 @@ class CausalKind(EncoderKind):
         return prompt + ' ' * isinstance(own, list) + text, prompt
 
     def _fitted(self, own: Encoded, lead: Encoded | None = None) -> Encoded:
-        """The completion begins where the pieces of the whole first differ from those of the prompt alone."""
         whole = own if own.form == Form.IDS else _ended(own, self.field.tokenize.eos_token_id)
-        are_targets = np.ones(len(whole.pieces), bool)
-        if lead is not None:
-            n_common = min(len(lead.pieces), len(whole.pieces))
-            are_targets[:n_common] = np.logical_or.accumulate(lead.pieces[:n_common] != whole.pieces[:n_common])
+        are_targets = after_prompt(whole.pieces, NO_PIECES if lead is None else lead.pieces)
         return super()._fitted(whole._replace(are_targets=are_targets))
+
+
+def after_prompt(pieces: Array, prompt: Array) -> Array:
+    """A completion begins where the pieces of the whole first differ from those of the prompt alone."""
+    n_common = min(len(prompt), len(pieces))
+    are_after = np.ones(len(pieces), bool)
+    are_after[:n_common] = np.logical_or.accumulate(prompt[:n_common] != pieces[:n_common])
+    return are_after
 
 
 def _ended(text: Encoded, end: int) -> Encoded:

@@ -12,7 +12,7 @@ import numpy as np
 
 from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.windows import Frame
-from bucketdata.fields.encoder.causal import CausalField, CausalKind, opened_by
+from bucketdata.fields.encoder.causal import CausalField, CausalKind, after_prompt, opened_by
 from bucketdata.fields.encoder.cells import encodable
 from bucketdata.fields.encoder.encoded import Encoded, fitted
 from bucketdata.fields.encoder.running_text import tokenized
@@ -118,11 +118,10 @@ def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> Array:
     """For a template that marks the replies itself."""
     options = {'return_dict': True, 'tokenizer_kwargs': {'verbose': False}}
     result = tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=True, **options)
-    pieces = np.array(result['input_ids'], np.int64)
     are_targets = np.array(result['assistant_masks'], bool)
     if prompt:
-        alone = tokenizer.apply_chat_template(prompt, **options)['input_ids'][: len(pieces)]
-        are_targets[: len(alone)] &= np.logical_or.accumulate(pieces[: len(alone)] != alone)
+        alone = tokenizer.apply_chat_template(prompt, **options)['input_ids']
+        are_targets &= after_prompt(np.array(result['input_ids']), np.array(alone))
     return are_targets
 
 

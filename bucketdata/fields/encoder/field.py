@@ -68,9 +68,9 @@ class EncoderField(SubwordField):
         return -1
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        if self.after is not None:
-            raise TypeError(f'Field {self.name!r} reads two columns. Use Batch.of(transform, sentences).')
         kind = kind_with(self, frozenset())
+        if kind.reads:
+            raise TypeError(f'Field {self.name!r} reads two columns. Use Batch.of(transform, sentences).')
         return (kind.ids(sequence) for sequence in sequences)
 
     def compose(self, batch: Iterable[Any]) -> Encoding:

@@ -97,3 +97,8 @@ def test_public_treebanks_get_fewer_pieces(corpora, name, counts):
     fields = [pretrained(XLMR).encoder(str(spaces), spaces=spaces) for spaces in (False, True)]
     batches = list(Dataset(CoNLL(FORM=fields), treebank_in(corpora, name)).build(5000).loader)
     assert [sum(int(batch[n]['attention_mask'].sum()) - 2 * len(batch) for batch in batches) for n in (0, 1)] == counts
+
+
+def test_words_without_their_spaces_are_refused():
+    with pytest.raises(TypeError, match='reads two columns'):
+        marked_letters().encoder('x', spaces=True).transform([['a']])
