@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.gather import Gather, Stack, runs_of
-from bucketdata.arrays.ragged import Array, max_rows, narrow, offsets_of, spread
+from bucketdata.arrays.ragged import Array, max_rows, narrow, narrowest, offsets_of, spread
 
 
 class Column(Protocol):
@@ -39,7 +39,9 @@ class IdColumn(ABC):
     has_tokens = True
 
     def __init__(self, layer: NamedArrays) -> None:
-        self._layer, self.arrays, self.meta = layer, layer.arrays, layer.meta
+        self._layer = layer
+        self.arrays = layer.arrays
+        self.meta = layer.meta
         self.dtype = np.dtype(self.meta['dtype'])
         self.lengths = np.ascontiguousarray(self.arrays['shapes'][:, 0])
         # How many ids each sentence has.
@@ -65,7 +67,10 @@ class Sequences(IdColumn):
 
     @cached_property
     def starts(self) -> Array:
-        return offsets_of(self.lengths)[:-1] + 1
+        # Every rank holds these, so they are no wider than they need be.
+        starts = np.ones(len(self.lengths), np.promote_types(np.int32, narrowest(0, len(self.arrays['values']))))
+        starts[1:] = self.lengths[:-1]
+        return np.add.accumulate(starts, dtype=starts.dtype, out=starts)
 
     @cached_property
     def _lengths_digest(self) -> bytes:

@@ -1,7 +1,4 @@
-"""Text columns: the raw cells of a corpus, as type ids and a table of the types.
-
-Arrays cross to and from Arrow as bare buffers, since `pa.array` and `to_numpy` import pandas where it is installed.
-"""
+"""Text columns: the raw cells of a corpus, as type ids and a table of the types."""
 
 from __future__ import annotations
 
@@ -10,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain, count, pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -19,60 +15,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bucketdata.arrays.ragged import Array, narrow, narrowest, offsets_of, spread
+from bucketdata.arrays.strings import Strings as Strings
+from bucketdata.arrays.strings import dictionary_ids, numbers_of_arrow, numbers_to_arrow
+from bucketdata.arrays.strings import merge_tables as merge_tables
 
 TextKind = Literal['text', 'json', 'value', 'string', 'spans', 'rows']
 # The kinds that have one entry for each sentence.
 WHOLE_CELLS = ('value', 'string')
-_TYPES_AT_ONCE = 1 << 16
+_TYPES_AT_ONCE = 1 << 19
 _LOW_BYTES = (1 << 8 * np.arange(8)) - 1
-
-
-@dataclass(frozen=True, eq=False)
-class Strings:
-    """UTF-8 strings laid end to end."""
-
-    data: Array
-    offsets: Array
-
-    @classmethod
-    def of(cls, strings: Iterable[str]) -> Strings:
-        encoded = list(map(str.encode, strings))
-        return cls(np.frombuffer(b''.join(encoded), np.uint8), offsets_of(list(map(len, encoded))))
-
-    @classmethod
-    def from_arrow(cls, array: Any) -> Strings:
-        _, offsets, data = array.cast(pa.large_binary()).buffers()
-        offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-        return cls(np.frombuffer(data or b'', np.uint8)[: offsets[-1]], offsets)
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def to_arrow(self) -> Any:
-        buffers = [None, pa.py_buffer(self.offsets.astype(np.int64, copy=False)), pa.py_buffer(self.data)]
-        return pa.Array.from_buffers(pa.large_string(), len(self), buffers)
-
-    def tolist(self, start: int = 0, stop: int | None = None) -> list[str]:
-        strings: list[str] = self.to_arrow()[start:stop].to_pylist()
-        return strings
-
-    def first_bytes(self) -> Array:
-        """Each string's, or 0 for an empty one."""
-        starts = self.offsets[:-1]
-        firsts: Array = self.data.take(starts, mode='clip') if len(self.data) else np.zeros(len(self), np.uint8)
-        return np.where(starts < self.offsets[1:], firsts, 0)
-
-    def sorted(self) -> tuple[Array, Strings]:
-        """The order that sorts the table, and the sorted table."""
-        order = pc.sort_indices(self.to_arrow())
-        table = Strings.from_arrow(self.to_arrow().take(order))
-        return np.frombuffer(order.buffers()[1] or b'', np.int64)[: len(self)], table
-
-    def take(self, ids: Array) -> list[str]:
-        """A few strings, without decoding the table."""
-        data = self.data.data
-        bounds = zip(self.offsets[ids].tolist(), self.offsets[1:][ids].tolist(), strict=True)
-        return [str(data[start:stop], 'utf-8') for start, stop in bounds]
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +104,7 @@ def select_rows(column: TextColumn, rows: Array) -> TextColumn:
     entries = spread(starts, lengths)
     ids = column.ids.take(entries)
     occurs = np.bincount(ids, minlength=len(column.types)) > 0
-    types = Strings.from_arrow(column.types.to_arrow().take(_numbers_to_arrow(np.flatnonzero(occurs))))
+    types = column.types.select(np.flatnonzero(occurs))
     selected = TextColumn(narrow(np.cumsum(occurs) - occurs).take(ids), offsets_of(lengths), types, column.kind)
     if column.corners is None or column.sides is None:
         return selected
@@ -228,16 +179,11 @@ class MergedColumn:
         self.kind, self.types, self.counts, self._remaps = census
         self.chunks = chunks
 
-    def decoded_types(self) -> Iterator[tuple[int, list[Any]]]:
-        """The types as Python values, some at a time to bound memory, each list with its first type id."""
+    def decoded_types(self) -> Iterator[tuple[int, Strings | list[Any]]]:
+        """The types, some at a time to bound memory, each lot with its first type id. JSON becomes Python's values."""
         for start in range(0, len(self.types), _TYPES_AT_ONCE):
-            types = self.types.tolist(start, start + _TYPES_AT_ONCE) if start else self._first_types
+            types = self.types.between(start, start + _TYPES_AT_ONCE)
             yield start, json.loads(f'[{",".join(types)}]') if self.kind in ('json', 'value') else types
-
-    @cached_property
-    def _first_types(self) -> list[str]:
-        """Kept, since each field of the column reads them twice, and most columns have no more."""
-        return self.types.tolist(0, _TYPES_AT_ONCE)
 
     def tables(self, by_type: Array) -> Iterator[Array]:
         """For each chunk, `by_type` looked up for each of its types."""
@@ -301,15 +247,8 @@ def _of_arrow_lists(array: Any) -> TextColumn | None:
     encoded = pc.dictionary_encode(tokens)
     types = Strings.from_arrow(encoded.dictionary.cast(pa.large_string()))
     lengths = pc.list_value_length(array).cast(pa.int64())
-    offsets = offsets_of(np.frombuffer(lengths.buffers()[1] or b'', np.int64)[lengths.offset :][: len(array)])
-    return TextColumn(narrow(_dictionary_ids(encoded)), offsets, types, 'text' if is_text else 'json')
-
-
-def _dictionary_ids(encoded: Any) -> Array:
-    """The indices of an Arrow dictionary array, without a copy."""
-    if not len(encoded):
-        return np.zeros(0, np.int32)
-    return np.frombuffer(encoded.indices.buffers()[1], np.int32)[encoded.offset : encoded.offset + len(encoded)]
+    offsets = offsets_of(numbers_of_arrow(lengths, np.int64))
+    return TextColumn(narrow(dictionary_ids(encoded)), offsets, types, 'text' if is_text else 'json')
 
 
 def _intern(text: bytes, starts: Array, stops: Array) -> tuple[Array, Strings]:
@@ -317,9 +256,9 @@ def _intern(text: bytes, starts: Array, stops: Array) -> tuple[Array, Strings]:
     bounds = np.empty(2 * len(starts), np.int32)
     bounds[0::2], bounds[1::2] = starts, stops
     slices = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(text)])
-    even = _numbers_to_arrow(np.arange(0, len(bounds), 2, dtype=np.int32))
+    even = numbers_to_arrow(np.arange(0, len(bounds), 2, dtype=np.int32))
     encoded = pc.dictionary_encode(pc.take(slices, even, boundscheck=False))
-    return _dictionary_ids(encoded), Strings.from_arrow(encoded.dictionary)
+    return dictionary_ids(encoded), Strings.from_arrow(encoded.dictionary)
 
 
 def _intern_short(text: bytes, starts: Array, lengths: Array) -> tuple[Array, Strings]:
@@ -330,21 +269,6 @@ def _intern_short(text: bytes, starts: Array, lengths: Array) -> tuple[Array, St
     keys[last:] >>= 8 * (starts[last:] - len(text) + 8)
     keys &= _LOW_BYTES.take(lengths)
     keys |= lengths << 56
-    encoded = pc.dictionary_encode(_numbers_to_arrow(keys))
+    encoded = pc.dictionary_encode(numbers_to_arrow(keys))
     types = np.frombuffer(encoded.dictionary.buffers()[1], np.uint8, 8 * len(encoded.dictionary)).reshape(-1, 8)
-    return _dictionary_ids(encoded), Strings(types[np.arange(8) < types[:, 7:]], offsets_of(types[:, 7]))
-
-
-def _numbers_to_arrow(numbers: Array) -> Any:
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)])
-
-
-def merge_tables(tables: Sequence[Strings]) -> tuple[Strings, list[Array]]:
-    """One table of the distinct strings of all `tables`, and for each table the new id of every old one."""
-    filled = [table.to_arrow() for table in tables if len(table)]
-    if not filled:
-        return Strings.of([]), [np.zeros(0, np.int32) for _ in tables]
-    encoded = pc.dictionary_encode(pa.chunked_array(filled)).chunks
-    remaps = map(_dictionary_ids, encoded)
-    types = Strings.from_arrow(encoded[-1].dictionary)
-    return types, [next(remaps) if len(table) else np.zeros(0, np.int32) for table in tables]
+    return dictionary_ids(encoded), Strings(types[np.arange(8) < types[:, 7:]], offsets_of(types[:, 7]))

@@ -21,6 +21,7 @@ from bucketdata.arrays.ragged import Array, narrow
 from bucketdata.arrays.shaping import Shaping
 from bucketdata.arrays.taken import Taken
 from bucketdata.building.build_checks import check_fields, warn_of_drift, warn_of_uncounted
+from bucketdata.building.kept_plans import keeper_for
 from bucketdata.building.rows import Rows, loose_rows
 from bucketdata.building.sizes import constant_gap, count, require_counted
 from bucketdata.corpus.corpus import Corpus
@@ -29,7 +30,7 @@ from bucketdata.fields.id_kind import id_kind_of
 from bucketdata.fields.kind import Counts, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.sampling.kmeans import bucket_by_size
-from bucketdata.sampling.planner import PlannedBatch, Planner
+from bucketdata.sampling.planner import Buckets, Keeper, PlannedBatch, Planner
 from bucketdata.support.pickling import DillFallback
 from bucketdata.transforms.overlay import Link, Loan, Overlay
 from bucketdata.transforms.sentence import Sentence, link_of
@@ -110,7 +111,10 @@ class Build(DillFallback):
         return {mean: chosen[members] for mean, members in bucket_by_size(self.sizes[chosen], n_buckets).items()}
 
     def planner(self, n_buckets: int, chosen: Array | None) -> Planner:
-        return Planner(self.buckets(n_buckets, chosen), self.sizes, self)
+        # Rows are chosen anew for each epoch, so their plans are not worth keeping.
+        keeper = keeper_for(self.all_rows, self.sizes, n_buckets) if chosen is None else Keeper()
+        arrays = keeper.get('buckets', {}, lambda: Buckets.of(self.buckets(n_buckets, chosen))._asdict())
+        return Planner(Buckets(**arrays), self.sizes, self, keeper)
 
     def checksum(self) -> str:
         return self.all_rows.checksum()

@@ -1,4 +1,4 @@
-"""The fast path's work on each chunk of a column: here or, for a large cached corpus, as tasks for the workers."""
+"""The fast path's work on each chunk of a column: here or, for a large cached corpus, as tasks for any workers."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,7 +12,8 @@ import numpy as np
 from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows, zipped
 from bucketdata.arrays.ragged import Array, Shard, by_segment
 from bucketdata.cache.layer import ChunkAddress, MappedChunks, read_chunks_at
-from bucketdata.cache.stage import Spool, Stage
+from bucketdata.cache.spool import Spool
+from bucketdata.cache.stage import Stage
 from bucketdata.corpus.chunks import ChunkCorpus
 from bucketdata.errors import FormatError
 from bucketdata.fields.id_kind import TypeIds
@@ -24,8 +25,6 @@ from bucketdata.support.parallel import Workers
 Result = TypeVar('Result')
 # The caller merges each task's types, so fewer and larger tasks leave less to it.
 _SENTENCES_PER_TASK = 1 << 17
-# A task maps its shards anew, which costs several times what it then does with them. Fewer workers gain nothing.
-_FEWEST_WORKERS = 8
 
 
 class ChunkRows(NamedTuple):
@@ -73,8 +72,7 @@ class ColumnJob:
             for info, local, count in found
         ]
         self._tasks: list[_Task] = []
-        has_workers = workers.size >= _FEWEST_WORKERS or workers.executor is not None
-        if has_workers and isinstance(readers, MappedChunks) and len(runs := _in_runs(self._chunks)) > 1:
+        if isinstance(readers, MappedChunks) and len(runs := _in_runs(self._chunks)) > 1:
             self._tasks = [[(wanted, readers.address(wanted.number)) for wanted in run] for run in runs]
 
     def require_column(self, field_name: str) -> None:
@@ -129,8 +127,8 @@ class ColumnJob:
         make = partial(_ids, type_ids.of_chunk)
         label = f'Numericalising {self._chunks[0].names[0]}'
         with closing(stage.run(self._workers, make, named, label, len(self._tasks))) as shards:
-            for arrays, _ in shards:
-                stage.spool.append(arrays)
+            for runs, _ in shards:
+                stage.spool.append(runs)
 
     def _on_workers(self, function: Callable[[_Opened], Result], verb: str) -> Generator[Result, None, None]:
         label = f'{verb} {self._chunks[0].names[0]}'
@@ -185,7 +183,7 @@ def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
 
 
 def _ids(of_chunk: Callable[[TextColumn, Array], dict[str, Array]], work: tuple[_Task, list[Array]]) -> Shard:
-    (task, tables) = work
+    task, tables = work
     spool = Spool()
     for column, table in zip(filter(None, starmap(ChunkRows.column_in, _open(task))), tables, strict=True):
         spool.append(of_chunk(column, table))

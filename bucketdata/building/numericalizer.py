@@ -10,11 +10,12 @@ from typing import Any, cast
 import numpy as np
 
 from bucketdata.arrays.ids import Column, NamedArrays, is_by_row
-from bucketdata.arrays.interned import MergedColumn
+from bucketdata.arrays.interned import MergedColumn, Strings
 from bucketdata.arrays.ragged import Array, narrow
 from bucketdata.building.column_tasks import ColumnJob
 from bucketdata.building.sentence_tasks import SentenceJob, Unseen, sample_of
 from bucketdata.cache.probe import ANSWERS, probed
+from bucketdata.cache.spool import Spool
 from bucketdata.cache.stage import Stage
 from bucketdata.cache.store import Key, ReadOnlyError, Store
 from bucketdata.corpus.caching import Cache
@@ -113,7 +114,7 @@ class _FieldWork:
         if cache is not None and (key := self._cache_key(cache, 'counts')):
             with suppress(ReadOnlyError):
                 layer = cache.store.get(_of_rows(key, self._rows), self._store_counts)
-                return self._owner.codec.loads(layer.arrays['tokens'].tobytes()), layer.arrays['counts']
+                return _counts_in(layer.arrays, self._owner.codec)
         return self._count()
 
     def column(self, chunk_size: int) -> Column:
@@ -202,7 +203,7 @@ class _FieldWork:
             return None
         kind = self._kind
         has_key = kind.cache_key is not None
-        printer = Fingerprinter(lenient=has_key)
+        printer = Fingerprinter(lenient=has_key, notes=cache.store.noted_digest)
         column, *others = map(self._corpus.column_key, self._slots)
         try:
             description = {'column': column, **({'reads': others} if others else {}), **kind.key(printer)}
@@ -232,8 +233,10 @@ class _FieldWork:
 
     def _store_counts(self, stage: Stage) -> dict[str, Any]:
         tokens, counts = self._count()
-        text = self._owner.codec.dumps(tokens)
-        stage.add('counts', {'tokens': np.frombuffer(text, np.uint8), 'counts': narrow(counts)})
+        arrays = {'tokens': np.frombuffer(self._owner.codec.dumps(list(tokens)), np.uint8), 'counts': narrow(counts)}
+        if isinstance(tokens, Strings):
+            arrays |= {'types': tokens.data, 'type_offsets': narrow(tokens.offsets)}
+        stage.add('counts', arrays)
         return {}
 
     def _store_ids(self, chunk_size: int, codec: TaggedJSON | None, stage: Stage) -> dict[str, Any]:
@@ -253,8 +256,9 @@ class _FieldWork:
             total, examples, (position, token) = Unseen.joined(unseen)
             meta['first_unseen'] = [int(self._listed()[position]), token]
             remarks.append(self._kind.remark_on_unseen(total, examples))
-        arrays = stage.spool.finish()
-        stage.add('ids', arrays if self._rows is None else _among_empty_rows(arrays, self._rows, len(self._corpus)))
+        if self._rows is not None:
+            _spread_among_empty_rows(stage.spool, self._rows, len(self._corpus))
+        stage.add_spooled('ids', self._owner.workers)
         return {**meta, 'remarks': remarks, 'revision': LAYER_REVISION}
 
     def _text_column(self, kinds: Collection[str]) -> MergedColumn | None:
@@ -303,6 +307,12 @@ class _FieldWork:
         raise error
 
 
+def _counts_in(arrays: dict[str, Array], codec: TaggedJSON) -> TokenCounts:
+    if 'types' in arrays:
+        return Strings(arrays['types'], arrays['type_offsets']), arrays['counts']
+    return codec.loads(arrays['tokens'].tobytes()), arrays['counts']
+
+
 def _nested_item(cell: Any) -> Any:
     return next(
         (item for item in (cell if isinstance(cell, list | tuple) else [cell]) if isinstance(item, list | dict)), None
@@ -317,9 +327,10 @@ def _of_rows(key: Key, rows: Array | None) -> Key:
     return key if rows is None else key._replace(description={**key.description, 'rows': rows_digest(rows)})
 
 
-def _among_empty_rows(arrays: dict[str, Array], rows: Array, total: int) -> dict[str, Array]:
-    """The column of some rows as one of the whole corpus, so that every column is indexed alike."""
-    spread = {name: np.zeros((total, *a.shape[1:]), a.dtype) for name, a in arrays.items() if is_by_row(name)}
-    for name, array in spread.items():
-        array[rows] = arrays[name]
-    return arrays | spread
+def _spread_among_empty_rows(spool: Spool, rows: Array, total: int) -> None:
+    """Make the column of some rows one of the whole corpus, so that every column is indexed alike."""
+    for name in filter(is_by_row, spool.names):
+        own = spool.joined(name)
+        whole = np.zeros((total, *own.shape[1:]), own.dtype)
+        whole[rows] = own
+        spool.replace(name, whole)

@@ -12,6 +12,7 @@ import numpy as np
 
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.probe import SAMPLE_SIZE, attempt
+from bucketdata.cache.spool import Result
 from bucketdata.cache.stage import Stage
 from bucketdata.corpus.corpus import Corpus
 from bucketdata.fields.counting import TokenCounts, sorted_counts
@@ -88,7 +89,7 @@ class SentenceJob:
     ) -> dict[str, Any]:
         """Append the column's arrays to `stage` and each task's `unseen` tokens to that list, and return its meta."""
 
-        def noting_unseen(shard: Shard) -> Shard:
+        def noting_unseen(shard: Result) -> Result:
             unseen.extend(Unseen(*each) for each in shard[1]['unseen'])
             return shard
 

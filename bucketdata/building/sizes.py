@@ -34,22 +34,21 @@ def counted_fields(fields: Sequence[RawField], size_by: Sequence[str]) -> list[R
 
 
 def count(transform: Transform, rows: Rows, size_by: Sequence[str], tokens_by: str | None) -> Counts:
-    lens, sizes, tokens = np.zeros((3, len(rows)), np.int64)
+    lens, sizes, tokens = np.zeros((3, len(rows)), np.int32)
     kinds = {field.name: id_kind_of(field) for field in length_fields(transform)}
     counted = [field.name for field in counted_fields(transform.flattened_fields, size_by)]
-    positions = np.arange(len(rows))
     for member, where, own in rows.by_member():
         corpus = member.corpus
         columns = member.columns
         first = next((name for name in kinds if name in columns and columns[name].has_tokens), None)
         if corpus.overrides('__len__'):
-            lens[where] = [len(rows.served(position)) for position in positions[where].tolist()]
+            lens[where] = [len(rows.served(position)) for position in np.arange(len(rows))[where].tolist()]
         else:
             lens[where] = kinds[first].measure(columns[first], own).lens if first else corpus.raw_lengths()[own]
         if counted:
             sizes[where] = np.max([kinds[name].measure(columns[name], own).sizes for name in counted], axis=0)
         elif corpus.overrides('size'):
-            sizes[where] = [rows.served(position).size for position in positions[where].tolist()]
+            sizes[where] = [rows.served(position).size for position in np.arange(len(rows))[where].tolist()]
         else:
             sizes[where] = lens[where]
         if tokens_by is not None:

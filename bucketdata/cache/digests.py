@@ -4,21 +4,25 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bucketdata.files.outputs import atomic_file
 from bucketdata.files.reading import file_signature
+from bucketdata.support.parallel import Workers
 
 MEMO_PREFIX = 'source-'
+DIGEST_NOTE_PREFIX = 'digest-'
 URL_NOTE_PREFIX = 'url-'
 SMALL_FILE = 1 << 18
 _FEW_FILES = 8
 _READ_SIZE = 1 << 20
-_DIGEST_BLOCK = 1 << 24
+PIECE_BYTES = 1 << 24
+# Less than this is hashed sooner than a pool starts.
+_BYTES_PER_TASK = 1 << 27
 
 
 def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
@@ -41,27 +45,27 @@ def json_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(',', ':')).encode()).hexdigest()
 
 
-def file_digest(path: Path, threads: int = 1) -> str:
-    """SHA-256 over the SHA-256 of each 16 MiB block, so that threads can share the work."""
-
-    def block_digest(start: int) -> bytes:
-        digest = hashlib.sha256()
-        with open(path, 'rb', buffering=0) as file:
-            file.seek(start)
-            left = _DIGEST_BLOCK
-            while left and (data := file.read(min(left, _READ_SIZE))):
-                digest.update(data)
-                left -= len(data)
-        return digest.digest()
-
-    starts = range(0, path.stat().st_size, _DIGEST_BLOCK)
-    if min(threads, len(starts)) < 2:
-        return hashlib.sha256(b''.join(map(block_digest, starts))).hexdigest()
-    with ThreadPoolExecutor(threads) as pool:
-        return hashlib.sha256(b''.join(pool.map(block_digest, starts))).hexdigest()
+def file_digest(path: Path) -> str:
+    return digest_of_pieces(_piece_digest(path, start) for start in range(0, path.stat().st_size, PIECE_BYTES))
 
 
-def source_digests(paths: Sequence[Path], folders: Sequence[Path], threads: int) -> list[str]:
+def digest_of_pieces(digests: Iterable[bytes]) -> str:
+    """A file's digest is the SHA-256 of those of its pieces, so that workers can share the work."""
+    return hashlib.sha256(b''.join(digests)).hexdigest()
+
+
+def _piece_digest(path: Path, start: int) -> bytes:
+    digest = hashlib.sha256()
+    with open(path, 'rb', buffering=0) as file:
+        file.seek(start)
+        left = PIECE_BYTES
+        while left and (data := file.read(min(left, _READ_SIZE))):
+            digest.update(data)
+            left -= len(data)
+    return digest.digest()
+
+
+def source_digests(paths: Sequence[Path], folders: Sequence[Path], workers: Workers) -> list[str]:
     """Each file's digest, from a memo in any of `folders`, or else computed and noted in the first that allows."""
     signatures = {path: file_signature(path) for path in paths}
     # Among many files, a small one is read as quickly as its memo would be.
@@ -74,11 +78,72 @@ def source_digests(paths: Sequence[Path], folders: Sequence[Path], threads: int)
     if unknown := [path for path in names if not digests[path]]:
         # A write within the same tick of the file system's clock leaves the signature as it is. Let the tick pass.
         time.sleep(2.0 if any(signatures[path][3] % 10**9 == 0 for path in unknown) else 0.012)
+    digests |= _digests_by_workers({path: signatures[path] for path in paths if not digests.get(path)}, workers)
     for path in unknown:
-        digests[path] = file_digest(path, threads)
         if file_signature(path) == signatures[path]:
             _remember(names[path], folders, path, digests[path])
-    return [digests.get(path) or file_digest(path) for path in paths]
+    return [digests[path] for path in paths]
+
+
+class _Piece(NamedTuple):
+    """The piece of a file from `start`. `stamp` is the size and the mtime that the file has for the caller."""
+
+    path: Path
+    start: int
+    stamp: list[int]
+
+
+def _digests_by_workers(signatures: dict[Path, list[int]], workers: Workers) -> dict[Path, str]:
+    pieces = {
+        path: [_Piece(path.absolute(), start, [size, mtime]) for start in range(0, size, PIECE_BYTES)]
+        for path, (_, size, mtime, _) in signatures.items()
+    }
+    tasks = list(_in_tasks(chain.from_iterable(pieces.values())))
+    results = list(workers.map(_digests_if_seen, tasks, 'Hashing', len(tasks))) if len(tasks) > 1 else []
+    # What no worker has hashed is hashed here.
+    found = chain(chain.from_iterable(results), repeat(None))
+    return {
+        path: digest_of_pieces(next(found) or _piece_digest(path, piece.start) for piece in own)
+        for path, own in pieces.items()
+    }
+
+
+def _in_tasks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    task: list[_Piece] = []
+    n_bytes = 0
+    for piece in pieces:
+        task.append(piece)
+        n_bytes += min(piece.stamp[0] - piece.start, PIECE_BYTES)
+        if n_bytes >= _BYTES_PER_TASK:
+            yield task
+            task = []
+            n_bytes = 0
+    if task:
+        yield task
+
+
+def _digests_if_seen(pieces: list[_Piece]) -> list[bytes | None]:
+    """A worker on another machine may lack a file, or have another under its name. That gives `None`."""
+    digests: list[bytes | None] = []
+    for path, start, stamp in pieces:
+        try:
+            digests.append(_piece_digest(path, start) if file_signature(path)[1:3] == stamp else None)
+        except OSError:
+            digests.append(None)
+    return digests
+
+
+def noted_digest(name: str, make: Callable[[], str], folders: Sequence[Path]) -> str:
+    """A digest that is slow to make, from a note in any of `folders` if there is one. `name` is a quicker digest."""
+    name = f'{DIGEST_NOTE_PREFIX}{name[:32]}.json'
+    if not (digest := _recall(name, folders)):
+        digest = make()
+        write_note(name, folders, _memo(name, digest))
+    return digest
+
+
+def _memo(name: str, digest: str) -> dict[str, Any]:
+    return {'format': 1, 'digest': digest, 'check': json_digest([name, digest])}
 
 
 def _recall(name: str, folders: Sequence[Path]) -> str:
@@ -90,8 +155,7 @@ def _recall(name: str, folders: Sequence[Path]) -> str:
 
 
 def _remember(name: str, folders: Sequence[Path], path: Path, digest: str) -> None:
-    memo = {'format': 1, 'path': str(path.resolve()), 'signature': file_signature(path), 'digest': digest}
-    write_note(name, folders, {**memo, 'check': json_digest([name, digest])})
+    write_note(name, folders, {**_memo(name, digest), 'path': str(path.resolve()), 'signature': file_signature(path)})
 
 
 def write_note(name: str, folders: Sequence[Path], note: dict[str, Any]) -> None:

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.digests import file_digest, json_digest, read_json, write_json
 from bucketdata.cache.joining import JOINED, chunk_in, metas_in
+from bucketdata.cache.shard_file import read_shard, require_size
 from bucketdata.errors import CacheError
-from bucketdata.files.outputs import atomic_file
 
 # A layer has the lowest format that holds it, so that earlier releases can share a folder for as long as they may.
 CACHE_FORMAT = 3
@@ -29,7 +25,9 @@ _MOST_MAPPED = 16_384
 MANIFEST = 'manifest.json'
 # The files of a layer that holds remote sources start so.
 COPY = 'source'
-LAYER_NAME = re.compile(r'(?P<stem>(?P<label>(?:copy|text|counts|ids)-\w*)-[0-9a-f]{32})-(?P<generation>\d+)', re.ASCII)
+LAYER_NAME = re.compile(
+    r'(?P<stem>(?P<label>(?:copy|text|counts|ids|plan)-\w*)-[0-9a-f]{32})-(?P<generation>\d+)', re.ASCII
+)
 
 
 class NewerFormatError(CacheError):
@@ -96,7 +94,7 @@ class Layer:
 
     def check_sizes(self) -> None:
         for shard in self.shards:
-            _require_size(self.path_of(shard), shard['size'])
+            require_size(self.path_of(shard), shard['size'])
 
     def verify(self) -> None:
         """Read every byte, and raise `CacheError` unless it is as it was written."""
@@ -129,7 +127,8 @@ class MappedChunks(Sequence[Any]):
     """What `open` makes of each chunk of a text layer, given its number. A shard is mapped when it is first used."""
 
     def __init__(self, layer: Layer, open: Callable[[int, Shard], Any]) -> None:
-        self._layer, self._open = layer, open
+        self._layer = layer
+        self._open = open
         # Shard `s` holds the chunks from `_bounds[s]`.
         self._bounds = [0, *accumulate(len(metas_in(shard['meta'])) for shard in layer.shards)]
         self._mapped: dict[int, dict[str, Array]] = {}
@@ -148,7 +147,8 @@ class MappedChunks(Sequence[Any]):
             arrays = self._mapped.get(shard)
             if arrays is None:
                 if len(self._mapped) >= _MOST_MAPPED:
-                    self._mapped, self._opened = {}, {}
+                    self._mapped = {}
+                    self._opened = {}
                 arrays = self._mapped[shard] = self._layer.read(shard)
             chunk = chunk_in(arrays, self._layer.shards[shard]['meta'], number - self._bounds[shard])
             opened = self._opened[number] = self._open(number, chunk)
@@ -158,40 +158,3 @@ class MappedChunks(Sequence[Any]):
         place = bisect_right(self._bounds, number) - 1
         shard = self._layer.shards[place]
         return ChunkAddress(self._layer.path_of(shard), shard['size'], shard['meta'], number - self._bounds[place])
-
-
-def write_shard(path: Path, arrays: Mapping[str, Array], scratch: Path) -> None:
-    """Write a `.pt` file of named tensors."""
-    with warnings.catch_warnings():
-        # The tensors only lend the arrays to torch.save.
-        warnings.filterwarnings('ignore', message='The given NumPy array is not writable')
-        tensors = {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
-    # Saved to a file object, equal data gives equal bytes, so a retried task cannot spoil a digest.
-    with atomic_file(path, scratch) as file:
-        try:
-            torch.save(tensors, file)
-        except RuntimeError as error:
-            # torch hides a failed write behind its complaint about the unfinished archive.
-            raise error.__context__ or error from None
-
-
-def read_shard(path: Path, size: int) -> dict[str, Array]:
-    """Map a shard read-only. Its size is checked first, since reading past the end of a mapping is a bus error."""
-    _require_size(path, size)
-    try:
-        tensors = torch.load(path, mmap=True, weights_only=True)
-        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-    except Exception as error:  # torch raises many kinds for a damaged archive.
-        raise CacheError(f'{path} is damaged ({type(error).__name__}). Rebuild it with binarize=True.') from error
-    for array in arrays.values():
-        array.flags.writeable = False
-    return arrays
-
-
-def _require_size(path: Path, size: int) -> None:
-    try:
-        found = path.stat().st_size
-    except OSError as error:
-        raise CacheError(f'{path} cannot be opened ({error.strerror}). Make the Dataset again.') from error
-    if found != size:
-        raise CacheError(f'{path} has {found} bytes instead of {size}. Make the Dataset again.')

@@ -2,69 +2,23 @@
 
 import os
 import shutil
-import uuid
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from bucketdata.arrays.ragged import Array, Shard
 from bucketdata.cache.claim import Claim, rename_folder
 from bucketdata.cache.digests import file_digest, read_json, write_json
-from bucketdata.cache.layer import read_shard, write_manifest, write_shard
+from bucketdata.cache.layer import write_manifest
+from bucketdata.cache.shard_file import arrays_in, write_shard
+from bucketdata.cache.spool import Result, Spool
+from bucketdata.files.reading import file_signature
 from bucketdata.support.parallel import Workers
 
-_SPILL_BYTES = 1 << 25
 Task = TypeVar('Task')
 _FOLDERS = ('layer', 'parts', 'receipts')
-
-
-class Spool:
-    """Concatenates the like-named arrays of many shards, and given a folder keeps little of them in memory."""
-
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
-        self._held_arrays: dict[str, list[Array]] = {}
-        self._spilled: dict[str, list[tuple[Path, np.dtype[Any], tuple[int, ...]]]] = {}
-        self._held_bytes = 0
-
-    def append(self, arrays: Mapping[str, Array]) -> None:
-        for name, array in arrays.items():
-            self._held_arrays.setdefault(name, []).append(array)
-            self._held_bytes += array.nbytes
-        if self._folder is not None and self._held_bytes > _SPILL_BYTES:
-            self._spill()
-
-    def finish(self) -> dict[str, Array]:
-        if not self._spilled:
-            return {name: np.concatenate(arrays) for name, arrays in self._held_arrays.items()}
-        self._spill()
-        return {name: self._join(name) for name in self._spilled}
-
-    def _new_path(self) -> Path:
-        assert self._folder is not None
-        return self._folder / f'.spool-{uuid.uuid4().hex}.tmp'
-
-    def _spill(self) -> None:
-        for name, arrays in self._held_arrays.items():
-            array, path = np.concatenate(arrays), self._new_path()
-            path.write_bytes(array.data)
-            self._spilled.setdefault(name, []).append((path, array.dtype, array.shape))
-        self._held_arrays, self._held_bytes = {}, 0
-
-    def _join(self, name: str) -> Array:
-        runs, joined = self._spilled[name], self._new_path()
-        dtype = np.result_type(*(dtype for _, dtype, _ in runs))
-        shape = (sum(shape[0] for _, _, shape in runs), *runs[0][2][1:])
-        # Written with write(), not through a mapping, where a full disk would be a bus error.
-        with open(joined, 'wb') as file:
-            for path, run_dtype, _ in runs:
-                file.write(np.fromfile(path, run_dtype).astype(dtype, copy=False).data)
-                path.unlink()
-        return np.memmap(joined, dtype, 'r', shape=shape) if all(shape) else np.zeros(shape, dtype)
 
 
 class Stage:
@@ -79,11 +33,16 @@ class Stage:
 
     def add(self, name: str, arrays: dict[str, Array]) -> None:
         """Give the layer a shard."""
-        self.arrays, self.spool = arrays, Spool()
+        self.arrays = arrays
+
+    def add_spooled(self, name: str, workers: Workers) -> None:
+        """Give the layer a shard of all that is in `spool`."""
+        self.add(name, self.spool.finish())
+        self.spool = Spool()
 
     def run(
         self, workers: Workers, make: Callable[[Task], Shard], tasks: Iterable[tuple[str, Task]], label: str, total: int
-    ) -> Generator[Shard, None, None]:
+    ) -> Generator[Result, None, None]:
         """Have the workers make an intermediate result for each named task, and yield those in order."""
         return workers.map(make, (task for _, task in tasks), label, total)
 
@@ -95,7 +54,8 @@ class DiskStage(Stage):
     """
 
     def __init__(self, claim: Claim) -> None:
-        self.path, self._claim = claim.path, claim
+        self.path = claim.path
+        self._claim = claim
         self._shards: list[dict[str, Any]] = []
         self.spool = Spool(self.path)
         for folder in _FOLDERS:
@@ -117,6 +77,14 @@ class DiskStage(Stage):
     def add(self, name: str, arrays: dict[str, Array]) -> None:
         write_shard(self.path / 'layer' / f'{name}.pt', arrays, self.path)
         self._shards.append(_receipt(self.path / 'layer' / f'{name}.pt', {}))
+
+    def add_spooled(self, name: str, workers: Workers) -> None:
+        if not self.spool.is_large():
+            super().add_spooled(name, workers)
+            return
+        path = self.path / 'layer' / f'{name}.pt'
+        digest = self.spool.write_in_pieces(path, workers, f'Writing {name}')
+        self._shards.append({'file': path.name, 'size': file_signature(path)[1], 'digest': digest, 'meta': {}})
 
     def add_copy(self, name: str, write_to: Callable[[Path], object]) -> None:
         """Give the layer a file as it is, which `write_to` makes."""
@@ -143,11 +111,11 @@ class DiskStage(Stage):
 
     def run(
         self, workers: Workers, make: Callable[[Task], Shard], tasks: Iterable[tuple[str, Task]], label: str, total: int
-    ) -> Generator[Shard, None, None]:
+    ) -> Generator[Result, None, None]:
         with closing(workers.map(partial(_finish, self.path, 'parts', make), tasks, label, total)) as receipts:
             for done, receipt in enumerate(receipts, 1):
                 self._claim.report(done, total)
-                yield _unmapped(self.path / 'parts' / receipt['file'], receipt['size']), receipt['meta']
+                yield arrays_in(self.path / 'parts' / receipt['file'], receipt['size']), receipt['meta']
 
     def publish(self, target: Path, content: dict[str, Any]) -> None:
         folder = self.path / 'layer'
@@ -162,11 +130,6 @@ class DiskStage(Stage):
         for path in self.path.glob('.*.tmp'):
             with suppress(OSError):  # Windows keeps a file that is mapped.
                 path.unlink()
-
-
-def _unmapped(path: Path, size: int) -> dict[str, Array]:
-    """Copies, since a process may hold only so many mappings, and NFS cannot remove a folder with a mapped file."""
-    return {name: array.copy() for name, array in read_shard(path, size).items()}
 
 
 def _receipt(path: Path, meta: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from bucketdata.arrays.ids import NamedArrays
 from bucketdata.cache.claim import CannotRenameError, Claim
-from bucketdata.cache.digests import json_digest, source_digests
+from bucketdata.cache.digests import json_digest, noted_digest, source_digests
 from bucketdata.cache.layer import LAYER_NAME, Layer, NewerFormatError, is_readable
 from bucketdata.cache.neighbours import Neighbours
 from bucketdata.cache.stage import DiskStage, Stage
@@ -22,6 +22,7 @@ from bucketdata.files.nfs import refresh
 from bucketdata.files.remote import DISK_FULL
 from bucketdata.support.checks import Remarks
 from bucketdata.support.fingerprint import Fingerprinter
+from bucketdata.support.parallel import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ class Store:
     def get(self, key: Key, build: Callable[[Any], dict[str, Any]]) -> NamedArrays:
         """The layer for `key`. If it has to be built, `build` fills a stage and returns the layer's meta."""
         layer = Stage()
-        layer.key, layer.meta = key, build(layer)
+        layer.key = key
+        layer.meta = build(layer)
         if 'rows' not in key.description:
             self._latest[key.kind, key.name] = layer
         return layer
@@ -130,8 +132,11 @@ class DiskStore(Store):
         """Whether a layer has been published for `key`. It is not opened."""
         return any(_readable_generation(folder, _names(key)[1]) for folder in self.folders)
 
-    def digests(self, paths: Sequence[Path], threads: int) -> list[str]:
-        return source_digests(paths, self.note_folders, threads)
+    def digests(self, paths: Sequence[Path], workers: Workers) -> list[str]:
+        return source_digests(paths, self.note_folders, workers)
+
+    def noted_digest(self, name: str, make: Callable[[], str]) -> str:
+        return noted_digest(name, make, self.note_folders)
 
     def neighbours(self, key: Key) -> Neighbours:
         return Neighbours(self.folders, _names(key)[0])
@@ -157,7 +162,7 @@ class DiskStore(Store):
     def _open(self, path: Path, key: Key) -> Layer:
         layer = Layer(path)
         layer.check_sizes()
-        if key.kind in ('counts', 'ids'):
+        if key.kind in ('counts', 'ids', 'plan'):
             _ = layer.arrays  # Mapped now, so that a shard that does not load is rebuilt.
         # A builder that was killed just after publishing has left its claim.
         Claim.clear(path)

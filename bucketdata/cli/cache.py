@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from bucketdata.cache.claim import CLAIM_SUFFIX, Claim
-from bucketdata.cache.digests import MEMO_PREFIX, URL_NOTE_PREFIX, read_json, source_digests
+from bucketdata.cache.digests import DIGEST_NOTE_PREFIX, MEMO_PREFIX, URL_NOTE_PREFIX, file_digest, read_json
 from bucketdata.cache.layer import COPY, LAYER_NAME, MANIFEST, Layer, NewerFormatError
 from bucketdata.cache.store import BESIDE_SOURCE, user_cache_folder
 from bucketdata.errors import CacheError
 from bucketdata.files.paths import local_path
 from bucketdata.files.reading import file_signature
 
-_LAYER_KINDS = ('copy', 'text', 'counts', 'ids')
+_LAYER_KINDS = ('copy', 'text', 'counts', 'ids', 'plan')
 _MEMO_NAME = re.compile(rf'{MEMO_PREFIX}[0-9a-f]{{32}}\.json')
-_URL_NOTE_NAME = re.compile(rf'{URL_NOTE_PREFIX}[0-9a-f]{{32}}\.json')
+_NOTE_NAME = re.compile(rf'({URL_NOTE_PREFIX}|{DIGEST_NOTE_PREFIX})[0-9a-f]{{32}}\.json')
 _DAY = 86_400
 # Nothing tells whether a job on some machine still reads such a layer.
 _OUTDATED = _REBUILT, _SOURCE_CHANGED = 'it was rebuilt', 'its source changed'
@@ -96,7 +96,7 @@ def _verified(entry: Entry) -> Entry:
 
 @dataclass
 class Entry:
-    """`kind` is copy, text, counts, ids, build or memo. `waste` says why the entry can go, if it can."""
+    """`kind` is copy, text, counts, ids, plan, build or memo. `waste` says why the entry can go, if it can."""
 
     path: Path
     kind: str
@@ -136,7 +136,7 @@ def _take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
             is_current = os.access(source, os.R_OK) and file_signature(source) == memo['signature']
             entry.waste = None if is_current else 'its file changed'
             entries.append(entry)
-        elif _URL_NOTE_NAME.fullmatch(path.name) and 'copies' in (read_json(path) or {}):
+        elif _NOTE_NAME.fullmatch(path.name) and {'copies', 'digest'} & (read_json(path) or {}).keys():
             entries.append(_entry(path, 'memo'))
     newest = {match['stem']: int(match['generation']) for _, match, _ in sorted(layers.values(), key=_generation)}
     outdated, editions = set(), {}
@@ -183,4 +183,4 @@ def _layer_entry(path: Path) -> tuple[Entry, dict[str, Any]]:
 def _source_changed(entry: Entry, description: dict[str, Any]) -> bool:
     """A source that is missing may be on another machine, so only one that is here and differs counts."""
     pairs = zip(map(Path, entry.sources), description['content'], strict=False)
-    return any(os.access(path, os.R_OK) and source_digests([path], [], 1) != [digest] for path, digest in pairs)
+    return any(os.access(path, os.R_OK) and file_digest(path) != digest for path, digest in pairs)

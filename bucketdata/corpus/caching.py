@@ -119,7 +119,7 @@ class Cache:
             layer = self._text_layer(key, build, require_unchanged)
         return self._noted(StoredObjects(transform, self.files[0].name, layer, self.codec, reachable, self._is_cached))
 
-    def derived_key(self, kind: str, name: str, description: dict[str, Any], printer: Fingerprinter) -> Key:
+    def derived_key(self, kind: str, name: str, description: dict[str, Any], printer: Fingerprinter | None) -> Key:
         """The key of a layer that is made from the text layer."""
         return Key(kind, name, {**self._text_identity, **description}, printer)
 
@@ -133,7 +133,7 @@ class Cache:
         return unchanged((file.path for file in self.files), CacheError)
 
     def _text_key(self, name: str, description: dict[str, Any], printer: Fingerprinter) -> Key:
-        content = self.store.digests([file.path for file in self.files], self._workers.size)
+        content = self.store.digests([file.path for file in self.files], self._workers)
         return Key('text', name, {'revision': REVISION, 'content': content, **description}, printer)
 
     def _text_layer(self, key: Key, build: _Builder, require_unchanged: Callable[[], None]) -> Layer:

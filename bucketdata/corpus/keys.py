@@ -12,6 +12,7 @@ from bucketdata.fields.keys import is_vouched_for
 from bucketdata.sources.format import Format
 from bucketdata.sources.source import Source
 from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, library_identity, names_in
+from bucketdata.support.parallel import Workers
 from bucketdata.transforms.transform import Transform, attributes_of, fields_in
 
 # Part of every key. Raise it when a format or a field comes to give other results for the same input.
@@ -68,7 +69,7 @@ def describe_load(
         value = keywords[name]
         items = value if isinstance(value, list | tuple) else [value]
         files = [Path(item) for item in items if isinstance(item, str | os.PathLike) and os.path.isfile(item)]
-        description[f'option {name}'] = printer.digest([value, store.digests(files, 1)])
+        description[f'option {name}'] = printer.digest([value, store.digests(files, Workers(1))])
     mentioned = _names_mentioned(transform, printer.code_reached)
     for name, slot in zip(transform.fields, transform, strict=True):
         # A slot's fields count by name, unless the code looks at them.

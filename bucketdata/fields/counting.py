@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from bucketdata.arrays.interned import Strings
 from bucketdata.arrays.ragged import Array
 from bucketdata.errors import FormatError
 from bucketdata.fields.kind import kind_of
 
-# Distinct tokens, and how often each occurs.
-TokenCounts = tuple[list[Any], Array]
+# Distinct tokens, and how often each occurs. `Strings` are sorted.
+TokenCounts = tuple[list[Any] | Strings, Array]
 
 
 class Countable:

@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from bucketdata.arrays.interned import Strings
 from bucketdata.arrays.ragged import INT64, Array
 from bucketdata.errors import StateError
 from bucketdata.fields.counting import token_counts
 from bucketdata.fields.id_kind import no_vocab_error
 from bucketdata.fields.raw import RawField
-from bucketdata.fields.vocab import Vocab, default_id
+from bucketdata.fields.vocab import Unspelled, Vocab, default_id, unspelled_of
 from bucketdata.support.checks import read_numbers
 from bucketdata.support.fingerprint import PartlyKeyed
 
@@ -163,8 +164,13 @@ class Field(RawField, PartlyKeyed):
         vars(self).pop('vocab', None)
         vocab = Vocab({}, specials=self.specials, unk_index=self.unk_index)
         for number, (tokens, counts) in enumerate(token_counts(data, self)):
-            vocab.update(compress(tokens, (counts.astype(np.int64) >= min_freq).tolist()))
-            vocab.n_init = vocab.n_init if number else len(vocab)
+            is_frequent = counts.astype(np.int64) >= min_freq
+            if number == 0 and isinstance(tokens, Strings):
+                vocab = Vocab._of_sorted(tokens.select(np.flatnonzero(is_frequent)), self.specials, self.unk_index)
+            else:
+                vocab.update(compress(tokens, is_frequent.tolist()))
+            if number == 0:
+                vocab.n_init = len(vocab)
         matrix = None if embed is None else self._embed(vocab, embed)
         self.vocab = vocab
         self.embed = matrix if matrix is None or norm is None else norm(matrix)
@@ -206,8 +212,7 @@ class Field(RawField, PartlyKeyed):
         if not hasattr(self, 'vocab'):
             return self.specials.index(token)
         if token in self.vocab:
-            # To a `Vocab`, a number would be an id.
-            return int((self.vocab.stoi if isinstance(self.vocab, Vocab) else self.vocab)[token])
+            return int(self.vocab._id_of(token) if isinstance(self.vocab, Vocab) else self.vocab[token])
         raise StateError(f'The vocabulary of field {self.name!r} lacks its special token {token!r}. Add it.')
 
     def _lowered(self, tokens: Iterable[Any]) -> list[Any]:
@@ -247,8 +252,14 @@ def require_vocab(field: Field) -> None:
 def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
     """Look tokens up, or take them as numbers. Each stands for `counts` occurrences."""
     if not field.use_vocab:
-        return numbers_of(tokens)
+        return numbers_of(list(tokens) if isinstance(tokens, Strings) else tokens)
     require_vocab(field)
+    if (
+        isinstance(tokens, Strings)
+        and (unspelled := unspelled_of(field.vocab))
+        and type(field)._spellings is Field._spellings
+    ):
+        return _ids_in_table(field, unspelled, tokens, counts)
     tokens = field._spellings(tokens.tolist() if hasattr(tokens, 'tolist') else tokens)
     ids = field.vocab.stoi if type(field.vocab) is Vocab else field.vocab
     if isinstance(ids, dict):
@@ -264,6 +275,18 @@ def ids_of(field: Field, tokens: Any, counts: Array | None = None) -> Array:
             if token not in ids and not (type(token) is int and token == field.unk_index < 0):
                 tally[token] += 1 if counts is None else int(counts[position])
     return np.fromiter(found, np.int64, len(tokens))
+
+
+def _ids_in_table(field: Field, vocab: Unspelled, tokens: Strings, counts: Array | None) -> Array:
+    """What `ids_of` gives, without a Python string for any token that is known."""
+    ids = vocab.ids_of(tokens)
+    unknown = np.flatnonzero(ids < 0)
+    tally = _unseen.get()
+    if tally is not None and field.unk is None:
+        for position, token in zip(unknown.tolist(), tokens.select(unknown), strict=True):
+            tally[token] += 1 if counts is None else int(counts[position])
+    ids[unknown] = vocab.unk_index
+    return ids
 
 
 def numbers_of(values: Any) -> Array:

@@ -6,11 +6,15 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from bucketdata.fields.tokenwise import per_token
-from bucketdata.fields.vocab import Vocab, default_id
-from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, library_identity
+import numpy as np
 
-_digests: dict[tuple[Any, ...], str] = {}
+from bucketdata.fields.tokenwise import per_token
+from bucketdata.fields.vocab import Vocab, default_id, unspelled_of
+from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity
+
+# The digest of a smaller vocabulary takes a few milliseconds.
+_TOKENS_WORTH_A_NOTE = 1 << 15
+_digests: dict[str, str] = {}
 
 
 def is_vouched_for(function: Any) -> bool:
@@ -32,25 +36,41 @@ def vocab_digest(field: Any) -> str | None:
 
 def table_digest(vocab: Any, printer: Fingerprinter) -> str:
     """The digest of a vocabulary. It is slow to make, and every view asks for it, so it is kept under a quick one."""
+
+    def slow_digest() -> str:
+        return printer.digest(lookup_table(vocab))
+
     quick = _quick_digest(vocab)
     if quick is None:
-        return printer.digest(lookup_table(vocab))
+        return slow_digest()
     if quick not in _digests:
-        _digests[quick] = printer.digest(lookup_table(vocab))
+        is_large = len(vocab) >= _TOKENS_WORTH_A_NOTE
+        _digests[quick] = printer.notes(quick, slow_digest) if printer.notes and is_large else slow_digest()
     return _digests[quick]
 
 
-def _quick_digest(vocab: Any) -> tuple[Any, ...] | None:
+def _quick_digest(vocab: Any) -> str | None:
     """`None` unless the vocabulary maps strings to numbers."""
-    ids = vocab.stoi if type(vocab) is Vocab else vocab
+    if unspelled := unspelled_of(vocab):
+        tokens = unspelled.tokens
+        facts = fingerprint(['unspelled', unspelled.specials, unspelled.unk_index, len(tokens)], lenient=True)
+        return _digest_of(facts, tokens.offsets.astype(np.int64).data, tokens.data.data)
+    is_ours = type(vocab) is Vocab
+    ids = vocab.stoi if is_ours else vocab
     if not isinstance(ids, dict):
         return None
     try:
-        digest = hashlib.sha256('\0'.join(ids).encode(errors='surrogatepass'))
-        digest.update(array('q', list(ids.values())))
+        text = '\0'.join(ids).encode(errors='surrogatepass')
+        return _digest_of(f'{is_ours} {default_id(vocab)} {len(ids)}', array('q', list(ids.values())), text)
     except (TypeError, OverflowError):
         return None
-    return type(vocab) is Vocab, default_id(vocab), len(ids), digest.digest()
+
+
+def _digest_of(facts: str, numbers: Any, text: Any) -> str:
+    digest = hashlib.sha256(facts.encode())
+    digest.update(numbers)
+    digest.update(text)
+    return digest.hexdigest()
 
 
 def lookup_table(vocab: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bucketdata.arrays.ids import COLUMN_KINDS, NamedArrays
 from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of, promote
-from bucketdata.cache.stage import Spool
+from bucketdata.cache.spool import Result, Spool
 from bucketdata.fields.kind import has_length
 from bucketdata.support.tagged_json import TaggedJSON
 
@@ -62,7 +62,7 @@ def arrays_shard(arrays: list[Array], rank: int, pad: float, is_chart: bool = Fa
     return {'shapes': narrow(shapes), **shard}, {'kind': kind, 'rank': rank, 'dtypes': dtypes, 'pad': pad}
 
 
-def join_shards(name: str, shards: Iterable[Shard], rows: Array, spool: Spool) -> dict[str, Any]:
+def join_shards(name: str, shards: Iterable[Result], rows: Array, spool: Spool) -> dict[str, Any]:
     """Append the arrays of a field's shards to `spool`, and return the layer's meta."""
     by_part: dict[str, list[dict[str, Any]]] = {}
     for arrays, meta in shards:

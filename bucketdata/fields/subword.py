@@ -12,6 +12,7 @@ from bucketdata.arrays.gather import by_batch
 from bucketdata.arrays.ids import NamedArrays
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import INT64, Array, Shard, distinct_rows, max_rows, narrow, offsets_of, spread, sum_rows
+from bucketdata.arrays.strings import Strings
 from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen
 from bucketdata.fields.field import Field, GivesKnownPieces, ids_of, numbers_of
@@ -100,21 +101,20 @@ class SubwordKind(TokensKind):
     def n_tokens(self, cell: Any) -> int:
         return len(cell)
 
-    def group(self, types: list[Any], counts: Array, first: int, text_kind: str) -> TypeGroup:
+    def group(self, types: Strings | list[Any], counts: Array, first: int, text_kind: str) -> TypeGroup:
         field = self.field
-        if field.fn is None and field.tokenize is None and text_kind == 'text':
-            code_points = np.frombuffer(''.join(types).encode('utf-32-le'), '<u4')
+        if field.fn is None and field.tokenize is None and isinstance(types, Strings):
+            code_points, lengths = types.code_points()
             seen = np.bincount(code_points) > 0
             tokens = [chr(point).lower() if field.lower else chr(point) for point in np.flatnonzero(seen).tolist()]
             pieces = narrow(np.cumsum(seen) - seen).take(code_points)
-            words: list[Any] = types
         else:
-            words = self.split_types(types, first)
+            words = self.split_types(list(types), first)
             flat = list(chain.from_iterable(words))
             tokens = list(dict.fromkeys(flat))
             numbers = {piece: number for number, piece in enumerate(tokens)}
             pieces = np.fromiter(map(numbers.__getitem__, flat), np.int64, len(flat))
-        lengths = np.fromiter(map(len, words), np.int64, len(words))
+            lengths = np.fromiter(map(len, words), np.int64, len(words))
         totals = np.bincount(pieces, np.repeat(counts, lengths), len(tokens)).astype(np.int64)
         return TypeGroup(tokens, totals, pieces, lengths)
 

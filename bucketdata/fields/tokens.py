@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ids import Column, IdColumn, NamedArrays, Sequences
-from bucketdata.arrays.interned import WHOLE_CELLS, MergedColumn, Strings, TextColumn, merge_tables
+from bucketdata.arrays.interned import WHOLE_CELLS, MergedColumn, Strings, TextColumn
 from bucketdata.arrays.ragged import INT64, Array, Shard, narrow, offsets_of, promote, sum_rows
 from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen
@@ -37,7 +37,7 @@ _NUMPY_TYPES |= {torch.float16, torch.float32, torch.float64}
 class TypeGroup(NamedTuple):
     """What some types become. With subwords, type `t` is the next `lengths[t]` of `tokens[pieces]`."""
 
-    tokens: list[Any]
+    tokens: Strings | list[Any]
     counts: Array
     pieces: Array | None = None
     lengths: Array | None = None
@@ -169,14 +169,16 @@ class TokensKind(IdKind):
             )
         return value
 
-    def group(self, types: list[Any], counts: Array, first: int, text_kind: str) -> TypeGroup:
+    def group(self, types: Strings | list[Any], counts: Array, first: int, text_kind: str) -> TypeGroup:
         """`first` is the number of the first of these types, for errors."""
         if text_kind in WHOLE_CELLS:
-            types = map_located(self.field.preprocess, types, first)
+            types = map_located(self.field.preprocess, list(types), first)
             return TypeGroup(types if self.uses_vocab else map_located(read_numbers, types, first), counts)
         if self.field.fn is not None:
-            types = map_located(token_function(self.field.fn), types, first)
-        return TypeGroup(map_located(str.lower, types, first) if self.field.lower else types, counts)
+            types = map_located(token_function(self.field.fn), list(types), first)
+        if self.field.lower:
+            types = types.lower() if isinstance(types, Strings) else map_located(str.lower, types, first)
+        return TypeGroup(types, counts)
 
     def groups(self, column: MergedColumn) -> Iterator[TypeGroup]:
         for first, types in column.decoded_types():
@@ -190,14 +192,12 @@ class TokensKind(IdKind):
         for group in self.groups(column):
             counts.append(group.counts)
             try:
-                tables.append(Strings.of(group.tokens))
+                tables.append(group.tokens if isinstance(group.tokens, Strings) else Strings.of(group.tokens))
             except (TypeError, UnicodeEncodeError):
                 return sorted_counts(self.field, summed((each.tokens, each.counts) for each in self.groups(column)))
-        # Arrow, since a dict of millions of strings would not fit a building process. UTF-8 sorts by code point.
-        tokens, remaps = merge_tables(tables)
-        totals = np.bincount(joined(remaps), joined(counts), len(tokens)).astype(np.int64)
-        order, tokens = tokens.sorted()
-        return tokens.tolist(), totals[order]
+        # Not a dict, since millions of Python's strings would not fit a building process.
+        tokens, places = Strings.concat(tables).distinct()
+        return tokens, np.bincount(places, joined(counts), len(tokens)).astype(np.int64)
 
     def encode_types(self, column: MergedColumn) -> TypeIds | None:
         """`None` if the tokens turn out to be anything but single numbers."""

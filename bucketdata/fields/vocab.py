@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.strings import Strings
 
 
 class _Ids(dict[Any, int]):
@@ -13,6 +18,21 @@ class _Ids(dict[Any, int]):
 
     def __missing__(self, token: Any) -> int:
         return self.unk_index
+
+
+class Unspelled(NamedTuple):
+    """A vocabulary whose `tokens`, which follow the `specials`, are not Python strings yet."""
+
+    specials: tuple[Any, ...]
+    tokens: Strings
+    unk_index: int
+
+    def ids_of(self, wanted: Strings) -> Array:
+        """The id of each, or -1."""
+        # A special that is no string is none of those.
+        named = {token: number for number, token in enumerate(self.specials) if isinstance(token, str)}
+        ids = np.array([*named.values()], np.int64), np.arange(len(self.tokens)) + len(self.specials), [-1]
+        return np.concatenate(ids)[Strings.concat([Strings.of(named), self.tokens]).places_of(wanted)]
 
 
 class Vocab:
@@ -25,20 +45,49 @@ class Vocab:
     `itos` lists the tokens by id, `stoi` maps each to its id, and `n_init` is the size before any `update`.
     """
 
+    itos: list[Any]
+    stoi: _Ids
+    # This stands for `itos` and `stoi` until either is used. A run whose ids are cached often needs neither.
+    _unspelled: Unspelled | None = None
+
     def __init__(
         self, counter: Mapping[Any, int], min_freq: int = 1, specials: Iterable[Any] = (), unk_index: int = 0
     ) -> None:
         self.specials = list(dict.fromkeys(specials))
-        self.itos: list[Any] = list(self.specials)
+        self.itos = list(self.specials)
         self.stoi = _Ids(zip(self.itos, range(len(self.itos)), strict=True))
         self.unk_index = unk_index
         self.update([token for token, count in counter.items() if count >= min_freq])
         self.n_init = len(self)
 
+    @classmethod
+    def _of_sorted(cls, tokens: Strings, specials: Iterable[Any], unk_index: int) -> Vocab:
+        vocab = cls.__new__(cls)
+        vocab.specials = list(dict.fromkeys(specials))
+        vocab._unspelled = Unspelled(tuple(vocab.specials), tokens.without(vocab.specials), unk_index)
+        vocab.n_init = len(vocab)
+        return vocab
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._spell_out()
+        return vars(self)
+
+    if not TYPE_CHECKING:  # Or any attribute would pass for one that exists.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ('itos', 'stoi'):
+                self._spell_out()
+            return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ('itos', 'stoi'):
+            self._spell_out()
+        super().__setattr__(name, value)
+
     @property
     def unk_index(self) -> int:
         """The id of every token that is not in the vocabulary."""
-        return self.stoi.unk_index
+        return (self._unspelled or self.stoi).unk_index
 
     @unk_index.setter
     def unk_index(self, index: int) -> None:
@@ -48,13 +97,14 @@ class Vocab:
         return f'Vocab({len(self)} tokens, specials={self.specials})'
 
     def __len__(self) -> int:
-        return len(self.itos)
+        unspelled = self._unspelled
+        return len(self.itos) if unspelled is None else len(unspelled.specials) + len(unspelled.tokens)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.itos)
 
     def __contains__(self, token: object) -> bool:
-        return token in self.stoi
+        return (self._unspelled is not None and token in self._unspelled.specials) or token in self.stoi
 
     def __getitem__(self, key: Any) -> Any:
         """A token's id or an id's token; for a list or tensor, a list of them."""
@@ -75,6 +125,25 @@ class Vocab:
         known.update(zip(new, range(len(self.itos), len(self.itos) + len(new)), strict=True))
         self.itos += new
         return self
+
+    def _id_of(self, token: Any) -> int:
+        """Unlike indexing, this takes a number for a token."""
+        unspelled = self._unspelled
+        if unspelled is not None and token in unspelled.specials:
+            return unspelled.specials.index(token)
+        return self.stoi[token]
+
+    def _spell_out(self) -> None:
+        if (unspelled := self._unspelled) is not None:
+            itos = [*unspelled.specials, *unspelled.tokens]
+            stoi = _Ids(zip(itos, range(len(itos)), strict=True))
+            stoi.unk_index = unspelled.unk_index
+            vars(self).update(itos=itos, stoi=stoi)
+            vars(self).pop('_unspelled', None)
+
+
+def unspelled_of(vocab: Any) -> Unspelled | None:
+    return vocab._unspelled if type(vocab) is Vocab else None
 
 
 def vocab_state(vocab: Any) -> dict[str, Any]:

@@ -205,7 +205,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             groups = stack.enter_context(closing(prefetched(source, prepare, depth, last)))
             for batch in _emptying(groups):
                 totals = run.advance() if run else None
-                if totals and isinstance(batch, Batch) and batch._totals is not totals:
+                if totals and isinstance(batch, Batch) and batch._totals != totals:
                     vars(batch).update(step_tokens=totals.tokens, _totals=totals)
                 yield batch
                 if self.num_workers or depth:

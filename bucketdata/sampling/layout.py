@@ -6,6 +6,7 @@ sentence sits in which row, and the order of the steps. That is why the budget, 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -19,8 +20,20 @@ _LINEAR_WEIGHT = 4
 class Layout(ABC):
     """`starts`, `stops` and `repeats` are those of a `Plan`, before its steps are shuffled."""
 
+    # The attributes that `draw` needs, all arrays. A cache stores them under these names.
+    _stored: tuple[str, ...] = ('starts', 'stops', 'repeats')
+
     def __init__(self, settings: PlanSettings) -> None:
         self._settings = settings
+
+    def to_arrays(self) -> dict[str, Array]:
+        return {name.lstrip('_'): getattr(self, name) for name in self._stored}
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, Array], settings: PlanSettings) -> 'Layout':
+        layout = cls.__new__(cls)
+        vars(layout).update({name: arrays[name.lstrip('_')] for name in cls._stored}, _settings=settings)
+        return layout
 
     def draw(self, *key: int) -> Plan:
         """The plan of one epoch."""

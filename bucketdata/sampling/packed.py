@@ -27,6 +27,8 @@ class _Round(NamedTuple):
 class PackedLayout(Layout):
     """Sizes are dealt longest first, each to the emptiest batch. An epoch draws which sentence takes each place."""
 
+    _stored = (*Layout._stored, '_by_size', '_bounds', '_places')
+
     def __init__(self, indices: Array, sizes: Array, settings: PlanSettings, min_steps: int = 0) -> None:
         super().__init__(settings)
         values, ranks = ranked(sizes)
@@ -35,7 +37,7 @@ class PackedLayout(Layout):
         values, counts = values[counts > 0][::-1].astype(np.int64), counts[counts > 0][::-1]
         if settings.shuffle:
             values, counts = _with_rare_sizes_joined(values, counts)
-        self._bounds = offsets_of(counts).tolist()
+        self._bounds = offsets_of(counts)
         n_steps, rounds = self._fewest_steps(values, counts, min_steps)
         n_batches = min(n_steps * settings.world_size, len(indices))
         rows, linear, quadratic = np.zeros((3, n_batches), np.int64)
@@ -52,7 +54,7 @@ class PackedLayout(Layout):
 
     def _shuffled(self, random: np.random.RandomState) -> Array:
         pool = self._by_size.copy()
-        for start, stop in pairwise(self._bounds):
+        for start, stop in pairwise(self._bounds.tolist()):
             random.shuffle(pool[start:stop])
         return self._placed(pool)
 

@@ -1,7 +1,8 @@
 """The layout of padded batches, each of sentences of like length."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from bucketdata.sampling.plan import PlanSettings, seeded
 class PaddedLayout(Layout):
     """The batch shapes and steps for some sentences, given in the order of their buckets."""
 
+    _stored = (*Layout._stored, '_indices', '_bounds', '_place_order', '_draws')
+
     def __init__(
         self,
         indices: Array,
@@ -24,7 +27,11 @@ class PaddedLayout(Layout):
         min_steps: int = 0,
     ) -> None:
         super().__init__(settings)
-        self._indices, self._bounds = indices, bounds
+        self._indices = indices
+        self._bounds = np.array(bounds)
+        self._place_order: Array = np.zeros(0, np.uint8)
+        # Each row is a bucket, a start and a stop among its places, and how many of its sentences fit those.
+        self._draws: Array = np.zeros((0, 4), np.int64)
         places = sizes.copy()
         if settings.shuffle:
             random = seeded(settings.seed)
@@ -47,9 +54,10 @@ class PaddedLayout(Layout):
 
     def _shuffled(self, random: np.random.RandomState) -> Array:
         indices = np.empty_like(self._indices)
-        for (first, last), draws in zip(pairwise(self._bounds), self._draws, strict=True):
+        for bucket, draws in groupby(self._draws.tolist(), itemgetter(0)):
+            first, last = self._bounds[bucket : bucket + 2].tolist()
             pool = self._indices[first:last].astype(np.intp)
-            for start, stop, eligible in draws:
+            for _, start, stop, eligible in draws:
                 _draw_to_front(pool[start:eligible], stop - start, random)
             indices[first:last][self._place_order[first:last]] = pool
         return indices
@@ -70,16 +78,17 @@ class PaddedLayout(Layout):
         limits = np.repeat(widths if strict else widths.clip(min=widths.max(initial=0)), np.diff(cuts))
         self._indices = narrow(self._indices).copy()
         self._place_order = np.empty(len(sizes), narrowest(0, int(np.diff(self._bounds).max(initial=0))))
-        self._draws: list[list[tuple[int, int, int]]] = []
-        for start, stop in pairwise(self._bounds):
+        draws = [self._draws]
+        for bucket, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
             own_sizes = sizes[start:stop]
             own_limits = limits[start:stop].clip(max=own_sizes.max())
             self._indices[start:stop] = self._indices[start:stop][np.argsort(own_sizes, kind='stable')]
             self._place_order[start:stop] = np.argsort(own_limits, kind='stable')
             n_places = np.bincount(own_limits)
-            stops, eligible = np.cumsum(n_places), np.cumsum(np.bincount(own_sizes))
-            used = n_places > 0
-            self._draws.append(np.stack((stops - n_places, stops, eligible), axis=1)[used].tolist())
+            stops = np.cumsum(n_places)
+            eligible = np.cumsum(np.bincount(own_sizes))
+            draws.append(np.stack((np.full_like(stops, bucket), stops - n_places, stops, eligible), 1)[n_places > 0])
+        self._draws = np.concatenate(draws)
 
 
 def _draw_to_front(pool: Array, count: int, random: np.random.RandomState) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, pairwise
@@ -53,19 +53,42 @@ class Sentences(Protocol):
     def checksum(self) -> str: ...
 
 
+class Buckets(NamedTuple):
+    """Bucket `b` has the mean size `means[b]`, and the sentences `indices[bounds[b]:bounds[b + 1]]`. None is empty."""
+
+    means: Array
+    bounds: Array
+    indices: Array
+
+    @staticmethod
+    def of(buckets: Mapping[float, Sequence[int] | Array]) -> 'Buckets':
+        filled = {mean: narrow(np.asarray(members, np.int64)) for mean, members in buckets.items() if len(members)}
+        indices = narrow(np.concatenate([np.zeros(0, np.uint8), *filled.values()]))
+        return Buckets(np.array(list(filled), np.float64), offsets_of(list(map(len, filled.values()))), indices)
+
+
+class Keeper:
+    """Gives arrays that all ranks, and all runs, make alike of some buckets. This one makes them every time."""
+
+    def get(self, name: str, settings: dict[str, Any], make: Callable[[], dict[str, Array]]) -> Mapping[str, Array]:
+        return make()
+
+
 class Planner:
     """Plans epochs of the sentences in `buckets`, and keeps the layouts that those share."""
 
     def __init__(
         self,
-        buckets: Mapping[float, Sequence[int] | Array],
+        buckets: Mapping[float, Sequence[int] | Array] | Buckets,
         sizes: Sequence[int] | Array | None,
         sentences: Sentences | None = None,
+        keeper: Keeper | None = None,
     ) -> None:
-        filled = {mean: narrow(np.asarray(members, np.int64)) for mean, members in buckets.items() if len(members)}
-        self.means = [float(mean) for mean in filled]
-        self._bounds = offsets_of(list(map(len, filled.values()))).tolist()
-        self._indices = narrow(np.concatenate([np.zeros(0, np.uint8), *filled.values()]))
+        buckets = buckets if isinstance(buckets, Buckets) else Buckets.of(buckets)
+        self.means: list[float] = buckets.means.tolist()
+        self._bounds: list[int] = buckets.bounds.tolist()
+        self._indices = buckets.indices
+        self._keeper = keeper or Keeper()
         self._sizes = self._checked_sizes(sizes)
         self.knows_sizes = sizes is not None
         self._tokens = self._sizes if self.knows_sizes else None
@@ -79,15 +102,12 @@ class Planner:
     @cached_property
     def data(self) -> dict[str, Any]:
         """What a state must match."""
-        digest, sizes = hashlib.sha256(), looked_up(self._sizes, self._indices)
-        for array in (np.array(self._bounds), self._indices, sizes):
-            for start in range(0, len(array), BLOCK):
-                digest.update(array[start : start + BLOCK].astype('<i8').data)
+        summary = self._keeper.get('summary', {}, self._summary)
         return {
             'sentences': len(self._indices),
-            'tokens': int(sizes.sum()),
+            'tokens': summary['tokens'].item(),
             'buckets': len(self.means),
-            'sizes': digest.hexdigest()[:16],
+            'sizes': summary['digest'].tobytes().hex(),
             'content': None if self._sentences is None else self._sentences.checksum(),
         }
 
@@ -117,14 +137,13 @@ class Planner:
             self._resumed = cursor, plan
         return self._resumed[1], cursor
 
-    def totals(self, plan: Plan, accumulate: int) -> list[tuple[int | None, int]]:
+    def totals(self, plan: Plan, accumulate: int) -> tuple[list[int | None], list[int]]:
         """The tokens and the sentences of each step of the optimizer."""
         firsts = np.arange(0, len(plan), accumulate)
         sentences = np.add.reduceat((plan.stops - plan.starts).sum(axis=1), firsts).tolist()
         if self._tokens is None:
-            return [(None, count) for count in sentences]
-        tokens = np.add.reduceat(plan.reduce(np.add, self._tokens).sum(axis=1), firsts).tolist()
-        return list(zip(tokens, sentences, strict=True))
+            return [None] * len(sentences), sentences
+        return np.add.reduceat(plan.reduce(np.add, self._tokens).sum(axis=1), firsts).tolist(), sentences
 
     def costliest(self, settings: PlanSettings, epoch: int, quadratic: bool) -> PlannedBatch:
         plan = self.plan(settings, epoch)
@@ -140,7 +159,8 @@ class Planner:
         number, rank = divmod(int(np.lexsort((widths.ravel(), costs.ravel()))[-1]), settings.world_size)
         planned = PlannedBatch(plan.indices[plan.starts[number, rank] : plan.stops[number, rank]].tolist())
         planned.key = settings.seed, epoch, number, rank
-        planned.totals = Totals(*self.totals(plan, settings.accumulate)[number // settings.accumulate])
+        tokens, sentences = self.totals(plan, settings.accumulate)
+        planned.totals = Totals(tokens[number // settings.accumulate], sentences[number // settings.accumulate])
         return planned
 
     def warn_of_oversize(self, budget: Budget) -> None:
@@ -161,8 +181,10 @@ class Planner:
     def lay_out(self, indices: Array, settings: PlanSettings, min_steps: int = 0) -> Layout:
         """A layout for any of the sentences, each any number of times."""
         indices, counts = self._by_bucket(indices)
-        means, bounds = np.array(self.means)[counts > 0].tolist(), offsets_of(counts[counts > 0]).tolist()
-        return self._new_layout(indices, bounds, means, settings, min_steps)
+        means = np.array(self.means)[counts > 0].tolist()
+        layout = self._new_layout(indices, offsets_of(counts[counts > 0]).tolist(), means, settings, min_steps)
+        _warn_of_repeats(layout, settings)
+        return layout
 
     def lap(self, settings: PlanSettings, epoch: int, lap: int) -> Plan:
         """One trip through the data. An epoch is one trip, unless `settings.steps` asks for more."""
@@ -212,32 +234,46 @@ class Planner:
         counts = np.array([sum(map(len, bucket)) for bucket in runs], np.int64)
         return np.concatenate([indices[:0], *chain.from_iterable(runs)]), counts
 
+    def _summary(self) -> dict[str, Array]:
+        digest = hashlib.sha256()
+        sizes = looked_up(self._sizes, self._indices)
+        for array in (np.array(self._bounds), self._indices, sizes):
+            for start in range(0, len(array), BLOCK):
+                digest.update(array[start : start + BLOCK].astype('<i8').data)
+        return {'tokens': np.array([int(sizes.sum())]), 'digest': np.frombuffer(digest.digest()[:8], np.uint8)}
+
     def _layout(self, settings: PlanSettings) -> Layout:
         settings = replace(settings, steps=None)
+
+        def make() -> dict[str, Array]:
+            return self._new_layout(self._indices, self._bounds, self.means, settings, 0).to_arrays()
+
         if settings not in self._layouts:
             if len(self._layouts) >= _LAYOUTS_KEPT:
                 self._layouts.popitem()
-            self._layouts[settings] = self._new_layout(self._indices, self._bounds, self.means, settings, 0)
+            kind = PackedLayout if settings.budget.packed else PaddedLayout
+            self._layouts[settings] = kind.of_arrays(self._keeper.get('layout', settings.to_state(), make), settings)
+            _warn_of_repeats(self._layouts[settings], settings)
         return self._layouts[settings]
 
     def _new_layout(
         self, indices: Array, bounds: list[int], means: list[float], settings: PlanSettings, min_steps: int
     ) -> Layout:
-        layout: Layout
         sizes = looked_up(self._sizes, indices)
         if settings.budget.packed:
-            layout = PackedLayout(indices, sizes, settings, min_steps)
-        else:
-            layout = PaddedLayout(indices, sizes, bounds, means, settings, min_steps)
-        if layout.repeats.any():
-            logger.warning(
-                'There are too few sentences to give each of %d ranks %s at every step, so %d are repeated. '
-                'Pass even=False to never repeat one.',
-                settings.world_size,
-                'a batch' if settings.accumulate == 1 else f'accumulate={settings.accumulate} batches',
-                layout.repeats.sum(),
-            )
-        return layout
+            return PackedLayout(indices, sizes, settings, min_steps)
+        return PaddedLayout(indices, sizes, bounds, means, settings, min_steps)
+
+
+def _warn_of_repeats(layout: Layout, settings: PlanSettings) -> None:
+    if layout.repeats.any():
+        logger.warning(
+            'There are too few sentences to give each of %d ranks %s at every step, so %d are repeated. '
+            'Pass even=False to never repeat one.',
+            settings.world_size,
+            'a batch' if settings.accumulate == 1 else f'accumulate={settings.accumulate} batches',
+            layout.repeats.sum(),
+        )
 
 
 def _reaching(plan: Plan, leg: Leg) -> Plan:

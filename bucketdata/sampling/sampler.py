@@ -177,8 +177,14 @@ class Pass:
             )
         plan, cursor = sampler._planner.resume(sampler._progress.next_start(), sampler._settings)
         *earlier, (settings, done) = cursor.legs
-        self._sampler, self._plan, self._cursor, self._taken = sampler, plan, cursor, 0
-        self._first, self._done, has_batch = sum(leg.steps for leg in earlier), done, plan.stops > plan.starts
+        self._sampler = sampler
+        self._plan = plan
+        self._cursor = cursor
+        # The steps of the earlier legs, those of this leg before this pass, and the batches that this has handed over.
+        self._first = sum(leg.steps for leg in earlier)
+        self._done = done
+        self._taken = 0
+        has_batch = plan.stops > plan.starts
         if len(plan) and not earlier and not sampler._may_idle and len(idle := np.flatnonzero(~has_batch.any(axis=0))):
             sampler._remarks.say(
                 f'With even=False, rank(s) {idle.tolist()} of {sampler.world_size} get no batch, since there are only '
@@ -186,10 +192,11 @@ class Pass:
             )
         # The step and the rank of each batch that this pass serves.
         numbers, columns = np.nonzero(has_batch[done:, sampler._ranks])
-        self._numbers, self._ranks = (numbers + done).tolist(), np.array(sampler._ranks)[columns].tolist()
-        totals, k = sampler._planner.totals(plan, settings.accumulate), settings.accumulate
-        lengths, places = has_batch.sum(axis=0).tolist(), zip(self._numbers, self._ranks, strict=True)
-        self._totals = [Totals(*totals[n // k], (n + 1) % k == 0 or n + 1 == lengths[rank]) for n, rank in places]
+        self._numbers = (numbers + done).tolist()
+        self._ranks = np.array(sampler._ranks)[columns].tolist()
+        self._accumulate = settings.accumulate
+        self._tokens, self._sentences = sampler._planner.totals(plan, settings.accumulate)
+        self._lengths_by_rank = has_batch.sum(axis=0).tolist()
         self._end = None if has_batch[done:].all() else replace(cursor.after(len(plan) - done), is_over=True)
 
     def __enter__(self) -> Pass:
@@ -209,11 +216,14 @@ class Pass:
 
     def batches_with_arrays(self) -> Iterator[tuple[PlannedBatch, Array]]:
         """Each batch without its indices, and those as an array."""
-        plan, seed, epoch = self._plan, self._sampler._settings.seed, self._cursor.epoch
+        plan = self._plan
+        seed = self._sampler._settings.seed
+        epoch = self._cursor.epoch
         bounds = (each[self._numbers, self._ranks].tolist() for each in (plan.starts, plan.stops))
-        for number, rank, totals, start, stop in zip(self._numbers, self._ranks, self._totals, *bounds, strict=True):
+        for number, rank, start, stop in zip(self._numbers, self._ranks, *bounds, strict=True):
             planned = PlannedBatch()
-            planned.totals, planned.world_size = totals, self._sampler.world_size
+            planned.totals = self._totals(number, rank)
+            planned.world_size = self._sampler.world_size
             planned.key = seed, epoch, self._first + number, rank
             yield planned, plan.indices[start:stop].astype(np.int64)
 
@@ -222,10 +232,18 @@ class Pass:
 
         The sampler's state follows whichever pass did this last, so a peek in mid-epoch does not spoil it.
         """
-        number, self._taken = self._numbers[self._taken], self._taken + 1
+        number = self._numbers[self._taken]
+        rank = self._ranks[self._taken]
+        self._taken += 1
         is_done = self._taken == len(self._numbers) or self._numbers[self._taken] > number
         steps = number + is_done - self._done
         if is_done and self._end is not None and number == len(self._plan) - 1:
-            self._cursor, steps = self._end, 0
+            self._cursor = self._end
+            steps = 0
         self._sampler._progress = _Progress(*self._sampler._progress[:3], self._cursor, True, steps)
-        return self._totals[self._taken - 1]
+        return self._totals(number, rank)
+
+    def _totals(self, number: int, rank: int) -> Totals:
+        step, place = divmod(number, self._accumulate)
+        ends = place + 1 == self._accumulate or number + 1 == self._lengths_by_rank[rank]
+        return Totals(self._tokens[step], self._sentences[step], ends)

@@ -10,7 +10,7 @@ import os
 import sys
 import sysconfig
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partialmethod
 from itertools import islice
 from pathlib import Path
@@ -66,8 +66,17 @@ def is_self_contained(value: Any) -> bool:
 
 
 class Fingerprinter:
-    def __init__(self, lenient: bool = False, trusts_keys: bool = True) -> None:
-        self._lenient, self._trusts_keys = lenient, trusts_keys
+    """`notes(name, make)` gives the digest that any process has noted under that name, or else makes and notes it."""
+
+    def __init__(
+        self,
+        lenient: bool = False,
+        trusts_keys: bool = True,
+        notes: Callable[[str, Callable[[], str]], str] | None = None,
+    ) -> None:
+        self._lenient = lenient
+        self._trusts_keys = trusts_keys
+        self.notes = notes
         self._open: list[int] = []
         self._code_seen: dict[int, tuple[int, Any]] = {}
         self.containers_reached: list[dict[Any, Any] | list[Any]] = []
@@ -122,7 +131,8 @@ class Fingerprinter:
             self._open.pop()
 
     def _leniently(self, value: Any) -> str:
-        before, self._lenient = self._lenient, True
+        before = self._lenient
+        self._lenient = True
         try:
             return self._digest(value)
         finally:
@@ -327,7 +337,8 @@ def names_in(function: FunctionType) -> set[str]:
 
 def _globals_and_imports(function: FunctionType) -> dict[str, Any]:
     """The values of the globals that a function loads, and the modules that it imports, by the name it uses."""
-    scope, reached = function.__globals__, {}
+    scope = function.__globals__
+    reached = {}
     for code in _nested_code(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != 'EXTENDED_ARG']
         for number, step in enumerate(steps):

@@ -33,8 +33,14 @@ def is_rerunning_script() -> bool:
 
 @contextmanager
 def process_pool(function: Callable[[bytes], bytes], size: int) -> Iterator[Submit]:
+    from multiprocess import pool as pools
     from multiprocess import resource_tracker
     from pathos.helpers import mp
+
+    class Pool(pools.Pool):  # type: ignore[misc]
+        def _get_sentinels(self) -> list[Any]:
+            # Without the pipe of results, on which the thread that watches the workers spins while one is read.
+            return [self._change_notifier._reader]
 
     if mp.current_process().daemon:
         yield lambda task: partial(function, task)  # A pool's worker may not have children.
@@ -48,7 +54,7 @@ def process_pool(function: Callable[[bytes], bytes], size: int) -> Iterator[Subm
             warnings.filterwarnings('ignore', message='.*fork', category=DeprecationWarning)
             # `ProcessPool` itself is cached by size, and would reuse workers that hold stale state.
             try:
-                pool = mp.get_context(method).Pool(size, initializer=_start_worker, initargs=(sent,))
+                pool = Pool(size, _start_worker, (sent,), context=mp.get_context(method))
             except (ConnectionError, EOFError) as error:  # The fork server has failed in the main script.
                 raise _death(1, method) from error
             stack.callback(_stop, pool)

@@ -3,9 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from bucketdata.arrays.interned import Strings, TextColumn, merge_tables
+from bucketdata.arrays.interned import TextColumn, merge_tables
 from bucketdata.arrays.ragged import narrow, spread, sum_rows
-from bucketdata.cache.stage import Spool
 from bucketdata.sources.chunk import CompressedText
 
 
@@ -32,7 +31,6 @@ def test_interning_and_merging_agree_with_python():
     types, remaps = merge_tables([column.types for column in interned])
     assert sorted(types.tolist()) == sorted({word for words in chunks for word in words})
     assert [types.take(remap[column.ids]) for column, remap in zip(interned, remaps, strict=True)] == chunks
-    assert Strings.of(types.tolist()).sorted()[1].tolist() == sorted(types.tolist())
 
 
 def test_any_slice_of_frames_reads_back():
@@ -46,18 +44,3 @@ def test_any_slice_of_frames_reads_back():
         *(sorted(rng.sample(range(200_000), 2)) for _ in range(20)),
     ]:
         assert frames[start:stop] == text[start:stop]
-
-
-def test_a_spool_on_disk_gives_the_concatenation(tmp_path, monkeypatch):
-    monkeypatch.setattr('bucketdata.cache.stage._SPILL_BYTES', 100)
-    parts = [
-        {'a': narrow(np.arange(n) * n), 'b': np.ones((n, 2), np.uint8), 'c': np.zeros(0)} for n in (3, 90, 0, 400, 1)
-    ]
-    spool = Spool(tmp_path)
-    for part in parts:
-        spool.append(part)
-    joined = spool.finish()
-    assert isinstance(joined['a'], np.memmap)
-    assert {name: array.tolist() for name, array in joined.items()} == {
-        name: np.concatenate([part[name] for part in parts]).tolist() for name in 'abc'
-    }

@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,12 +62,12 @@ def test_only_what_depends_on_a_change_is_rebuilt(sample, built, caplog):
 
 def test_a_warm_open_reads_no_source_and_no_text_shard(sample, monkeypatch):
     reference(sample, cache=True).build(99)
-    loaded, real_load = [], torch.load
-    monkeypatch.setattr('bucketdata.cache.digests.file_digest', None)
-    monkeypatch.setattr(torch, 'load', lambda path, **kw: loaded.append((path.name, kw)) or real_load(path, **kw))
+    mapped = []
+    map_file = torch.from_file
+    monkeypatch.setattr('bucketdata.cache.digests._piece_digest', None)
+    monkeypatch.setattr(torch, 'from_file', lambda path, **kw: mapped.append(Path(path).name) or map_file(path, **kw))
     assert len(list(reference(sample, cache=True).build(99).loader))
-    assert {name for name, _ in loaded} == {'counts.pt', 'ids.pt'}
-    assert all(options == {'mmap': True, 'weights_only': True} for _, options in loaded)
+    assert set(mapped) == {'counts.pt', 'ids.pt'}
 
 
 def test_a_new_process_hits(sample, tmp_path, built):

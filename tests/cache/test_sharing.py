@@ -127,8 +127,9 @@ def test_small_files_share_shards_and_an_epoch_maps_each_once(tmp_path, monkeypa
         and json.loads((layer / 'manifest.json').read_text())['format'] == 2
     )
     assert saved_bytes(cached, tmp_path) == saved_bytes(plain, tmp_path)
-    mapped, load = [], torch.load
-    monkeypatch.setattr(torch, 'load', lambda path, **options: mapped.append(path) or load(path, **options))
+    mapped = []
+    map_file = torch.from_file
+    monkeypatch.setattr(torch, 'from_file', lambda path, **kw: mapped.append(Path(path)) or map_file(path, **kw))
     warm = dataset(cache=True)
     assert epoch(warm.loader) == epoch(plain.loader) and warm.loader.state_dict() == plain.loader.state_dict()
     assert sorted(path for path in mapped if path.parent == layer) == sorted(layer.glob('*.pt'))

@@ -24,7 +24,8 @@ from bucketdata import (
     per_token,
 )
 from bucketdata.building.build import LatestBuild
-from bucketdata.cache.layer import Layer, write_manifest, write_shard
+from bucketdata.cache.layer import Layer, write_manifest
+from bucketdata.cache.shard_file import write_shard
 from tests.fields.encoder.test_encoder import letters
 from tests.helpers import Pairs, with_vocabs, write
 
