@@ -12,11 +12,18 @@ html_theme = 'furo'
 html_show_copyright = False
 
 
+def page_groups(readme: str) -> dict[str, list[str]]:
+    """The pages that each item of the README's list of docs links to, by the item's bold caption."""
+    section = readme.partition('\n## Docs\n')[2]
+    items = re.findall(r'^- \*\*(.+?):\*\*(.*(?:\n  .*)*)', section, re.MULTILINE)
+    return {caption: re.findall(r'\]\(([^)]+)\.md\)', text) for caption, text in items}
+
+
 def add_navigation(app: Any, name: str, source: list[str]) -> None:
-    """The README's table of pages is the site's menu."""
+    """The README's groups of pages are the site's menu."""
     if name == root_doc:
-        pages = re.findall(r'^\| \[[^]]*\]\((\S+)\.md\)', source[0], re.MULTILINE)
-        source[0] += '\n'.join(['', '```{toctree}', ':hidden:', *pages, '```', ''])
+        for caption, pages in page_groups(source[0]).items():
+            source[0] += '\n'.join(['', '```{toctree}', ':hidden:', f':caption: {caption}', *pages, '```', ''])
 
 
 def setup(app: Any) -> None:

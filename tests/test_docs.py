@@ -1,6 +1,6 @@
 """Every Python block of the README, the docs and the docstrings runs. A page's blocks share one namespace.
 
-`make docs` checks the links, and that the README lists every page.
+`make docs` checks the links.
 """
 
 import doctest
@@ -16,7 +16,7 @@ import torch
 
 import bucketdata
 from bucketdata import CoNLL, Dataset, Field
-from docs import picture, reference
+from docs import conf, picture, reference
 from tests.helpers import ROOT, SAMPLE, with_vocabs
 
 PAGES = [ROOT / 'README.md', ROOT / 'CONTRIBUTING.md', *sorted((ROOT / 'docs').glob('*.md'))]
@@ -55,6 +55,13 @@ def test_a_pages_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch,
 def test_every_output_that_is_shown_follows_its_code():
     for page in PAGES:
         assert page.read_text(encoding='utf-8').count('```text') == sum(bool(shown) for _, shown in examples_of(page))
+
+
+def test_every_page_is_in_one_group_of_the_readme():
+    readme, *others = PAGES
+    groups = conf.page_groups(readme.read_text(encoding='utf-8'))
+    assert list(groups) == ['Learn', 'Do', 'Look up']
+    assert sorted(ROOT / f'{page}.md' for pages in groups.values() for page in pages) == sorted(others)
 
 
 def test_the_reference_is_up_to_date_and_names_everything_public():
