@@ -54,8 +54,9 @@ def _packed(
 
 
 def _has_kernel(query: torch.Tensor, rows: PackedRows) -> bool:
-    """Rows of one piece each would take the kernel's path for decoding, which is not for training."""
+    """Whether torch's variable-length flash attention can take this batch."""
     width = query.shape[-1]
+    # Rows of one piece each would take the kernel's path for decoding, which is not for training.
     fits = query.dtype in (torch.float16, torch.bfloat16) and width % 8 == 0 and width <= 128 and rows.longest > 1
     if not fits or not query.is_cuda or torch.version.hip:
         return False
@@ -74,11 +75,11 @@ def _attend_by_kernel(
 ) -> torch.Tensor:
     """This is the kernel behind torch's `varlen_attn`, which has no argument for the dropout that BERT trains with."""
     bounds = rows.offsets, rows.offsets, rows.longest, rows.longest
-    sides = {}
+    window = {}
     if reach.window is not None:
-        sides = {'window_size_left': reach.window - 1, 'window_size_right': 0 if reach.is_causal else reach.window - 1}
+        window = {'window_size_left': reach.window - 1, 'window_size_right': 0 if reach.is_causal else reach.window - 1}
     results = torch.ops.aten._flash_attention_forward(
-        query, key, value, *bounds, dropout, reach.is_causal, False, scale=scale, **sides
+        query, key, value, *bounds, dropout, reach.is_causal, False, scale=scale, **window
     )
     output: torch.Tensor = results[0]
     return output

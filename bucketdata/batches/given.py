@@ -66,15 +66,24 @@ class Given(Selection):
         return count(self._transform, loose_rows(self.sentences, self._columns), (), None).lens
 
     def composed(self) -> dict[str, Any]:
-        beside = Beside(self.positions, self._lens_beside, self._with_ids, self._encoders, self._cells, _place_of)
+        beside = Beside(self.positions, self._lens_beside, self._with_ids, self._encoders, self._cells, _locate)
         for name, column in self._with_ids.items():
             cast(IdKind, self._kinds[name]).check(column, beside)
         return {name: kind.assemble(*self._place(name, kind))[0] for name, kind in self._kinds.items()}
 
     def _place(self, name: str, kind: Kind) -> tuple[Placed, Placing]:
         ids = Taken.of(self._columns[name] if name in self._columns else self._column(kind), len(self))
-        beside = 0, list(self._encoders), self.lens
-        placing = Placing(_PADDED, Widen(), (0,), *beside, lambda: ids, self._encoder, lambda: [Draw((), self.indices)])
+        placing = Placing(
+            shaping=_PADDED,
+            widen=Widen(),
+            extras=(0,),
+            n_roots=0,
+            encoders=list(self._encoders),
+            all_lens=self.lens,
+            whole=lambda: ids,
+            encoder=self._encoder,
+            draws=lambda: [Draw((), self.indices)],
+        )
         if name not in self._placed:
             self._placed[name] = kind.place(ids, placing)
         return self._placed[name], placing
@@ -98,5 +107,5 @@ class Given(Selection):
         return [cells_for(self.sentences[row], kind) for row in rows.tolist()]
 
 
-def _place_of(row: int) -> str:
+def _locate(row: int) -> str:
     return f'{IN_MEMORY}:{row + 1}'

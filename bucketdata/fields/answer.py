@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,16 @@ from bucketdata.arrays.windows import Passages, Windows
 from bucketdata.errors import FormatError
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.fields.kind import GetCells, kind_for, kind_of
-from bucketdata.fields.over_text import MOVED, OverTextKind, Ranges, are_moved, on_host, require_encoder, require_within
+from bucketdata.fields.over_text import (
+    MOVED,
+    OverText,
+    OverTextKind,
+    Ranges,
+    are_moved,
+    on_host,
+    require_encoder,
+    require_within,
+)
 from bucketdata.fields.raw import RawField
 from bucketdata.support.checks import shorten
 from bucketdata.support.fingerprint import PartlyKeyed
@@ -25,11 +34,11 @@ from bucketdata.support.fingerprint import PartlyKeyed
 Answer = tuple[int, str]
 
 
-class AnswerField(RawField, PartlyKeyed):
+class AnswerField(OverText, RawField, PartlyKeyed):
     """Turns a question's first answer into the positions of its first and its last piece in each row: `[rows, 2]`.
 
-    Both are that of the row's first special where a window lacks the answer, or where there is none. A cell is as in
-    SQuAD: a list of mappings with `answer_start` and `text`, or a mapping of those two lists.
+    If a window lacks the answer, or the question has none, both positions point at the row's first special token. A
+    cell is as in SQuAD: a list of mappings with `answer_start` and `text`, or a mapping of those two lists.
 
     Args:
         encoder: The field of the passage, usually made with `after='question'`.
@@ -44,18 +53,13 @@ class AnswerField(RawField, PartlyKeyed):
         super().__init__(name, fn)
         self.encoder = encoder
 
-    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        raise TypeError(f'Field {self.name!r} reads its text too. Use Batch.of(transform, sentences).')
-
-    def compose(self, batch: Iterable[Any]) -> Any:
-        raise TypeError(f'Field {self.name!r} lies along pieces. Use Batch.of(transform, sentences).')
-
     def decode(
         self, start_logits: Any, end_logits: Any, pieces: Encoding, *, allow_none: bool = False
     ) -> list[tuple[int, int] | None]:
-        """Return each sentence's `(start, end)` in characters whose two logits have the highest sum in any window.
+        """Return each sentence's best answer, as `(start, end)` in characters.
 
-        With `allow_none`, as for SQuAD 2, it is `None` where in every window the first special scores higher than that.
+        That is the one whose start and end logits have the highest sum, in any window. With `allow_none`, as for SQuAD
+        2, the answer is `None` if the first special token scores higher than that in every window.
         """
         as_starts, placed = on_host(_as_laid_out(start_logits, pieces), pieces, 'logits')
         as_ends, _ = on_host(_as_laid_out(end_logits, pieces), pieces, 'logits')
@@ -66,6 +70,7 @@ class AnswerField(RawField, PartlyKeyed):
         for sentence, first, size, place in zip(placed.sentences.tolist(), *placed.own_runs(), strict=True):
             own = np.flatnonzero(is_visible[first : first + size])
             starts = as_starts[place + own].astype(np.float64)
+            # For each end, its logit and that of the best start up to there.
             sums = np.maximum.accumulate(starts) + as_ends[place + own]
             if np.isnan(sums).any():
                 raise ValueError('The logits hold NaN, so no answer is the best.')
@@ -87,7 +92,7 @@ class AnswerKind(OverTextKind):
     field: AnswerField
     ranges = 'answers'
 
-    def rows_of(self, cell: Any, text: str) -> list[tuple[int, int, int]]:
+    def ranges_in(self, cell: Any, text: str) -> list[tuple[int, int, int]]:
         for start, answer in _answers_in(cell)[:1]:
             end = start + len(answer)
             if (found := text[max(start, 0) : end]) != answer:
@@ -119,13 +124,13 @@ class AnswerKind(OverTextKind):
         return positions % max(placed.shape[1], 1)
 
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
-        """`(start, end)` or `None` is spelled as its column spells answers. A cell's own spelling stays as it is."""
+        """Spell `(start, end)` or `None` as the column spells answers. A value that is spelled so already stays."""
         cell, *others = get_cells()
         span = as_lists(value)
         try:
             if span is not None and not (isinstance(span, list) and list(map(type, span)) == [int, int]):
                 if self.field.fn is None:
-                    self.rows_of(value, self.text_of(*others))
+                    self.ranges_in(value, self.text_of(*others))
                 return value
             text = self.text_of(*others)
             if span is not None:
@@ -141,7 +146,10 @@ class AnswerKind(OverTextKind):
 
 
 def _as_laid_out(logits: Any, pieces: Any) -> Any:
-    """Packed, a Hugging Face head gives `[rows, T]`, with the lowest number outside each row's own places."""
+    """Logits in the shape of the ids.
+
+    For a packed batch, a Hugging Face head gives `[rows, T]`, with the lowest number outside each row's own places.
+    """
     packing = getattr(pieces, 'packing', None)
     tensor = torch.as_tensor(logits)
     if packing is not None and tensor.shape == (len(packing.offsets) - 1, len(packing.segments)):
@@ -154,7 +162,8 @@ def _answers_in(cell: Any) -> list[Answer]:
     if isinstance(cell, list | tuple) and all(isinstance(item, Mapping) for item in cell):
         pairs = [(item.get('answer_start'), item.get('text')) for item in cell]
     elif isinstance(cell, Mapping):
-        starts, texts = cell.get('answer_start'), cell.get('text')
+        starts = cell.get('answer_start')
+        texts = cell.get('text')
         if isinstance(starts, list | tuple) and isinstance(texts, list | tuple) and len(starts) == len(texts):
             pairs = list(zip(starts, texts, strict=True))
     if pairs is None or any((type(start), type(text)) != (int, str) for start, text in pairs):

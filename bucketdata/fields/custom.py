@@ -36,9 +36,9 @@ class Part(NamedTuple):
     """Describes one array that a `CustomField` makes for each sentence.
 
     Attributes:
-        axes: A name for each axis, or `()` for one number. The first may be `'words'`, which is padded or packed as
-            other fields are, or an encoder's name, for an entry at each of its pieces. `('words', 'words')` is a chart.
-            Other axes take other names, and are padded to the batch's longest.
+        axes: A name for each axis, or `()` for one number. If the first is `'words'`, the array is padded or packed as
+            other fields are. If it is an encoder's name, the array has an entry for each of that encoder's pieces.
+            `('words', 'words')` is a chart. An axis with any other name is padded to the batch's longest.
         pad: What fills the padding.
     """
 
@@ -82,13 +82,14 @@ class CustomField(RawField, PartlyKeyed):
         return self
 
     def key(self) -> Any:
-        """Return what decides the ids beside the class's code, for the cache. By default that is every attribute."""
+        """Return all that decides the ids, apart from the class's code, for the cache. By default: every attribute."""
         return sorted((name, value) for name, value in vars(self).items() if name != 'vocab')
 
     def assemble(self, tensors: Mapping[str, torch.Tensor], lengths: Mapping[str, torch.Tensor]) -> Any:
-        """Return what the batch holds, given each part's tensor and its `[B]` lengths on the first axis, on the CPU.
+        """Return what the batch holds. By default that is the tensor of the only part, or else a dict of all.
 
-        By default that is the tensor of the only part, or else a dict of them.
+        `tensors` has each part's tensor. `lengths` has, for each part, how long each sentence's first axis is, as
+        `[B]`. Both are on the CPU.
         """
         return _one_or_all(tensors)
 
@@ -196,7 +197,10 @@ class CustomKind(IdKind):
         return PartsColumn(self.small_layer(values), self._main)
 
     def check(self, column: Any, beside: Beside) -> None:
-        """A part along the words may have or lack `bos` and `eos`, but alike in every sentence."""
+        """Raise unless each part has an entry for each word or piece.
+
+        A part along the words may have or lack entries for `bos` and `eos`, but must do so alike in every sentence.
+        """
         for name, part in self._parts.items():
             if misplaced := beside.encoders.keys() & part.axes[1:]:
                 raise TypeError(
@@ -229,7 +233,7 @@ class CustomKind(IdKind):
 
     def assemble(self, placed: Placed, placing: Placing) -> list[Any]:
         by_part, ids = placed.items
-        # The tensors that a transfer hands out are empty at first, so the user's code gets its own.
+        # A transfer fills its tensors only later, so the user's code must get others, which it can read now.
         widen = Widen() if overrides(self.field, 'assemble') else placing.widen
         tensors = {name: widened(each.items, widen) for name, each in by_part.items()}
         lengths = {name: ids.by_batch(ids.part(name).lengths()) for name in by_part}

@@ -61,11 +61,11 @@ class Derived(RawField):
         delattr(self.field, name)
 
     def preprocess(self, sequence: Any) -> Any:
-        """Call the inner field's, on a value that `fn` has made."""
+        """Call the inner field's `preprocess`, on a value that `fn` has made."""
         return self.field.preprocess(sequence)
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        """Call the inner field's, on values that `fn` has made."""
+        """Call the inner field's `transform`, on values that `fn` has made."""
         return self.field.transform(sequences)
 
     def compose(self, batch: Iterable[Any]) -> Any:
@@ -139,13 +139,14 @@ class DerivedKind:
         derived = self._derived
         if derived.write is None:
             raise FormatError(
-                f'Field {derived.name!r} is derived from its column, so a value for it is no cell of that column. '
+                f'Field {derived.name!r} is derived from its column, so its values cannot be written as they are. '
                 'Give it write=, or bind a RawField to the column too and assign to that.'
             )
         cells = get_cells()
-        # The column may be empty where it is predicted, so the inner field is not shown a value made from it.
-        value = self._inner.to_cell(value, lambda filled=False: ('', *cells[1 + len(derived.reads) :]))
-        return derived.write(value, *cells[1 : 1 + len(derived.reads)])
+        n_own = 1 + len(derived.reads)
+        # A column that is being predicted may be empty, and `fn` could fail on that. So the inner field is shown ''.
+        value = self._inner.to_cell(value, lambda filled=False: ('', *cells[n_own:]))
+        return derived.write(value, *cells[1:n_own])
 
     def _derive(self, cells: tuple[Any, ...]) -> tuple[Any, ...]:
         """The inner field's value, and then the cells that it reads itself."""

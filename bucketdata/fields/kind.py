@@ -36,7 +36,10 @@ _KINDS_BY_OPTION: dict[type, dict[str, Callable[[Any, frozenset[str]], Any]]] = 
 
 
 def kind_for(field_class: type, option: str = '') -> Callable[[Maker], Maker]:
-    """Declare the kind of a class of fields and of its subclasses, or of those of them that have an option set."""
+    """Declare the kind of a class of fields and its subclasses.
+
+    With `option`, it is the kind only of those fields whose attribute of that name is true.
+    """
     if option:
         return cast(Callable[[Any], Any], partial(_KINDS_BY_OPTION.setdefault(field_class, {}).setdefault, option))
     return cast(Callable[[Any], Any], partial(_KINDS.setdefault, field_class))
@@ -71,10 +74,10 @@ class Counts(NamedTuple):
 
 
 class Beside(NamedTuple):
-    """Some `rows` of a corpus, and what a build has of them beside the field at hand."""
+    """What a field's `check` is given: some `rows` of a corpus, and what the build has of them in other fields."""
 
     rows: Array
-    # Gives the sentences' lengths with which the field of a name should agree.
+    # Given a field's name, the sentences' lengths that it should agree with.
     lens: Callable[[str], Array]
     # The column of each active field that has ids, and each active encoder's kind and its column, by name.
     columns: Mapping[str, Any]
@@ -92,12 +95,13 @@ class Beside(NamedTuple):
 
 
 class Kind:
-    """These defaults are those of a field without ids, whose values are batched as a list.
+    """The questions that the core asks about a field. The answers here are for one that has no ids, such as `RawField`.
 
-    `ids` defines the result. A column of those is placed, and then assembled into what a batch holds.
+    `ids` defines what becomes of a sentence. To make batches, `place` lays a column of those out in arrays, and
+    `assemble` turns the arrays into what each batch holds.
     """
 
-    # The columns beside the one that the field is bound to, or fields that stand for theirs. Their cells are `others`.
+    # The further columns that the field reads, by key or by a field that is bound there. Their cells come as `others`.
     reads: tuple[Any, ...] = ()
     has_ids = False
     uses_vocab = False
@@ -112,10 +116,17 @@ class Kind:
     has_pieces = False
     is_chart = False
     is_packable = False
+    # Whether the field has `labels`, `id2label` and `label2id`, once it has a vocabulary.
+    has_classes = False
     # What its cells are, if they are ranges of characters in an encoder's text: 'spans' or 'answers'.
     ranges: str | None = None
     # How a pretrained model's rows are cut, if the field makes those.
     windows: Windows | None = None
+    # For such a field: whether its batches have `labels` that are made of its own pieces, whether the model shifts
+    # those to predict each next piece, and whether they are the target of a decoder, and so no input.
+    labels_own_pieces = False
+    is_causal = False
+    feeds_decoder = False
 
     def __init__(self, field: Any, hooks: frozenset[str]) -> None:
         self.field = field
@@ -127,7 +138,7 @@ class Kind:
         return self.needs_list and not self.takes_number
 
     def around(self, kind: Kind) -> Kind:
-        """The kind for counting another field of this one's name."""
+        """The kind to count with, if `kind` is that of another field of this name. A wrapper puts itself around it."""
         return kind
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
@@ -154,7 +165,7 @@ class Kind:
         return len(ids) if has_length(ids) else None
 
     def length_of_cells(self, cell: Any, *others: Any) -> int | None:
-        """The same before there are ids."""
+        """`length`, for a sentence that has no ids yet."""
         return self.length(self.ids(cell, *others))
 
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
@@ -166,7 +177,7 @@ class Kind:
         return ValueColumn(values.__getitem__)
 
     def is_cheap(self, column: Column) -> bool:
-        """Whether its batches are small and made by our code alone, so that many can be made at once, unnoticed."""
+        """Whether its batches are small and run no code of the user's, so that many can be made ahead at once."""
         return False
 
     def place(self, ids: Taken, placing: Placing) -> Placed:
@@ -177,7 +188,7 @@ class Kind:
         return list(placed.items)
 
     def spelled_out(self, composed: Any) -> Any:
-        """What a batch holds as one tensor with an entry for each token, if it can be."""
+        """What a batch holds, as one tensor with an entry for each token, if it has such a form."""
         return composed
 
     def spelled_like(self, composed: Any, tensor: torch.Tensor) -> Any:
@@ -205,6 +216,6 @@ def as_columns(reads: Any) -> tuple[Any, ...]:
 
 
 def refuse_hooks(field: Any, hooks: frozenset[str], remedy: str) -> None:
-    """For a field of several columns, which `preprocess` and `transform` are not given."""
+    """Raise if `preprocess` or `transform` is overridden, for a kind that would never call them."""
     if unused := sorted(hooks - {'compose'}):
         raise TypeError(f'{type(field).__name__}.{unused[0]} would never be called. {remedy}.')

@@ -33,18 +33,21 @@ USE_ALL_LABELS = 'Make it with all the labels, or build a new one on a list of a
 class LabelField(Field):
     """Turns a column into classes to predict: `[B, words]` for labels of tokens, or `[B]` for those of sentences.
 
-    It has no specials. Padding and unknown labels are -100, which a loss ignores. The classes are `labels` in that
-    order, which may also be a Hugging Face `ClassLabel`. Otherwise `build` takes the names of the column's
-    `ClassLabel`, or else the labels that it finds, sorted. Where classes have names, a whole number is a class's id.
+    It has no specials. Padding and unknown labels are -100, which a loss ignores. Where the classes have names, a whole
+    number in the data is taken for a class's id.
 
-    `ignore` is a label, or a list of them, that stands for none, such as `'_'`. It is no class, and is -100.
-
-    With `multiple`, a cell lists any number of labels of its sentence, and a batch is `[B, classes]`: floats that are 1
-    for those, and else 0.
+    Args:
+        labels: The classes in the order of their ids, or a Hugging Face `ClassLabel`. Without it, `build` takes the
+            names of the column's `ClassLabel`, or else sorts the labels that it finds.
+        ignore: A label that stands for none, such as `'_'`, or a list of them. It is no class, and becomes -100.
+        multiple: A cell lists any number of labels of its sentence. A batch is then `[B, classes]` of floats, with 1
+            for each of those labels and 0 for the rest.
 
     >>> tags = LabelField('tags', ['O', 'B'])
-    >>> next(tags.transform([['B', 'O']])), tags.decode([[1, 0, 0]], [2])
-    (tensor([1, 0]), [['B', 'O']])
+    >>> next(tags.transform([['B', 'O']]))
+    tensor([1, 0])
+    >>> tags.decode([[1, 0, 0]], [2])
+    [['B', 'O']]
     """
 
     _ignored: tuple[Any, ...] = ()
@@ -101,7 +104,7 @@ class LabelField(Field):
         if embed is not None or norm is not None:
             raise ValueError('A LabelField has no vectors. Leave out embed and norm.')
         if getattr(self, 'vocab', None) is None:
-            data = [own for each in datasets_in(data) for own in _binding(each, self.name)] or data
+            data = _datasets_with(self.name, data) or data
             found = (each._class_names(self) for each in datasets_in(data) if isinstance(each, Countable))
             names = next(filter(None, found), None)
             totals = summed(token_counts(data, self) if names is None else ())
@@ -118,19 +121,19 @@ class LabelField(Field):
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
         for sequence in sequences:
             if self._is_multiple:
-                yield torch.zeros(len(self.labels), device='cpu').index_fill_(
-                    0, torch.from_numpy(self._ids_of_set(sequence)), 1
-                )
+                vector = torch.zeros(len(self.labels), device='cpu')
+                yield vector.index_fill_(0, torch.from_numpy(self._ids_of_set(sequence)), 1)
                 continue
             value = self.preprocess(sequence)
             ids = torch.from_numpy(ids_of(self, _listed(value)))
             yield ids if _is_sequence(value) else ids[0]
 
     def decode(self, ids: Any, lens: Any = None) -> list[Any]:
-        """Turn ids back into labels: those of `[B]`, or of the first `lens` of each row of `[B, words]`.
+        """Turn ids back into labels. `[B]` gives a label for each sentence, and `[B, words]` a list for each.
 
-        -100 becomes `None`. Without `lens`, it is dropped at a row's end. With `multiple`, it takes `[B, classes]` of
-        truth values, such as `logits > 0`, and gives a list of labels for each sentence.
+        Each list is cut to its length in `lens` or, without that, loses the -100 at its end. Any other -100 becomes
+        `None`. With `multiple`, this takes `[B, classes]` of truth values, such as `logits > 0`, and gives a list of
+        labels for each sentence.
         """
         if self._is_multiple:
             return self._decoded_sets(torch.as_tensor(ids))
@@ -170,9 +173,8 @@ class LabelField(Field):
     def _label_set(self, cell: Any) -> list[Any]:
         value = self.preprocess(cell)
         labels = _listed(sorted(value, key=repr) if isinstance(value, Set) else value)
-        if not (_is_sequence(value) or isinstance(value, Set)) or not all(
-            isinstance(each, str | int) for each in labels
-        ):
+        is_collection = _is_sequence(value) or isinstance(value, Set)
+        if not is_collection or not all(isinstance(each, str | int) for each in labels):
             raise ValueError(
                 f'multiple=True takes a list of labels, and this is {shorten(repr(value))}. Make one with fn=, such as '
                 "lambda cell: cell.split('|') if cell else []"
@@ -193,6 +195,7 @@ class LabelField(Field):
         return [IGNORED if token in self._ignored else token for token in tokens] if self._ignored else tokens
 
     def _as_names(self, tokens: Any) -> Any:
+        """Whole numbers that are ids of named classes become those names."""
         if not any(type(token) is int for token in tokens):
             return tokens
         classes = self.vocab.itos if isinstance(self.vocab, Vocab) else list(self.vocab)
@@ -210,11 +213,13 @@ class LabelField(Field):
 class LabelKind(TokensKind):
     field: LabelField
     is_label = True
+    has_classes = True
     decoding = 'field.decode(ids, lens)'
 
     def __init__(self, field: LabelField, hooks: frozenset[str]) -> None:
         super().__init__(field, hooks)
-        self.needs_list = self.takes_number = False
+        self.needs_list = False
+        self.takes_number = False
         self.ignores_empty = '' in field._ignored
 
     def has_single_values(self) -> bool:
@@ -270,7 +275,7 @@ class LabelKind(TokensKind):
         return super().to_shard(values, codec)
 
     def check(self, column: Any, beside: Beside) -> None:
-        """Labels of tokens must be as many as the words of the one encoder."""
+        """If there is one encoder, labels of tokens must be as many as its words."""
         if len(beside.encoders) != 1 or not column.has_tokens:
             return
         ((encoder, encoded),) = beside.encoders.values()
@@ -296,13 +301,16 @@ class LabelKind(TokensKind):
     def _as_ids(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return list(map(self._as_ids, value))
-        return (
-            self.field.vocab[value] if isinstance(value, str) and value in getattr(self.field, 'vocab', ()) else value
-        )
+        is_known = isinstance(value, str) and value in getattr(self.field, 'vocab', ())
+        return self.field.vocab[value] if is_known else value
 
 
-def _binding(data: Any, name: str) -> list[Any]:
-    return data._binding(name) if isinstance(data, Countable) else [data]
+def _datasets_with(name: str, data: Any) -> list[Any]:
+    """The datasets in `data`, without those that are known to lack a field of that name."""
+    found = []
+    for each in datasets_in(data):
+        found += each._binding(name) if isinstance(each, Countable) else [each]
+    return found
 
 
 def vocab_of(labels: Iterable[Any]) -> Vocab:

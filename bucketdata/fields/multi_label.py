@@ -1,4 +1,4 @@
-"""The kind of `LabelField(multiple=True)`. It stores each sentence's classes, and a batch spells them out."""
+"""The kind of `LabelField(multiple=True)`. It stores the ids of each sentence's classes, and serves vectors."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class LabelSets(Sequences):
 
 @kind_for(LabelField, option='_is_multiple')
 class MultiLabelKind(LabelKind):
-    # Its values are no ids of classes, and so cannot be -100.
+    # A batch holds vectors, and not ids of classes, so -100 cannot stand for a missing label.
     is_label = False
     is_packable = False
 

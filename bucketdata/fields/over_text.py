@@ -1,12 +1,13 @@
-"""What the fields share whose cells are ranges of characters in an encoder's text.
+"""What `SpanField` and `AnswerField` share: their cells are ranges of characters in an encoder's text.
 
-They store the ranges alone. Those meet the encoder's pieces when a batch is made, so no text is tokenized twice.
+Only the ranges are stored. They are matched with the encoder's pieces when a batch is made, so no text is tokenized
+twice.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ MOVED = 'do not start and end where pieces do, and are moved to the edges of the
 
 
 class Ranges(NamedTuple):
-    """Those of some sentences, in the order of the sentences."""
+    """The ranges of some sentences, in the order of the sentences."""
 
     sentences: Array
     starts: Array
@@ -55,14 +56,26 @@ class RangeColumn(Dense):
         return offsets_of(self.lengths)
 
     def ranges(self, rows: Array) -> tuple[Array, Array]:
-        """Each range's position among the rows, and its three numbers."""
+        """For each range of these rows: which of the rows it is in, and its three numbers."""
         counts = self.lengths.take(rows)
         table = self.arrays['values'][1:].reshape(-1, 3).take(spread(self._firsts.take(rows), counts), axis=0)
         return np.arange(len(rows)).repeat(counts), table.astype(np.int64)
 
 
+class OverText:
+    """A base of such fields. Their values mean nothing without the text, so they cannot be batched alone."""
+
+    name: str
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        raise TypeError(f'Field {self.name!r} reads its text too. Use Batch.of(transform, sentences).')
+
+    def compose(self, batch: Iterable[Any]) -> Any:
+        raise TypeError(f"Field {self.name!r} needs its encoder's pieces too. Use Batch.of(transform, sentences).")
+
+
 class OverTextKind(IdKind):
-    """For a field that has an `encoder`."""
+    """The kind of such a field. Its text is that of `field.encoder`."""
 
     is_packable = False
 
@@ -99,12 +112,12 @@ class OverTextKind(IdKind):
             )
         return text
 
-    def rows_of(self, cell: Any, text: str) -> list[tuple[int, int, int]]:
+    def ranges_in(self, cell: Any, text: str) -> list[tuple[int, int, int]]:
         """A cell's ranges, each with its label's id."""
         raise NotImplementedError
 
     def faults(self, ranges: Ranges, passages: Passages) -> dict[str, Array]:
-        """Which ranges will not decode back, by what completes "N of M spans ..."."""
+        """Which ranges will not decode back, for each problem. A key completes "N of M spans ..."."""
         raise NotImplementedError
 
     def laid_out(self, ranges: Ranges, placed: PlacedTexts) -> Array:
@@ -112,7 +125,7 @@ class OverTextKind(IdKind):
         raise NotImplementedError
 
     def encode(self, cell: Any, *others: Any) -> Array:
-        return np.array(self.rows_of(self.field.preprocess(cell), self.text_of(*others)), np.int64).reshape(-1, 3)
+        return np.array(self.ranges_in(self.field.preprocess(cell), self.text_of(*others)), np.int64).reshape(-1, 3)
 
     def ids(self, cell: Any, *others: Any) -> Any:
         return torch.from_numpy(self.encode(cell, *others))
@@ -141,7 +154,7 @@ class OverTextKind(IdKind):
     def check(self, column: Any, beside: Beside) -> None:
         name = self.field.encoder.name
         if name not in beside.encoders:
-            raise ValueError(f'Field {self.field.name!r} lies along {name!r}. Make that encoder an input.')
+            raise ValueError(f'Field {self.field.name!r} needs the pieces of {name!r}. Make that encoder an input.')
         encoded = beside.encoders[name][1]
         concerned: dict[str, list[Array]] = {}
         for rows in _in_blocks(beside.rows, encoded.n_pieces[beside.rows]):
@@ -163,17 +176,17 @@ class OverTextKind(IdKind):
                 )
 
     def place(self, ids: Taken, placing: Placing) -> Placed:
-        found = placing.encoder(self.field.encoder.name)
+        name = self.field.encoder.name
+        found = placing.encoder(name)
         if found is None:
-            raise ValueError(f'Field {self.field.name!r} lies along {self.field.encoder.name!r}. Bind that encoder.')
+            raise ValueError(f'Field {self.field.name!r} needs the pieces of {name!r}. Bind that encoder.')
         encoder, placed = found
         stacks = []
         for number, (rows, batch) in enumerate(zip(placed.items, ids.batches(), strict=True)):
             if rows.passages.characters is None:
                 raise ValueError(f'Field {self.field.name!r} needs the characters of its pieces. {NO_CHARACTERS}')
-            stacks.append(
-                Stack.of_one(self.laid_out(_ranges_of(batch), PlacedTexts(rows, encoder.windows)), INT64, number)
-            )
+            array = self.laid_out(_ranges_of(batch), PlacedTexts(rows, encoder.windows))
+            stacks.append(Stack.of_one(array, INT64, number))
         return Placed(stacks)
 
     def assemble(self, placed: Placed, placing: Placing) -> list[Any]:
@@ -190,7 +203,7 @@ def require_encoder(encoder: Any, fn: Any) -> None:
 
 
 def on_host(values: Any, pieces: Encoding, what: str) -> tuple[Array, PlacedTexts]:
-    """A tensor with an entry for each piece, flattened, and the text of those pieces."""
+    """Check that a tensor has an entry for each piece. Returns it as a flat array, and the text of those pieces."""
     if not isinstance(pieces, Encoding):
         raise TypeError(f"decode also takes the batch's Encoding, as its last argument; got a {type(pieces).__name__}.")
     placed = pieces._placed_texts()
@@ -201,7 +214,7 @@ def on_host(values: Any, pieces: Encoding, what: str) -> tuple[Array, PlacedText
 
 
 def are_moved(ranges: Ranges, texts: Texts, firsts: Array, stops: Array, is_kept: Array) -> Array:
-    """Which of the ranges that are kept have other offsets than their runs of pieces."""
+    """Which of the ranges that are kept start or end elsewhere than their pieces do."""
     is_moved = is_kept.copy()
     starts_differ = texts.starts[firsts[is_kept]] != ranges.starts[is_kept]
     is_moved[is_kept] = starts_differ | (texts.ends[stops[is_kept] - 1] != ranges.ends[is_kept])

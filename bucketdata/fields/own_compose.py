@@ -1,4 +1,7 @@
-"""A field whose `compose` is overridden. That gets each batch's real sentences, and its result is rounded up after."""
+"""The batches of a field whose `compose` is overridden.
+
+That `compose` is given only the real sentences. Any padding for `pad_to_multiple_of` is added to its result.
+"""
 
 import warnings
 from collections.abc import Sized
@@ -14,7 +17,7 @@ from bucketdata.fields.placing import Placed, Placing
 
 
 class OwnCompose:
-    """Makes the batches of a kind in its place, and leaves the rest to it."""
+    """Wraps a kind. It makes the batches with the field's `compose`, and leaves all else to that kind."""
 
     is_packable = False
     has_pieces = False
@@ -71,6 +74,6 @@ class OwnCompose:
                 rest = (row[: len(row) - len(shortest)] if is_left else row[len(shortest) :]).unique()
                 if len(rest) == 1 and corner.shape == shortest.shape and (corner == shortest).all():
                     return rest.item(), is_left
-        # One that alters the ids may still pad as ours does.
+        # A `compose` that alters the ids hides the row from that search, but may still pad as ours does.
         pad = getattr(self.field, 'pad_index', None)
         return (pad, False) if pad is not None and (tensor[:, -1] == pad).sum() >= n_short else None

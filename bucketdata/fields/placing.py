@@ -38,20 +38,25 @@ class Placing(NamedTuple):
     widen: Widen
     # Each batch's padding beyond its longest row.
     extras: tuple[int, ...]
-    # The places that the batches' one encoder has before each sentence's words.
+    # 1 if the batches have one encoder and that has a root before each sentence's words, and else 0.
     n_roots: int
     # The names of the encoders in the batches.
     encoders: Sequence[str]
-    # The lengths of all the build's sentences, and what gives the field's ids in all of them.
+    # The lengths of all the build's sentences.
     all_lens: Array
+    # Gives the field's ids in all the build's sentences.
     whole: Callable[[], Taken]
-    # Gives the kind of the encoder that has a name and what that placed, or `None` if there is no such encoder.
+    # Given an encoder's name, its kind and what that has placed, or `None` if there is no such encoder.
     encoder: Callable[[str], tuple[Any, Placed] | None]
     draws: Callable[[], list[Draw]]
 
 
 def place_tokens(ids: Taken, placing: Placing, n_roots: int = 0, width: int = 0) -> Placed:
-    """Packed, each sentence gets `n_roots` empty places, and a `width` fixes the last axis of batches of one shape."""
+    """Place ids that have an entry for each token.
+
+    The last two arguments are for packed batches. Each sentence gets `n_roots` empty places before its tokens. Where
+    all batches must have one shape, `width` is the size of their last axis.
+    """
     shaping = placing.shaping
     columns = [column for column, _, _ in ids.shares()]
     if not shaping.packed or not all(column.has_tokens for column in columns):

@@ -17,7 +17,16 @@ from bucketdata.fields.encoder.encoding import IGNORED, Encoding
 from bucketdata.fields.field import ids_of
 from bucketdata.fields.kind import GetCells, kind_for
 from bucketdata.fields.label import USE_ALL_LABELS, LabelField, vocab_of
-from bucketdata.fields.over_text import MOVED, OverTextKind, Ranges, are_moved, on_host, require_encoder, require_within
+from bucketdata.fields.over_text import (
+    MOVED,
+    OverText,
+    OverTextKind,
+    Ranges,
+    are_moved,
+    on_host,
+    require_encoder,
+    require_within,
+)
 from bucketdata.support.checks import shorten
 
 Span = tuple[int, int, str]
@@ -25,11 +34,11 @@ _KEYS = ('start', 'end', 'label')
 _OUTSIDE = 'O'
 
 
-class SpanField(LabelField):
+class SpanField(OverText, LabelField):
     """Turns spans of an encoder's text into a BIO tag for each piece: `[rows, pieces]`, as a model's `labels`.
 
     A span is `(start, end, label)`, or a mapping with those keys. Offsets count code points, and an end is exclusive.
-    A piece has its tag in one window. Specials, padding and all other pieces are -100.
+    A piece that is in several windows has its tag in one, and -100 in the others. Specials and padding are -100 too.
 
     Args:
         encoder: The field whose text the offsets count in.
@@ -53,12 +62,6 @@ class SpanField(LabelField):
         super().build(data, min_freq, embed, norm)
         return self
 
-    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        raise TypeError(f'Field {self.name!r} reads its text too. Use Batch.of(transform, sentences).')
-
-    def compose(self, batch: Iterable[Any]) -> Any:
-        raise TypeError(f'Field {self.name!r} lies along pieces. Use Batch.of(transform, sentences).')
-
     def decode(self, ids: Any, pieces: Encoding) -> list[list[Span]]:  # type: ignore[override]
         """Turn the tags' ids, `[rows, pieces]`, into a list of `(start, end, label)` for each sentence.
 
@@ -73,6 +76,7 @@ class SpanField(LabelField):
         tagged = np.flatnonzero((own != IGNORED) & (own != tags.index(_OUTSIDE)))
         columns = (each[tagged].tolist() for each in (own, texts.sentences, texts.starts, texts.ends))
         spans: list[list[Span]] = [[] for _ in texts.firsts]
+        # The piece that could continue the last span, with its sentence.
         following = None
         for piece, tag, sentence, start, end in zip(tagged.tolist(), *columns, strict=True):
             found = spans[sentence]
@@ -81,7 +85,10 @@ class SpanField(LabelField):
             shares_start = piece > 0 and start == texts.starts[piece - 1] < texts.ends[piece - 1]
             if following == (piece, sentence) and (shares_start or tags[tag] == f'I-{found[-1][2]}'):
                 first, last, label = found.pop()
-                start, end = (start, end) if first == last else (first, max(last, end) if start < end else last)
+                # A piece without visible characters, such as a space, neither opens a span nor lengthens it.
+                if first != last:
+                    end = max(last, end) if start < end else last
+                    start = first
             found.append((start, end, label))
             following = piece + 1, sentence
         return [[span for span in found if span[0] < span[1]] for found in spans]
@@ -91,12 +98,13 @@ class SpanField(LabelField):
 class SpanKind(OverTextKind):
     field: SpanField
     uses_vocab = True
+    has_classes = True
     ranges = 'spans'
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
         return [label for _, _, label in _spans_in(self.field.preprocess(cell))]
 
-    def rows_of(self, cell: Any, text: str) -> list[tuple[int, int, int]]:
+    def ranges_in(self, cell: Any, text: str) -> list[tuple[int, int, int]]:
         spans = sorted(set(_spans_in(cell)))
         for start, end, _ in spans:
             require_within(start, end, text)
@@ -124,7 +132,9 @@ class SpanKind(OverTextKind):
         names = self.field.labels
         ids = {tag: index for index, tag in enumerate(names)}
         firsts, stops, is_kept = _settled(ranges, placed.texts)
-        firsts, sizes, openers = firsts[is_kept], (stops - firsts)[is_kept], ranges.labels[is_kept]
+        sizes = (stops - firsts)[is_kept]
+        firsts = firsts[is_kept]
+        openers = ranges.labels[is_kept]
         insides = [IGNORED if tag == IGNORED else ids[f'I{names[tag][1:]}'] for tag in openers.tolist()]
         tags = np.full(len(placed.texts.sentences), ids[_OUTSIDE], np.int32)
         tags[spread(firsts, sizes)] = np.repeat(insides, sizes)
@@ -134,7 +144,7 @@ class SpanKind(OverTextKind):
         return rows
 
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
-        """Spans are spelled as their column spells them, and those that the cell has already stay as they are."""
+        """Spell spans as the column spells them. Those that the cell has already stay as they are."""
         if self.field.fn is not None:
             return value
         cell, *others = get_cells()
@@ -143,8 +153,8 @@ class SpanKind(OverTextKind):
             for start, end, _ in spans:
                 require_within(start, end, self.text_of(*others))
         except ValueError as error:
-            remedy = str(error).partition('. ')[0]
-            raise FormatError(f'Field {self.field.name!r} cannot be assigned this: {remedy}.') from None
+            problem = str(error).partition('. ')[0]
+            raise FormatError(f'Field {self.field.name!r} cannot be assigned this: {problem}.') from None
         known = {_span_of(item): item for item in cell} if isinstance(cell, list | tuple) else {}
         if isinstance(cell, list | tuple) and known.keys() == set(spans):
             return list(cell)
@@ -190,7 +200,7 @@ def _spans_in(cell: Any) -> list[Span]:
 
 
 def _settled(spans: Ranges, texts: Texts) -> tuple[Array, Array, Array]:
-    """Each span's first piece, the piece after its last, and whether it keeps them."""
+    """Each span's first piece, the piece after its last, and whether it is kept. Of two that overlap, the longer is."""
     firsts, stops = texts.covering(spans.sentences, spans.starts, spans.ends)
     is_kept = firsts < stops
     found = np.flatnonzero(is_kept)

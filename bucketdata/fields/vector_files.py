@@ -79,7 +79,7 @@ class VectorReader:
         return self._has_header
 
     def _usual_width(self, lines: Iterable[bytes]) -> int:
-        """That of most of these lines, since a token may end in a number."""
+        """How many numbers most of these lines end in. One line would not do, since a token may end in a number."""
         rows = (self._tidied(line.decode(errors='replace')).split(self.sep or ' ') for line in lines)
         widths = Counter(filter(None, (_n_final_numbers(cells[1:]) for cells in rows)))
         return widths.most_common(1)[0][0] if widths else 0
@@ -131,7 +131,7 @@ class VectorReader:
                 return
 
     def _records(self, buffer: bytes, opened: IO[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        """A token, a space and the numbers. Some writers add a line feed."""
+        """Each token and the bytes of its vector. A space lies between the two, and some writers add a line feed."""
         position = 0
         while True:
             space = buffer.find(b' ', position)

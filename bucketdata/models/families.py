@@ -11,18 +11,19 @@ MODEL_TYPES = (*_ENCODERS, *_ENCODERS_AFTER_PAD, *_DECODERS)
 SEQ2SEQ_TYPES = ('t5',)
 
 
-def unwrapped(model: Any) -> Any:
-    """The model inside any `DistributedDataParallel`."""
+def without_ddp(model: Any) -> Any:
+    """The model inside any `DistributedDataParallel`. A PEFT wrapper stays, since `learns_prompt` must see it."""
     return getattr(model, 'module', model)
 
 
 def packable_config(model: Any) -> Any:
+    """The model's config. Raises unless the model is known to give right results on packed input."""
     config = getattr(model, 'config', None)
     known = (*MODEL_TYPES, *SEQ2SEQ_TYPES)
-    if (kind := getattr(config, 'model_type', type(model).__name__)) not in known:
+    if (model_type := getattr(config, 'model_type', type(model).__name__)) not in known:
         raise ValueError(
             f'Packed input is known to be right for Hugging Face models of the types {", ".join(known)}, and '
-            f'this is a {kind}. Build without packed=True, or make its mask and positions from encoding.packing.'
+            f'this is a {model_type}. Build without packed=True, or make its mask and positions from encoding.packing.'
         )
     if learns_prompt(model):
         raise ValueError(
@@ -36,6 +37,7 @@ def learns_prompt(model: Any) -> bool:
 
 
 def first_position(config: Any) -> int:
+    """The position id of a row's first piece. RoBERTa and its relatives start after the id of their padding."""
     return int(config.pad_token_id) + 1 if config.model_type in _ENCODERS_AFTER_PAD else 0
 
 

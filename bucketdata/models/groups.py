@@ -1,4 +1,4 @@
-"""Attention over packed rows without a kernel for that: rows of like length are padded to one, in a few groups."""
+"""Attention over packed rows where no kernel does that: rows of like length are padded and attended together."""
 
 from typing import Any
 
@@ -15,9 +15,11 @@ _DEVICE_GROUP_COST = 500_000
 
 
 class Groups:
-    """A *place* is a piece and a head of the packed row, and a *slot* the same in the groups, end to end.
+    """Moves a packed batch into a few padded groups, attends within each, and moves the result back.
 
-    A group is `[runs, length]` slots, with a run for each of its rows and heads. Padding repeats a run's last piece.
+    A *place* is an index into the packed batch, flattened to `[T * heads]`. A *slot* is an index into all the groups,
+    flattened and laid end to end. A group is `[runs, width]` slots, where a *run* is one head of one row. A run that is
+    shorter than its group repeats its last piece as padding.
     """
 
     def __init__(self, lengths: Array, n_heads: int, device: torch.device) -> None:
@@ -27,6 +29,7 @@ class Groups:
         self._sizes = [n_runs * width for n_runs, width in self._shapes]
         n_runs, widths = zip(*self._shapes, strict=True)
         runs = np.repeat(widths, n_runs)
+        # For each slot: its column in its run, the run's last real column, and the place where the run starts.
         columns = spread(0, runs)
         lasts = (lengths[order] - 1).repeat(n_heads).repeat(runs)
         firsts = (offsets_of(lengths)[order, None] * n_heads + np.arange(n_heads)).ravel().repeat(runs)
@@ -34,9 +37,9 @@ class Groups:
         is_real = columns <= lasts
         slots = np.empty(lengths.sum() * n_heads, np.int64)
         slots[places[is_real]] = np.flatnonzero(is_real)
-        self._places, self._slots, self._is_real = (
-            torch.from_numpy(each).to(device) for each in (places, slots, is_real)
-        )
+        self._places = torch.from_numpy(places).to(device)
+        self._slots = torch.from_numpy(slots).to(device)
+        self._is_real = torch.from_numpy(is_real).to(device)
         self._biases: dict[tuple[Reach, torch.dtype], list[torch.Tensor]] = {}
 
     def attend(
@@ -46,7 +49,7 @@ class Groups:
         if (n_sharing := query.shape[1] // key.shape[1]) > 1:
             key, value = (each.repeat_interleave(n_sharing, dim=1) for each in (key, value))
         groups = zip(*map(self._gathered, (query, key, value)), strict=True)
-        # On the CPU torch has no fused attention with dropout, and its fallback spends much time on drawing.
+        # On the CPU torch has no fused attention with dropout, and its fallback draws random numbers slowly.
         attend = _spelled_out if dropout and query.is_cpu else _fused
         biases: list[Any] = [None] * len(self._shapes)
         if attend is _spelled_out or reach != Reach(is_causal=True):
@@ -74,7 +77,10 @@ class Groups:
 
 
 class _Gather(torch.autograd.Function):
-    """Padding gets no gradient, so each place's is that of its one real slot, and nothing need be summed."""
+    """`index_select` with a cheaper backward pass.
+
+    Padding gets no gradient, so a place's gradient is just that of its one real slot, and nothing need be summed.
+    """
 
     @staticmethod
     def forward(context: Any, by_place: torch.Tensor, places: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
@@ -87,7 +93,10 @@ class _Gather(torch.autograd.Function):
 
 
 def _grouped(lengths: Array, group_cost: int) -> list[tuple[int, int]]:
-    """Each group's rows and width, for descending lengths. It ends once its padding would cost more than another."""
+    """Each group's number of rows and its width, for descending lengths.
+
+    A group takes in shorter rows until its padding would cost more than a new group does.
+    """
     groups: list[tuple[int, int]] = []
     waste = 0
     distinct, counts = np.unique(lengths, return_counts=True)
@@ -103,13 +112,14 @@ def _grouped(lengths: Array, group_cost: int) -> list[tuple[int, int]]:
 
 
 def _fused(group: tuple[torch.Tensor, ...], bias: torch.Tensor | None, dropout: float, scale: float) -> torch.Tensor:
-    """Without a bias it is causal."""
+    """Torch's own attention. Without a bias it is causal."""
     query, key, value = (each[:, None] for each in group)
     mask = None if bias is None else bias[:, None]
     return scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, scale=scale).squeeze(1)
 
 
 def _spelled_out(group: tuple[torch.Tensor, ...], bias: Any, dropout: float, scale: float) -> torch.Tensor:
+    """Attention step by step, with a cheaper way to draw the dropout."""
     query, key, value = group
     weights = torch.baddbmm(bias, query, key.mT, alpha=scale).softmax(-1)
     # One draw of 64 bits serves four weights.

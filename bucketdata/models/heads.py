@@ -1,7 +1,7 @@
-"""Lets the heads that read a whole text take a packed batch.
+"""Lets the heads that read a whole text, such as a classifier, take a packed batch.
 
-Such a head gets one more keyword, which it hands on to its base model, and on which hooks act there. None is on the
-head itself, whose `forward` PEFT calls directly.
+Such a head is given one extra keyword, which it hands on to its base model, where our hooks read it. The head itself
+gets no hook, since PEFT calls its `forward` directly and would bypass one.
 """
 
 import warnings
@@ -39,7 +39,10 @@ _own_places: ContextVar[torch.Tensor | None] = ContextVar('own_places', default=
 
 @dataclass(frozen=True)
 class _Classified:
-    """What a classifier's base model takes in place of padded rows. The head may read only each row's first piece."""
+    """The extra keyword of a classifier: the packed `arguments`, which its base model takes in place of padded rows.
+
+    `reads_first` says that the head reads only each row's first piece, so the others need not be unpacked.
+    """
 
     arguments: dict[str, Any]
     packing: Packing
@@ -48,14 +51,14 @@ class _Classified:
 
 @dataclass(frozen=True)
 class _Answered:
-    """The base model's `arguments` come this way too, since PEFT drops the positions."""
+    """The extra keyword of a head for answers. It carries the packed `arguments`, since PEFT drops the positions."""
 
     arguments: dict[str, Any]
     own_places: torch.Tensor
 
 
 def head_in(model: Any, *names: str) -> Any:
-    """The model of transformers in this one whose class, or a base of that, has any of these in its name."""
+    """The first transformers model inside `model` whose class, or a base class, has one of `names` in its name."""
     if is_pretrained(model) and _is_named(model, names):
         return model
     if is_base(model):
@@ -63,8 +66,8 @@ def head_in(model: Any, *names: str) -> Any:
     return next((head for part in model.children() if (head := head_in(part, *names)) is not None), None)
 
 
-def is_stock(head: Any) -> bool:
-    """Whether its `forward` is that of transformers."""
+def has_stock_forward(head: Any) -> bool:
+    """Whether its `forward` is that of transformers, and not the user's."""
     return bool(type(head).forward.__module__.startswith('transformers.'))
 
 
@@ -82,8 +85,8 @@ def for_head(model: Any, arguments: dict[str, Any], packing: Packing, pad: int) 
             return with_own_places(head, arguments, packing.segments == rows[:, None])
     raise ValueError(
         f'{type(model if head is None else head).__name__} would take a packed batch for one text. A classifier or a '
-        'head for answers must hand its **kwargs on to its base model. Else build without packed=True, or take each '
-        "row's first piece from the base model: hidden[0, encoding.packing.offsets[:-1]]."
+        'head for answers must hand its **kwargs on to its base model. If this one cannot, build without packed=True, '
+        "or take each row's first piece from the base model: hidden[0, encoding.packing.offsets[:-1]]."
     )
 
 
@@ -92,7 +95,10 @@ def can_score_own_places(head: Any) -> bool:
 
 
 def with_own_places(head: Any, arguments: dict[str, Any], own_places: torch.Tensor) -> dict[str, Any]:
-    """Have a head for answers score only each row's own places, `[rows, pieces]`, and give its logits that shape."""
+    """Have a head for answers score each row only at its own places.
+
+    `own_places` is a mask of `[rows, pieces]`. The logits get that shape, with the lowest number at all other places.
+    """
     add_hooks(head.base_model, before=_remember_own_places)
     add_hooks(_answer_layer(head), after=_hide_other_places)
     return {**arguments, _KEYWORD: _Answered(arguments, own_places)}
@@ -103,7 +109,7 @@ def _is_named(model: Any, names: Iterable[str]) -> bool:
 
 
 def _warn_of_mixing(model: Any) -> None:
-    """Of layers above the base model that read along the row."""
+    """Warn of any layer above the base model that reads along the row, and so would mix its sentences."""
     if isinstance(model, _MIXING) or 'CRF' in type(model).__name__:
         warnings.warn(
             f"The model's {type(model).__name__} reads a packed batch as one sentence, unless you give it "
@@ -124,10 +130,12 @@ def _answer_layer(head: Any) -> Any:
 
 
 def _for_classifier(head: Any, arguments: dict[str, Any], packing: Packing, pad: int) -> dict[str, Any]:
-    """The head gets padded rows, so it finds their first, last or mean piece as ever. Only its base model is packed."""
+    """The head gets padded rows, so that it pools them as it always does. Hooks pack them for its base model alone."""
     add_hooks(head.base_model, _pack_input, _unpack_output)
     config = head.config
-    reads_first = is_stock(head) and not is_causal(config) and getattr(config, 'classifier_pooling', 'cls') == 'cls'
+    reads_first = (
+        has_stock_forward(head) and not is_causal(config) and getattr(config, 'classifier_pooling', 'cls') == 'cls'
+    )
     ids = arguments['input_ids'][0]
     # A causal head finds the last piece by the model's own id of padding.
     pad = pad if config.pad_token_id is None else config.pad_token_id
@@ -138,14 +146,14 @@ def _for_classifier(head: Any, arguments: dict[str, Any], packing: Packing, pad:
 
 
 def _pack_input(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The ids are taken from the padded ones, which the user may have changed."""
-    note = kwargs.get(_KEYWORD)
-    if not isinstance(note, _Classified):
+    """Pack the padded inputs again. They are read from the call, since the user may have changed them."""
+    extra = kwargs.get(_KEYWORD)
+    if not isinstance(extra, _Classified):
         return None
     given = by_name(base, args, kwargs)
-    packing = note.packing
+    packing = extra.packing
     n_rows = len(packing.offsets) - 1
-    packed = {**given, 'attention_mask': None, **note.arguments}
+    packed = {**given, 'attention_mask': None, **extra.arguments}
     for name in ('input_ids', 'inputs_embeds', 'token_type_ids'):
         packed.pop(name, None)
         if (padded := given.get(name)) is None:
@@ -157,14 +165,15 @@ def _pack_input(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _unpack_output(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    note = kwargs.get(_KEYWORD)
-    if not isinstance(note, _Classified):
+    """Give the head the base model's output as padded rows."""
+    extra = kwargs.get(_KEYWORD)
+    if not isinstance(extra, _Classified):
         return None
     if not issubclass(type(output), Mapping):
         raise TypeError('A classifier takes a packed batch only with return_dict=True. Leave return_dict out.')
-    packing = note.packing
+    packing = extra.packing
     hidden = output.last_hidden_state[0]
-    output.last_hidden_state = hidden[packing.offsets[:-1], None] if note.reads_first else packing.unpack(hidden)
+    output.last_hidden_state = hidden[packing.offsets[:-1], None] if extra.reads_first else packing.unpack(hidden)
     if output.get('hidden_states') is not None:
         output.hidden_states = tuple(packing.unpack(each[0]) for each in output.hidden_states)
     if output.get('pooler_output') is not None:
@@ -179,13 +188,16 @@ def _pooled(base: Any, hidden: torch.Tensor) -> Any:
 
 
 def _remember_own_places(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    note = kwargs.get(_KEYWORD)
-    if not isinstance(note, _Answered):
+    """Keep the mask for `_hide_other_places`, whose layer gets no keywords, and put back what PEFT has dropped."""
+    extra = kwargs.get(_KEYWORD)
+    if not isinstance(extra, _Answered):
         _own_places.set(None)
         return None
-    _own_places.set(note.own_places)
+    _own_places.set(extra.own_places)
     given = by_name(base, args, kwargs)
-    dropped = {name: value for name, value in note.arguments.items() if given.get(name) is None and name != 'input_ids'}
+    dropped = {
+        name: value for name, value in extra.arguments.items() if given.get(name) is None and name != 'input_ids'
+    }
     return (), given | dropped
 
 

@@ -1,4 +1,7 @@
-"""Hooks on a user's model. They stay there, and act only on arguments that `for_model` has made."""
+"""Hooks on a user's model, and the base models that they go on.
+
+The hooks stay on the model, and act only on arguments that `for_model` has made.
+"""
 
 import inspect
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 
 
 def add_hooks(module: torch.nn.Module, before: Any = None, after: Any = None) -> None:
-    """Once only. A copy of a model has the hooks of its original."""
+    """Add each hook unless the module has it already, as a copy of a hooked model does."""
     if before is not None and before not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(before, with_kwargs=True)
     if after is not None and after not in module._forward_hooks.values():
@@ -15,13 +18,13 @@ def add_hooks(module: torch.nn.Module, before: Any = None, after: Any = None) ->
 
 
 def by_name(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a base model, whose first is its ids."""
+    """A base model's positional and keyword arguments, all by name. The first positional one is `input_ids`."""
     names = list(inspect.signature(base.forward).parameters) if len(args) > 1 else ['input_ids']
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def is_pretrained(model: Any) -> bool:
-    """A wrapper of PEFT or of the compiler has the attributes of such a model, but its class has not."""
+    """Whether it is a model of transformers. The class is asked, since wrappers pass on a model's attributes."""
     return hasattr(type(model), 'base_model_prefix')
 
 

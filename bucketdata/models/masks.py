@@ -25,17 +25,17 @@ def packed_arguments(packing: Packing, model: Any) -> dict[str, Any]:
     """What a model needs beside the ids. The padding is one more row, so that no query is without keys."""
     config = packable_config(model)
     dtype = model.dtype
-    for base in base_models(model) if config._attn_implementation == OUR_ATTENTION else ():
-        add_hooks(base, before=_restore_positions)
+    if config._attn_implementation == OUR_ATTENTION:
+        for base in base_models(model):
+            add_hooks(base, before=_restore_positions)
     if config.model_type in SEQ2SEQ_TYPES:
         _warn_if_long(
             packing, 'T5 makes its position bias for', 'Build without packed=True, or lower batch_size to 512'
         )
         return {'attention_mask': dense_mask(packing, dtype, Reach(is_causal=False))}
     arguments = {'position_ids': packing.positions[None] + first_position(config)}
-    return (
-        arguments | _attention_arguments(packing, config, dtype) | ({'use_cache': False} if is_causal(config) else {})
-    )
+    arguments |= _attention_arguments(packing, config, dtype)
+    return {**arguments, 'use_cache': False} if is_causal(config) else arguments
 
 
 def dense_mask(packing: Packing, dtype: torch.dtype, reach: Reach) -> torch.Tensor:
@@ -65,7 +65,7 @@ def _attention_arguments(packing: Packing, config: Any, dtype: torch.dtype) -> d
 
 
 def _restore_positions(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A `forward` of the user's may hand on the mask alone."""
+    """Read the positions from our mask, if a `forward` of the user's has handed on the mask without them."""
     given = by_name(base, args, kwargs)
     if not is_rows(mask := given.get('attention_mask')) or given.get('position_ids') is not None:
         return None
@@ -73,6 +73,7 @@ def _restore_positions(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _by_layer(config: Any, make_mask: Callable[[Reach], Any]) -> dict[str, Any]:
+    """One mask or, where only some layers have a sliding window, a mask for each type of layer."""
     reach = Reach(is_causal(config), sliding_window(config))
     # All of Mistral's layers slide.
     if reach.window is None or config.model_type == 'mistral':

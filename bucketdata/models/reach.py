@@ -6,7 +6,7 @@ import torch
 
 
 class Reach(NamedTuple):
-    """With a `window`, only the keys that are fewer than so many places away."""
+    """A causal query sees no later key. With a `window`, it sees only keys that are fewer than so many places away."""
 
     is_causal: bool
     window: int | None = None
@@ -19,5 +19,8 @@ class Reach(NamedTuple):
 
 
 def additive(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """What is added to the scores. It stays finite with them, so that a query of padding may be without keys."""
+    """A mask as a bias for the scores: 0 where a key is allowed, and a very low number elsewhere.
+
+    That is half the lowest number, so its sum with a score is finite. A query that may see no key then gives no NaN.
+    """
     return allowed.new_full(allowed.shape, torch.finfo(dtype).min / 2, dtype=dtype).masked_fill_(allowed, 0)

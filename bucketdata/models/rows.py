@@ -46,6 +46,7 @@ def as_mask(packing: Packing) -> torch.Tensor:
 
 
 def is_rows(mask: Any) -> bool:
+    """Whether `as_mask` made this."""
     return isinstance(mask, torch.Tensor) and mask.dtype == torch.int64 and mask.dim() == 4 and mask.shape[3] == 2
 
 

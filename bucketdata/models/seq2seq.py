@@ -12,7 +12,10 @@ from bucketdata.models.reach import Reach, additive
 
 
 def decoder_arguments(model: Any, labels: torch.Tensor) -> dict[str, Any]:
-    """A model can shift the labels itself, but it does not get them where the loss is computed outside it."""
+    """The labels, and the decoder's input that is made by shifting them.
+
+    A model can shift the labels itself, but it is not given them where the loss is computed outside it.
+    """
     _require_decoder(model)
     if not hasattr(model, 'prepare_decoder_input_ids_from_labels'):
         return {'labels': labels}
@@ -40,7 +43,10 @@ def _require_decoder(model: Any) -> None:
 
 
 def _mask_cross_attention(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """T5 has one argument for the masks of the source and of the cross-attention, which differ when packed."""
+    """Give the cross-attention a mask of targets by sources.
+
+    T5 reuses the source's mask there. Packed, that is one of sources by sources, which does not fit.
+    """
     masks = [kwargs.get(name) for name in ('attention_mask', 'encoder_attention_mask')]
     if not all(mask is not None and mask.shape[:-2] == (1, 1) and mask.shape[2] == mask.shape[3] for mask in masks):
         return None

@@ -17,6 +17,7 @@ STATE_FORMAT = 1
 
 
 def last_whole(folder: str) -> Path:
+    """The latest checkpoint in a folder that was written to its end."""
     found = [path for path in Path(folder).glob('checkpoint-*') if re.fullmatch(r'checkpoint-\d+', path.name)]
     for path in sorted(found, key=lambda path: -int(path.name.partition('-')[2])):
         if _step_if_whole(path) is not None:
@@ -45,7 +46,9 @@ def restore_position(checkpoint: Path, classes: list[Any], loader: DataLoader) -
         raise StateError(f'{path} is missing, so the position in the data is unknown. Resume an earlier checkpoint.')
     state = json.loads(path.read_bytes())
     if state['format'] != STATE_FORMAT:
-        raise StateError(f'{path} has format {state["format"]}, and this release reads 1. Upgrade bucketdata.')
+        raise StateError(
+            f'{path} has format {state["format"]}, and this release reads {STATE_FORMAT}. Upgrade bucketdata.'
+        )
     if state['classes'] != classes:
         raise StateError(f'{checkpoint} was trained on other classes. Pass labels={state["classes"]}.')
     try:
@@ -56,7 +59,7 @@ def restore_position(checkpoint: Path, classes: list[Any], loader: DataLoader) -
 
 
 def _step_if_whole(checkpoint: Path) -> int | None:
-    """The Trainer writes its own state last."""
+    """`None` for a checkpoint that lacks the Trainer's own state, which is written last."""
     try:
         return int(json.loads((checkpoint / 'trainer_state.json').read_bytes())['global_step'])
     except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError):

@@ -13,8 +13,9 @@ from bucketdata.trainer.extras import Callback
 class Epochs(Callback):  # type: ignore[misc]
     """The Trainer is told that an epoch outlasts the run. This callback ends each in time, and sets `state.epoch`.
 
-    It must be the first callback, so that the others see that. The sampler is at the position of step `first_step`,
-    which may have been reached on other ranks. `on_begin` is called once the Trainer has read any checkpoint's state.
+    It must be the first callback, so that the others see the right epoch. The sampler must stand where it did after
+    `first_step` steps, even if another number of ranks took those. `on_begin` is called once the Trainer has read any
+    checkpoint's state.
     """
 
     def __init__(self, sampler: Sampler, args: Any, first_step: int, on_begin: Callable[[], Any]) -> None:
@@ -43,7 +44,8 @@ class Epochs(Callback):  # type: ignore[misc]
         control.should_epoch_stop = not self._n_left
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        # Only a loss that is logged is averaged over the ranks. The rest would enter `train_loss` as one rank's share.
+        # The Trainer averages the loss over the ranks only when it logs. Without a last log, the steps since the one
+        # before would enter `train_loss` with one rank's loss alone.
         control.should_log |= control.should_training_stop and args.world_size > 1
 
     def _begin_epoch(self) -> None:
@@ -53,12 +55,13 @@ class Epochs(Callback):  # type: ignore[misc]
         self.n_steps = max(self._steps_of(self._epoch), self._n_left)
 
     def _steps_of(self, epoch: int) -> int:
-        """A mixture's epochs may differ."""
+        """The optimizer's steps in a whole epoch. A mixture's epochs may differ in length."""
         sampler = copy.copy(self._sampler)
         sampler.set_epoch(epoch + 1)
         return math.ceil(len(sampler) / self._accumulate)
 
     def _steps_until(self, n_epochs: float) -> int:
+        """The steps from here until `n_epochs` are done, which may be a fraction such as 2.5."""
         total = 0
         for epoch in range(self._epoch, math.ceil(n_epochs)):
             whole = self._steps_of(epoch)

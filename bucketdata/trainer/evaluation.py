@@ -10,7 +10,7 @@ from bucketdata.trainer.targets import Results
 
 
 class Tally:
-    """One rank's share. Ranks may have unequally many batches, so there is no collective until all are done."""
+    """One rank's results. Ranks may have unequally many batches, so they exchange nothing until all are done."""
 
     def __init__(self) -> None:
         self._sentences: list[tuple[int, Any, Any]] = []
@@ -36,7 +36,8 @@ class Tally:
         predictions = join([each[1] for each in sentences]) if sentences else None
         labels = join([each[2] for each in sentences]) if any(tally._has_labels for tally in tallies) else None
         n_labels = sum(tally._n_labels for tally in tallies)
-        return predictions, labels, sum(tally._loss for tally in tallies) / n_labels if n_labels else None
+        loss = sum(tally._loss for tally in tallies) / n_labels if n_labels else None
+        return predictions, labels, loss
 
 
 def _padded(rows: list[Any]) -> Any:

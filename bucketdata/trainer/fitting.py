@@ -1,11 +1,11 @@
 """Checks that a model can learn a target. Where they do not fit, its loss often runs, and teaches something else."""
 
-from typing import Any, cast
+from typing import Any
 
+from bucketdata.fields.kind import kind_of
 from bucketdata.models.families import learns_prompt
-from bucketdata.models.heads import ANSWERER, CAUSAL, CLASSIFIER, MASKED, TAGGER, head_in, is_stock
-from bucketdata.trainer.matching import has_classes
-from bucketdata.trainer.targets import Answers, Labels, Target
+from bucketdata.models.heads import ANSWERER, CAUSAL, CLASSIFIER, MASKED, TAGGER, has_stock_forward, head_in
+from bucketdata.trainer.targets import Answers, Target
 from bucketdata.transforms.transform import Transform, all_fields
 
 _ONE_LABEL = 'single_label_classification'
@@ -13,37 +13,36 @@ _SEVERAL_LABELS = 'multi_label_classification'
 
 
 def require_fit(target: Target, model: Any) -> None:
-    """For the loss of a head of transformers. One of the user's own may take anything."""
+    """Raise unless the head's own loss can learn the target. A head that the user wrote may take anything."""
     field = target.field
+    kind = kind_of(field)
     head = head_in(model, TAGGER, CLASSIFIER, ANSWERER, MASKED, *CAUSAL, 'ForConditionalGeneration')
-    if head is None or not is_stock(head) or getattr(field, 'predict', None) == 'decoder':
+    if head is None or not has_stock_forward(head) or kind.feeds_decoder:
         return
     if head.config.is_encoder_decoder and head_in(head, CLASSIFIER, ANSWERER, TAGGER) is None:
         raise ValueError(
-            f'{type(head).__name__} needs a source, and as its target, ready ids too, '
-            f"tokenizer.encoder({field.name!r}, predict='decoder')."
+            f'{type(head).__name__} needs an encoder for the source, and one for the target, even if that is ready '
+            f"ids. Make the target with tokenizer.encoder({field.name!r}, predict='decoder')."
         )
     if head_in(head, *target.heads) is None:
-        remedy = (
-            ' or, if the lists are scores of the whole text, make them equally many floats with fn=per_token(float)'
-        )
-        is_doubtful = isinstance(target, Labels) and target.is_by_word and not has_classes(field)
-        raise ValueError(
-            f'{type(head).__name__} cannot learn field {field.name!r}. '
-            f'Load an AutoModel{target.heads[0]}{remedy * is_doubtful}.'
-        )
-    if isinstance(target, Labels) and target.n_scores:
-        _require_problem(field, head.config, target.n_scores)
-    elif has_classes(field) and head_in(head, TAGGER, CLASSIFIER) is not None:
-        _require_room(field, head.config, is_by_word=TAGGER in target.heads)
+        remedy = f'Load an AutoModel{target.heads[0]}'
+        if target.is_by_word and not kind.has_classes:
+            remedy += (
+                ' or, if the lists are scores of the whole text, make them equally many floats with fn=per_token(float)'
+            )
+        raise ValueError(f'{type(head).__name__} cannot learn field {field.name!r}. {remedy}.')
+    if target.n_scores:
+        _require_problem_type(field, head.config, target.n_scores)
+    elif kind.has_classes and head_in(head, TAGGER, CLASSIFIER) is not None:
+        _require_num_labels(field, head.config, is_by_word=TAGGER in target.heads)
 
 
 def require_readable(target: Target, model: Any, is_packed: bool) -> None:
-    """What any loss and any prediction need."""
+    """Raise if the model's outputs would be wrong, whatever the loss, and for predictions too."""
     if isinstance(target, Answers) and learns_prompt(model):
         raise ValueError('A learned prompt would shift the positions of the answers. Use LoRA.')
     head = head_in(model, CLASSIFIER)
-    if head is None or not is_stock(head) or not hasattr(head, 'score'):
+    if head is None or not has_stock_forward(head) or not hasattr(head, 'score'):
         return
     pad = target.encoder.windows.frame.pad
     if head.config.pad_token_id != pad and (head.config.pad_token_id is None or not is_packed):
@@ -53,19 +52,25 @@ def require_readable(target: Target, model: Any, is_packed: bool) -> None:
         )
 
 
+def known_classes(field: Any) -> list[Any] | None:
+    """`None` for a field without classes, and for one that was never built, which predicting does not need."""
+    is_known = field is not None and kind_of(field).has_classes and hasattr(field, 'vocab')
+    return field.labels if is_known else None
+
+
 def require_trained_classes(field: Any, trained: Transform) -> None:
-    for other in filter(has_classes, all_fields(trained)):
-        if other.name == field.name and hasattr(other, 'vocab'):
-            theirs = cast(Any, other).labels
-            if any(own != their for own, their in zip(field.labels, theirs, strict=False)):
-                raise ValueError(
-                    f'Field {field.name!r} has the classes {field.labels} here, and {theirs} in the training data. '
-                    'Read both with one transform.'
-                )
+    """Raise unless the field numbers its classes as the training data's field of that name does."""
+    for other in all_fields(trained):
+        theirs = known_classes(other) if other.name == field.name else None
+        if theirs and any(own != their for own, their in zip(field.labels, theirs, strict=False)):
+            raise ValueError(
+                f'Field {field.name!r} has the classes {field.labels} here, and {theirs} in the training data. '
+                'Read both with one transform.'
+            )
 
 
 def require_same_classes(field: Any, model: Any) -> None:
-    """A config's made-up names, such as LABEL_0, say nothing of the order."""
+    """Raise if the model's config names other classes. Made-up names, such as LABEL_0, say nothing of the order."""
     names = getattr(getattr(model, 'config', None), 'id2label', None) or {}
     own = [names[index] for index in sorted(names)]
     is_named = not all(str(name).startswith('LABEL_') for name in own)
@@ -77,10 +82,10 @@ def require_same_classes(field: Any, model: Any) -> None:
         )
 
 
-def _require_problem(field: Any, config: Any, n_outputs: int) -> None:
-    """Without a `problem_type`, a classifier takes one float for a score, and several for several labels."""
+def _require_problem_type(field: Any, config: Any, n_outputs: int) -> None:
+    """Without a `problem_type`, a classifier learns one float as a score, and several floats as several labels."""
     inferred = config.problem_type or ('regression' if n_outputs == 1 else _SEVERAL_LABELS)
-    wanted = _SEVERAL_LABELS if has_classes(field) else 'regression'
+    wanted = _SEVERAL_LABELS if kind_of(field).has_classes else 'regression'
     # Scores may also be the soft targets of several labels, if the model says so itself.
     is_meant = inferred == wanted or config.problem_type == _SEVERAL_LABELS
     if config.num_labels != n_outputs or not is_meant:
@@ -90,8 +95,12 @@ def _require_problem(field: Any, config: Any, n_outputs: int) -> None:
         )
 
 
-def _require_room(field: Any, config: Any, is_by_word: bool) -> None:
-    """One output can learn two classes as 0 and 1, unless those are other numbers themselves."""
+def _require_num_labels(field: Any, config: Any, is_by_word: bool) -> None:
+    """Raise unless the model has an output for each class.
+
+    A single output will do for two classes, which it learns as 0 and 1. It will not if the classes are themselves other
+    numbers, such as 1 and 5, since the user then means scores.
+    """
     labels = field.labels
     are_other_numbers = any(_is_number(label) and float(label) != index for index, label in enumerate(labels))
     if config.num_labels == 1 and (len(labels) > 2 or are_other_numbers):

@@ -13,6 +13,7 @@ import torch
 from bucketdata import attention  # noqa: F401  Importing it registers the function.
 from bucketdata.batches.batch import Batch
 from bucketdata.fields.encoder.encoding import Encoding
+from bucketdata.fields.kind import kind_of
 from bucketdata.loading.loader import DataLoader
 from bucketdata.models.families import MODEL_TYPES
 from bucketdata.models.hooks import base_models
@@ -25,7 +26,7 @@ from bucketdata.transforms.transform import active_fields
 
 
 class BatchArguments(dict[str, Any]):
-    """With the number of their labels, the input as the batch had it, and what they are to teach."""
+    """A model's keyword arguments for one batch. Its attributes are for the training step, and not for the model."""
 
     n_labels: torch.Tensor
     pieces: Encoding
@@ -40,7 +41,7 @@ class Inputs:
         self.dataset = loader.dataset
         self.sampler = cast(Sampler, loader.batch_sampler)
         self.target = target
-        self.classes = list(getattr(target.field, 'label2id', ())) if has_labels else []
+        self.classes = list(target.field.label2id) if has_labels and kind_of(target.field).has_classes else []
         self.is_packed = self.sampler._settings.budget.packed
         self.label_names = list(args.label_names or target.names)
         if len(self.label_names) != len(target.names):
@@ -61,7 +62,7 @@ class Inputs:
         transform = self.loader.transform
         before = transform.training
         with closing(cast(Any, iter(self.loader))) as batches:
-            # A pass keeps the mode that it began in.
+            # A pass keeps the mode that it began in, so the user's transform is switched for the first batch only.
             transform.train(self._has_labels)
             try:
                 first = list(islice(batches, 1))
@@ -86,26 +87,29 @@ class Inputs:
     @contextmanager
     def attending(self) -> Iterator[None]:
         """For packed data, our attention stands in for one that would compare all the pieces of a batch."""
+        if not self.is_packed:
+            yield
+            return
         with ExitStack() as stack:
-            for base in base_models(self._model) if self.is_packed else ():
+            for base in base_models(self._model):
                 before = base.config._attn_implementation
                 if before in DENSE_ATTENTIONS and base.config.model_type in MODEL_TYPES:
                     base.set_attn_implementation(OUR_ATTENTION)
                     stack.callback(base.set_attn_implementation, before)
-            if self.is_packed:
-                # A loss may give the same arguments to another model, such as a teacher. On others, ours is sdpa.
-                functions = transformers.AttentionInterface
-                stack.callback(functions.register, 'sdpa', functions()['sdpa'])
-                functions.register('sdpa', functions()[OUR_ATTENTION])
+            # A loss may give the same arguments to another model, such as a teacher, so ours replaces sdpa everywhere.
+            # That is safe, since it is sdpa on any input that is not packed.
+            functions = transformers.AttentionInterface
+            stack.callback(functions.register, 'sdpa', functions()['sdpa'])
+            functions.register('sdpa', functions()[OUR_ATTENTION])
             yield
 
 
-def bare(model: Any) -> Any:
-    """The model inside the wrappers of `torch.compile` and PEFT."""
+def innermost(model: Any) -> Any:
+    """The model inside all wrappers: those of distributed training, `torch.compile` and PEFT."""
     model = accelerate.utils.extract_model_from_parallel(model, keep_torch_compile=False)
     return model.get_base_model() if hasattr(model, 'get_base_model') else model
 
 
 def _arguments_of(model: Any) -> set[str]:
-    """A wrapper hands on what it does not name."""
-    return {name for each in (model, bare(model)) for name in inspect.signature(each.forward).parameters}
+    """The names that `forward` takes. Those of the innermost model count too, since a wrapper hands them on."""
+    return {name for each in (model, innermost(model)) for name in inspect.signature(each.forward).parameters}

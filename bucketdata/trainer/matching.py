@@ -11,7 +11,7 @@ from bucketdata.transforms.transform import Transform, active_fields, all_fields
 
 
 def target_of(transform: Transform, model: Any, build: Build | None, trained_on: Build | None) -> Target:
-    """`build` is `None` where the targets are not read."""
+    """What the model is to learn. `build` is `None` where the targets are not read, as in predicting."""
     encoder, field = _encoder_and_target(transform, is_needed=build is not None)
     if field is None:
         return Labels(None, encoder)
@@ -22,29 +22,26 @@ def target_of(transform: Transform, model: Any, build: Build | None, trained_on:
         builds = (each for each in (build, trained_on) if each is not None and field in all_fields(each.transform))
         return Answers(field, encoder, allow_none=any(not each.whole(field).lengths().all() for each in builds))
     if kind.windows:
-        if field.predict == 'decoder' and build is None:
+        if kind.feeds_decoder and build is None:
             raise ValueError(
                 f'predict() scores {field.name!r}, so it needs transform.train(). To translate, call model.generate.'
             )
-        return Pieces(field, encoder, is_shifted=field.predict in ('next', 'assistant'))
-    if not has_classes(field) and (head := head_in(model, MASKED, *CAUSAL)) is not None:
+        return Pieces(field, encoder, is_shifted=kind.is_causal)
+    if not kind.has_classes and (head := head_in(model, MASKED, *CAUSAL)) is not None:
         return Pieces(field, encoder, is_shifted=head_in(head, MASKED) is None)
     return Labels(field, encoder) if build is None else _labels(field, encoder, model, build)
-
-
-def has_classes(field: Any) -> bool:
-    return hasattr(field, 'label2id')
 
 
 def _encoder_and_target(transform: Transform, is_needed: bool) -> tuple[Any, Any]:
     fields: list[Any] = active_fields(transform, training=True)
     inputs = active_fields(transform, training=False)
-    encoders = [field for field in fields if kind_of(field).windows and (is_needed or field in inputs or field.predict)]
-    sources = [field for field in encoders if field.predict != 'decoder']
+    predicting = [field for field in fields if kind_of(field).labels_own_pieces]
+    in_use = [field for field in fields if is_needed or field in inputs or field in predicting]
+    sources = [field for field in in_use if kind_of(field).windows and not kind_of(field).feeds_decoder]
     others = [field for field in fields if field not in inputs and not kind_of(field).windows]
-    # As in a treebank, a LabelField may stand beside targets that are not meant.
+    # A treebank's transform may have further targets, such as heads. A LabelField among them is the one that is meant.
     targets = [field for field in others if kind_of(field).is_label] or list(filter(_can_be_labels, others))
-    targets += [field for field in encoders if field.predict]
+    targets += predicting
     if len(sources) != 1 or (is_needed and len(targets) != 1):
         raise ValueError(
             'BucketTrainer needs one tokenizer.encoder() as the input, and one LabelField as a target, or else one '
@@ -58,7 +55,7 @@ def _encoder_and_target(transform: Transform, is_needed: bool) -> tuple[Any, Any
 
 def _can_be_labels(field: Any) -> bool:
     kind = kind_of(field)
-    return has_classes(field) or (kind.has_ids and not (kind.uses_vocab or kind.has_pieces or kind.is_chart))
+    return kind.has_classes or (kind.has_ids and not (kind.uses_vocab or kind.has_pieces or kind.is_chart))
 
 
 def _labels(field: Any, encoder: Any, model: Any, build: Build) -> Labels:
@@ -67,7 +64,7 @@ def _labels(field: Any, encoder: Any, model: Any, build: Build) -> Labels:
     are_floats = any(getattr(column, 'dtype', INT64).kind == 'f' for column in ids.columns.values())
     if kind_of(field).is_label:
         return Labels(field, encoder, is_by_word=are_lists)
-    if has_classes(field):
+    if kind_of(field).has_classes:
         return Labels(field, encoder, n_scores=len(field.labels))
     if are_lists:
         # Lists of floats that are all equally long are scores of the whole text.

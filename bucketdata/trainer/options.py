@@ -34,7 +34,8 @@ _DEALING = {'split_batches': False, 'dispatch_batches': None, 'even_batches': Tr
 SEQUENTIAL = 'sequential'
 
 
-def refuse_idle(args: Any) -> None:
+def refuse_unused(args: Any) -> None:
+    """Raise for any argument that would have no effect, since the loader does its job."""
     if any(base.__module__.startswith('trl.') for base in type(args).__mro__):
         raise TypeError(
             f'The options of {type(args).__name__} cannot take effect in BucketTrainer. Pass TrainingArguments.'
@@ -49,15 +50,14 @@ def refuse_idle(args: Any) -> None:
             raise refusal(name, value, 'Leave it out of accelerator_config')
 
 
-def refuse_with(target: Target, trainer: Any, model: Any) -> None:
-    """Those that cannot take effect with this target."""
+def refuse_for_target(target: Target, trainer: Any, model: Any) -> None:
+    """Raise for any argument that cannot take effect with this target."""
     if factor := trainer.args.label_smoothing_factor:
-        if not target.has_classes:
-            raise refusal(
-                'label_smoothing_factor', factor, f'Field {target.field.name!r} has no one class. Leave it out'
-            )
+        if not target.are_class_ids:
+            remedy = f'The labels of field {target.field.name!r} are not single classes. Leave it out'
+            raise refusal('label_smoothing_factor', factor, remedy)
         causal_names = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        if getattr(target, 'is_shifted', False) and type(model).__name__ not in causal_names:
+        if target.is_shifted and type(model).__name__ not in causal_names:
             remedy = f'The Trainer would not shift the labels of a {type(model).__name__}. Use compute_loss_func'
             raise refusal('label_smoothing_factor', factor, remedy)
     if trainer.preprocess_logits_for_metrics is not None and not target.gives_arrays:
@@ -73,7 +73,7 @@ def refusal(name: str, value: Any, remedy: str) -> ValueError:
 
 @contextmanager
 def overridden(owner: Any, **values: Any) -> Iterator[None]:
-    """Set some attributes for a moment. Checkpoints hold the arguments, and another Trainer may share them."""
+    """Set some attributes for a block only. A lasting change to the Trainer's arguments would end up in checkpoints."""
     before = {name: getattr(owner, name) for name in values}
     try:
         for name, value in values.items():

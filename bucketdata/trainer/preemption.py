@@ -1,6 +1,6 @@
 """`enable_jit_checkpoint`: a checkpoint on SIGTERM.
 
-The Trainer's own acts on a timer of each rank, so ranks may save different steps, and may do so in the middle of one.
+The Trainer's own callback acts on a timer in each rank. So its ranks may save different steps, or in the middle of one.
 """
 
 import signal

@@ -19,8 +19,8 @@ from bucketdata.models.heads import (
     MASKED,
     TAGGER,
     can_score_own_places,
+    has_stock_forward,
     head_in,
-    is_stock,
     with_own_places,
 )
 
@@ -35,10 +35,16 @@ class Target:
 
     # The model's arguments that take the labels.
     names: tuple[str, ...] = ('labels',)
-    # What the name of a head that can learn it has in it.
+    # A head can learn this target if its class has one of these in its name.
     heads: tuple[str, ...]
-    # Whether the labels are ids of classes, and whether the results are arrays.
-    has_classes = True
+    # Whether the labels are ids of classes.
+    are_class_ids = True
+    # Whether the field has a label for each word, and how many floats a label is, if it is any.
+    is_by_word = False
+    n_scores = 0
+    # Whether the model shifts the labels, to predict each next piece.
+    is_shifted = False
+    # Whether the results are arrays, and not decoded ranges.
     gives_arrays = True
 
     def __init__(self, field: Any, encoder: Any) -> None:
@@ -50,11 +56,11 @@ class Target:
         raise NotImplementedError
 
     def for_loss_alone(self, arguments: Arguments, model: Any) -> Arguments:
-        """Packed arguments that give the same loss, and may spare the model the outputs that it does not depend on."""
+        """Packed arguments that give the same loss, but may let the model skip outputs that the loss does not need."""
         return arguments
 
     def count(self, labels: torch.Tensor) -> torch.Tensor:
-        """Over how many labels the model's loss is a mean."""
+        """The number of labels that the model's loss is a mean of."""
         return (labels != IGNORED).sum()
 
     def results(self, batch: Batch, outputs: tuple[Any, ...], labels: Any, preprocess: Preprocess) -> Results:
@@ -68,33 +74,31 @@ class Target:
         return None if self.field is None else batch.fields.get(self.field.name)
 
     def _stored(self, batch: Batch) -> list[Any] | None:
-        """Each sentence's own ids."""
-        return (
-            None
-            if self._values(batch) is None
-            else [ids.tolist() for ids in batch._selection.taken(self.field).values()]
-        )
+        """Each sentence's own ids, or `None` if the batch has no labels."""
+        if self._values(batch) is None:
+            return None
+        return [ids.tolist() for ids in batch._selection.taken(self.field).values()]
 
 
 class Labels(Target):
-    """Classes or numbers, for each word or for the whole sentence. `n_scores` counts the floats, if they are any."""
+    """Classes or scores, for each word or for the whole sentence."""
 
     def __init__(self, field: Any, encoder: Any, is_by_word: bool = False, n_scores: int = 0) -> None:
         super().__init__(field, encoder)
         self.is_by_word = is_by_word
         self.n_scores = n_scores
-        self.has_classes = not n_scores
+        self.are_class_ids = not n_scores
         self.heads = (TAGGER, MASKED, *CAUSAL) if is_by_word else (CLASSIFIER,)
 
     def labelled(self, batch: Batch, arguments: Arguments, model: Any) -> Arguments:
         pieces = self._pieces(batch)
         values = self._values(batch)
         labels = pieces.to_pieces(values) if self.is_by_word else values[pieces.sentences]
-        return {**arguments, 'labels': labels if self.has_classes else labels.float()}
+        return {**arguments, 'labels': labels if self.are_class_ids else labels.float()}
 
     def count(self, labels: torch.Tensor) -> torch.Tensor:
-        # A sentence's score may well be -100.
-        return super().count(labels if self.has_classes or self.is_by_word else torch.zeros_like(labels))
+        # A sentence's score may well be -100, so all such scores count.
+        return super().count(labels if self.are_class_ids or self.is_by_word else torch.zeros_like(labels))
 
     def results(self, batch: Batch, outputs: tuple[Any, ...], labels: Any, preprocess: Preprocess) -> Results:
         pieces = self._pieces(batch)
@@ -111,10 +115,11 @@ class Labels(Target):
                 labels = None if labels is None else words.unpack(labels, IGNORED)[:, n_roots:]
             logits = logits[:, n_roots:]
         else:
+            # A sentence's logits are the mean of its windows'.
             sums = logits.new_zeros(len(batch), logits.shape[1]).index_add(0, pieces.sentences, logits)
             logits = sums / pieces.sentences.bincount()[:, None]
         logits = logits if preprocess is None else preprocess(logits, labels)
-        return _rows_of(logits, lens), None if labels is None else _rows_of(labels, lens)
+        return _unpadded(logits, lens), None if labels is None else _unpadded(labels, lens)
 
 
 class Spans(Target):
@@ -125,7 +130,7 @@ class Spans(Target):
         return {**arguments, 'labels': self._values(batch)}
 
     def results(self, batch: Batch, outputs: tuple[Any, ...], labels: Any, preprocess: Preprocess) -> Results:
-        """The gold spans are the data's own, with those that overlap or that the pieces cannot hold."""
+        """The gold spans are those of the data, even the ones that overlap or that no piece could be tagged with."""
         pieces = self._pieces(batch)
         predicted = self.field.decode(unprompted(outputs[0], pieces).argmax(-1), pieces)
         if (stored := self._stored(batch)) is None:
@@ -137,7 +142,7 @@ class Spans(Target):
 class Answers(Target):
     names = ('start_positions', 'end_positions')
     heads = (ANSWERER,)
-    has_classes = False
+    are_class_ids = False
     gives_arrays = False
 
     def __init__(self, field: Any, encoder: Any, allow_none: bool) -> None:
@@ -159,7 +164,7 @@ class Answers(Target):
 
 
 class Pieces(Target):
-    """Ids of the vocabulary. The field is an encoder that predicts, or has a ready label for each ready id."""
+    """Ids of the tokenizer's pieces. The field is an encoder with `predict=`, or has a label for each ready id."""
 
     def __init__(self, field: Any, encoder: Any, is_shifted: bool) -> None:
         super().__init__(field, encoder)
@@ -179,8 +184,15 @@ class Pieces(Target):
         return arguments
 
     def for_loss_alone(self, arguments: Arguments, model: Any) -> Arguments:
-        """A prompt needs no logits. The labels keep one place before them, so that they are shifted as ever."""
-        if not self.is_shifted or not is_stock(model) or 'logits_to_keep' not in signature(model.forward).parameters:
+        """Ask for logits only at the places that predict a label, which leaves out a prompt.
+
+        The model still shifts the labels by one. So they get a spare place in front, and the logits one at the end.
+        """
+        if (
+            not self.is_shifted
+            or not has_stock_forward(model)
+            or 'logits_to_keep' not in signature(model.forward).parameters
+        ):
             return arguments
         labels = arguments['labels']
         (places,) = (labels[0] != IGNORED).nonzero(as_tuple=True)
@@ -208,7 +220,7 @@ def are_real(pieces: Encoding) -> torch.Tensor:
 
 
 def unprompted(logits: torch.Tensor, pieces: Encoding) -> torch.Tensor:
-    """Without the places of any prompt that PEFT has learned."""
+    """The logits without the places of any prompt that PEFT has learned."""
     return logits[:, logits.shape[1] - pieces['input_ids'].shape[1] :]
 
 
@@ -217,14 +229,14 @@ def _are_first(pieces: Encoding) -> torch.Tensor:
 
 
 def _by_sentence(values: torch.Tensor, pieces: Encoding) -> list[Any]:
-    """A sentence's windows follow each other."""
+    """Each sentence's values without padding, with those of its windows end to end."""
     is_real = are_real(pieces)
     lengths = is_real.sum(1) if pieces.packing is None else pieces.packing.offsets.diff()
     sizes = np.bincount(pieces.sentences.numpy(force=True), lengths.numpy(force=True)).astype(int)
     return np.split(_on_host(values[is_real]), sizes.cumsum()[:-1])
 
 
-def _rows_of(tensor: torch.Tensor, lens: Any) -> list[Any]:
+def _unpadded(tensor: torch.Tensor, lens: Any) -> list[Any]:
     array = _on_host(tensor)
     return list(array) if lens is None else [row[:length].copy() for row, length in zip(array, lens, strict=True)]
 

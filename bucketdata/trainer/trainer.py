@@ -18,10 +18,16 @@ from bucketdata.trainer import checkpoints
 from bucketdata.trainer.epochs import Epochs
 from bucketdata.trainer.evaluation import Tally
 from bucketdata.trainer.extras import Trainer, transformers
-from bucketdata.trainer.fitting import require_fit, require_readable, require_same_classes, require_trained_classes
-from bucketdata.trainer.inputs import BatchArguments, Inputs, bare
-from bucketdata.trainer.matching import has_classes, target_of
-from bucketdata.trainer.options import SEQUENTIAL, overridden, refusal, refuse_idle, refuse_with
+from bucketdata.trainer.fitting import (
+    known_classes,
+    require_fit,
+    require_readable,
+    require_same_classes,
+    require_trained_classes,
+)
+from bucketdata.trainer.inputs import BatchArguments, Inputs, innermost
+from bucketdata.trainer.matching import target_of
+from bucketdata.trainer.options import SEQUENTIAL, overridden, refusal, refuse_for_target, refuse_unused
 from bucketdata.trainer.preemption import Preemption
 from bucketdata.trainer.targets import are_real
 
@@ -32,18 +38,18 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
     """A `transformers.Trainer` whose datasets are built `Dataset` objects. A `Mixture` may be trained on too.
 
     The transform has one `tokenizer.encoder()` as its input, and one target: classes, scores, spans, answers, or an
-    encoder with `predict=`. Ranks and the device are the Trainer's. `compute_metrics` and `predict` get each sentence's
-    results once, in the dataset's order. After `train`, `preempted` says whether SIGTERM has ended it.
+    encoder with `predict=`. The ranks and the device are taken from the Trainer. `compute_metrics` and `predict` get
+    each sentence's results once, in the dataset's order. After `train`, `preempted` says whether SIGTERM ended the run.
     """
 
     # A loss is the mean over its own batch, and `training_step` weights it.
     loss_is_scaled_for_ga = False
     preempted = False
     control: Any
-    # While `train` runs: the checkpoint that it goes on from, its batches, and what is undone at its end.
+    # While `train` runs: the checkpoint that it goes on from, its batches, and what to undo at its end.
     _resumed_from: Path | None = None
     _training: Inputs | None = None
-    _undone: ExitStack | None = None
+    _cleanup: ExitStack | None = None
 
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **kwargs: Any
@@ -53,7 +59,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         if data_collator is not None:
             raise ValueError('BucketTrainer makes its own batches. Leave data_collator out.')
         if args is not None:
-            refuse_idle(args)
+            refuse_unused(args)
         # `Preemption` stands in for the Trainer's own callback.
         with nullcontext() if args is None else overridden(args, enable_jit_checkpoint=False):
             super().__init__(model, args, None, *rest, **kwargs)
@@ -64,20 +70,20 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         self.model_accepts_loss_kwargs = False
 
     def train(self, resume_from_checkpoint: Any = None, *rest: Any, **kwargs: Any) -> Any:
-        """With `resume_from_checkpoint=True`, a checkpoint that a kill cut short is passed over."""
+        """Train as the Trainer does. With `resume_from_checkpoint=True`, an unfinished checkpoint is passed over."""
         checkpoint = resume_from_checkpoint
         if checkpoint:
             checkpoint = checkpoints.last_whole(self.args.output_dir) if checkpoint is True else Path(checkpoint)
             checkpoints.step_of(checkpoint)
         self.preempted = False
         self._has_seen_labels = False
-        with ExitStack() as undone, overridden(self, _resumed_from=checkpoint or None, _training=None, _undone=undone):
+        with ExitStack() as stack, overridden(self, _resumed_from=checkpoint or None, _training=None, _cleanup=stack):
             return super().train(str(checkpoint) if checkpoint else None, *rest, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         args = self.args
         # A search for hyperparameters may have changed them.
-        refuse_idle(args)
+        refuse_unused(args)
         options = _built(self.train_dataset)._latest('options')[1]
         if options.accumulate not in (1, args.gradient_accumulation_steps):
             raise ValueError(
@@ -92,10 +98,10 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
                 "order. Pass that to build() or, if the order is meant, set train_sampling_strategy='sequential'."
             )
         if options.packed and args.neftune_noise_alpha:
-            raise refusal(
-                'neftune_noise_alpha', args.neftune_noise_alpha, 'Its scale is set by the row, so do not pack'
-            )
-        return self._inputs(self.train_dataset, True, even=True, accumulate=args.gradient_accumulation_steps)
+            remedy = "Its noise is scaled by the row's length, so build without packed=True"
+            raise refusal('neftune_noise_alpha', args.neftune_noise_alpha, remedy)
+        accumulate = args.gradient_accumulation_steps
+        return self._inputs(self.train_dataset, needs_labels=True, even=True, accumulate=accumulate)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is None or isinstance(eval_dataset, str):
@@ -106,11 +112,11 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         return self._in_order(test_dataset, needs_labels=False)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """The loader's own state says where it goes on."""
+        """Skip no batches, since the loader's own state says where it goes on."""
         return dataloader
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
-        """The steps that remain are counted anew, since on other ranks an epoch has another length."""
+        """Count the steps that remain. A run may resume on another number of ranks, where epochs have other lengths."""
         first_step = 0
         if self._resumed_from is not None:
             first_step = checkpoints.step_of(self._resumed_from)
@@ -119,14 +125,16 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
             raise ValueError('The training data has no sentences. Check its max_len and filters.')
         until_begin = ExitStack()
         epochs = Epochs(dataloader.sampler, args, first_step, until_begin.close)
-        if self._undone is not None:
+        if self._cleanup is not None:
             self._training = dataloader
-            self._undone.enter_context(until_begin).enter_context(overridden(args, ignore_data_skip=True))
-            self._undone.enter_context(dataloader.attending())
-            self._undone.enter_context(self._callbacks_of_a_run(epochs))
+            self._cleanup.enter_context(until_begin)
+            until_begin.enter_context(overridden(args, ignore_data_skip=True))
+            self._cleanup.enter_context(dataloader.attending())
+            self._cleanup.enter_context(self._callbacks_of_a_run(epochs))
         n_examples = len(dataloader.dataset)
         per_step = n_examples / epochs.n_steps
         n_samples = round(per_step * args.max_steps if args.max_steps > 0 else n_examples * args.num_train_epochs)
+        # An epoch is said to outlast the run, so that only `Epochs` ends one.
         n_steps = epochs.max_steps + 1
         n_batches = n_steps * args.gradient_accumulation_steps
         return epochs.n_epochs_left, n_steps, n_examples, n_samples, round(per_step), n_batches, epochs.max_steps
@@ -139,7 +147,10 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         if self.args.average_tokens_across_devices:
             # The ranks' gradients are averaged.
             total = self.accelerator.reduce(total, 'sum') / self.args.world_size
-        self._has_seen_labels = self._has_seen_labels or bool(total) or self._require_any_label()
+        if not self._has_seen_labels and not total:
+            self._require_any_label()
+        self._has_seen_labels = True
+        # Each batch with what its mean loss is divided by, so that the step's sum is the mean over all its labels.
         self._step = list(zip(batches, (total / counts).where(counts > 0, math.inf), strict=True))
         return batches, None
 
@@ -147,19 +158,22 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         own, divisor = self._step.pop(0)
         n_items = None if self.compute_loss_func is None else own.n_labels.clamp(min=1)
         if own.pieces.packing is not None and self._can_spare_outputs():
-            inputs = own.target.for_loss_alone(inputs, bare(self.model))
-        # The Trainer divides some losses by this and not others, while the accelerator divides all.
+            inputs = own.target.for_loss_alone(inputs, innermost(self.model))
+        # The Trainer divides only some losses by its own setting. The accelerator divides all, so it gets the divisor.
         self.current_gradient_accumulation_steps = 1
         with self._losses_as_means(), overridden(self.accelerator, gradient_accumulation_steps=divisor):
             loss: torch.Tensor = super().training_step(model, inputs, n_items)
         if own.pieces.packing is not None:
             # The Trainer goes on to count tokens and operations from these two.
             own.update(input_ids=own.pieces['input_ids'], attention_mask=are_real(own.pieces))
-        # A mean of no labels is not a number, though its gradients are 0.
+        # The mean loss of no labels is NaN, though its gradients are 0.
         return torch.where(own.n_labels > 0, loss / divisor, 0)
 
     def save_model(self, output_dir: str | None = None, *rest: Any, **kwargs: Any) -> None:
-        """Every checkpoint begins with this call, so one that is otherwise whole has the position in the data."""
+        """Save the model and, in a checkpoint, the position in the data.
+
+        Every checkpoint begins with this call, so one that was finished always has the position.
+        """
         is_checkpoint = Path(output_dir or '').name == f'checkpoint-{self.state.global_step}'
         if is_checkpoint and self._training is not None and self.args.should_save:
             checkpoints.save_position(Path(str(output_dir)), self._training.classes, self._training.loader.state_dict())
@@ -173,7 +187,7 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = 'eval',
     ) -> Any:
-        """Each rank takes its own sentences."""
+        """Have each rank evaluate its own sentences, and gather the results once, at the end."""
         args = self.args
         only_loss = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         if not self.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
@@ -232,15 +246,14 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
                 stack.enter_context(preemption.listening())
             yield
 
-    def _require_any_label(self) -> bool:
-        """For a run whose first step has none."""
-        whole = self._inputs(self.train_dataset, True, distributed=False, rank=0, world_size=1)
+    def _require_any_label(self) -> None:
+        """Search all the training data for a label. Only a run whose first step has none needs this."""
+        whole = self._inputs(self.train_dataset, needs_labels=True, distributed=False, rank=0, world_size=1)
         if not any(arguments.n_labels for arguments in whole):
             raise ValueError(
                 f'The training data has no label to learn from: all those of field {whole.target.field.name!r} are '
                 '-100. Check its column, and the warnings of build().'
             )
-        return True
 
     def _inputs(self, data: Any, needs_labels: bool, **changes: Any) -> Inputs:
         args = self.args
@@ -250,9 +263,9 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
         has_labels = needs_labels or loader.transform.training
         trained_on = (getattr(self.train_dataset, '_built', None) or [None])[0]
         target = target_of(loader.transform, self.model, build if has_labels else None, trained_on)
-        refuse_with(target, self, bare(self.model))
+        refuse_for_target(target, self, innermost(self.model))
         require_readable(target, self.model, options.packed)
-        if has_classes(target.field) and hasattr(target.field, 'vocab'):
+        if known_classes(target.field) is not None:
             require_same_classes(target.field, self.model)
             if trained_on is not None:
                 require_trained_classes(target.field, self.train_dataset.transform)
@@ -272,11 +285,13 @@ class BucketTrainer(Trainer):  # type: ignore[misc]
 
 
 def _logits_in(outputs: Any) -> tuple[Any, ...]:
-    """A mixture of experts has a further loss before them."""
+    """The outputs that are not single numbers. A mixture of experts puts a further loss before its logits."""
     return tuple(each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if getattr(each, 'ndim', 0))
 
 
 def _built(data: Any) -> Buildable:
     if not isinstance(data, Buildable) or data._built is None:
-        raise TypeError(f'Give a Dataset or a Mixture on which build() was called. This {type(data).__name__} is none.')
+        raise TypeError(
+            f'Give a Dataset or a Mixture on which build() was called. This {type(data).__name__} is not one.'
+        )
     return data

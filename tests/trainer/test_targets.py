@@ -145,6 +145,15 @@ def test_data_with_other_classes_than_the_training_data_is_refused(tmp_path):
         trainer_of('class', tmp_path).evaluate(other)
 
 
+def test_predicting_needs_no_classes_of_the_target(tmp_path):
+    trainer = trainer_of('class', tmp_path)
+    transform = JSONLines({'text': jobs.encoder(), 'y': LabelField('y')})
+    transform.eval()
+    unlabelled = Dataset(transform, [{'text': text} for text in TEXTS]).build(160)
+    expected = trainer.predict(trainer.eval_dataset).predictions
+    np.testing.assert_allclose(trainer.predict(unlabelled).predictions, expected, atol=1e-5)
+
+
 def with_pad(model, pad):
     model.config.pad_token_id = pad
     return model

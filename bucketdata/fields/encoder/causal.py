@@ -21,7 +21,7 @@ from bucketdata.support.fingerprint import Fingerprinter
 
 
 class CausalField(EncoderField):
-    """A prompt and its completion are one text, since that is how the model will meet them."""
+    """A prompt and its completion are tokenized as one text, since that is how the model will meet them."""
 
     predict = 'next'
 
@@ -37,7 +37,7 @@ class CausalField(EncoderField):
 
 
 def opened_by(specials: tuple[int, ...], frame: Frame) -> Frame:
-    """Padding comes last, since before a text it would shift the positions."""
+    """A frame with these specials before a text, and none after. It pads on the right, to keep the positions."""
     types = (0,) * (len(specials) + 1)
     return replace(
         frame, before=specials, after=(), pads_left=False, inputs=('input_ids', 'attention_mask'), types=types
@@ -46,8 +46,10 @@ def opened_by(specials: tuple[int, ...], frame: Frame) -> Frame:
 
 @kind_for(CausalField)
 class CausalKind(EncoderKind):
-    # What a sentence without labels has.
-    lack = 'no piece to predict, since truncate=True leaves only the prompt. Raise max_pieces'
+    labels_own_pieces = True
+    is_causal = True
+    # Completes "N sentence(s) have ...", for those without any label.
+    without_labels = 'no piece to predict, since truncate=True leaves only the prompt. Raise max_pieces'
 
     def __init__(self, field: CausalField, hooks: frozenset[str]) -> None:
         super().__init__(field, hooks)
@@ -66,14 +68,18 @@ class CausalKind(EncoderKind):
         super().check(column, beside)
         if 'are_targets' in column.arrays:
             has_targets = max_rows(column.arrays['are_targets'], offsets_of(column.counts(N_PIECES))) > 0
-            beside.warn(self.field.name, ~has_targets[beside.rows], self.lack)
+            beside.warn(self.field.name, ~has_targets[beside.rows], self.without_labels)
 
     def laid_out(self, passages: Passages, extra_words: int, shaping: Shaping, draw: Draw) -> ModelRows:
-        """Labels stand at their own pieces, and the model shifts them. An overlap is labelled in its first window."""
+        """Add the labels. Each stands at its own piece, and the model shifts them.
+
+        A piece that two windows share is labelled only in the first.
+        """
         if passages.are_targets is None or len(passages.are_targets) != len(passages.pieces):
             raise ValueError(f'The ids of {self.field.name!r} do not say what to predict. Assign the raw values.')
         rows = super().laid_out(passages, extra_words, shaping, draw)
         firsts, sizes, places = rows.bodies
+        # Whether a row is a further window of the sentence in the row before.
         goes_on = np.diff(rows.sentences, prepend=-1) == 0
         n_shared = np.where(goes_on, np.roll(firsts + sizes, 1) - firsts, 0)
         are_targets = passages.are_targets[spread(firsts + n_shared, sizes - n_shared)]
@@ -86,7 +92,7 @@ class CausalKind(EncoderKind):
             opening = spread(places - n_specials, n_specials * ~goes_on)
             labels[opening] = ids.take(opening)
         if shaping.packed:
-            # The row before must not learn to predict these.
+            # A row's first piece follows the end of another text, which must not learn to predict it.
             labels[(places - n_specials)[rows.lengths > 0]] = IGNORED
         return rows._replace(inputs={**rows.inputs, 'labels': labels.reshape(ids.shape)})
 
@@ -97,7 +103,7 @@ class CausalKind(EncoderKind):
         if self.field.after is None:
             return (text,)
         if not isinstance(text, str):
-            raise ValueError('its whole numbers are ready ids, to which after= can add nothing')
+            raise ValueError('it is a list of ready ids, which cannot be used with after=')
         prompt = str(as_running(given_lead(others[-1], self.field.after)))
         return prompt + ' ' * isinstance(own, list) + text, prompt
 

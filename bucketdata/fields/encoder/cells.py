@@ -17,14 +17,14 @@ def given(cell: Any, tokenizer: Sized, has_fn: bool) -> Given:
     if isinstance(cell, str):
         return encodable(cell)
     items = cell.tolist() if hasattr(cell, 'tolist') else cell
-    kinds = set(map(type, items)) if isinstance(items, list | tuple) else {None}
-    if kinds == {int}:
+    classes = set(map(type, items)) if isinstance(items, list | tuple) else {None}
+    if classes == {int}:
         n_ids = len(tokenizer)
         if not 0 <= min(items) <= max(items) < n_ids:
             odd = next(item for item in items if not 0 <= item < n_ids)
             raise ValueError(f"{odd} is not among the {n_ids:,} ids of its tokenizer. It may be another tokenizer's")
         return np.array(items, np.int64)
-    if None not in kinds and all(issubclass(kind, str) for kind in kinds):  # type: ignore[arg-type]
+    if None not in classes and all(issubclass(each, str) for each in classes):  # type: ignore[arg-type]
         encodable(''.join(items))
         return list(items)
     remedy = 'Have its fn return one of those' if has_fn else 'Make one of those with fn='
@@ -52,7 +52,8 @@ def is_text_or_words(cell: Any) -> bool:
 
 def encodable(text: str) -> str:
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         found = error.object[max(error.start - 10, 0) : error.end + 10]
         raise ValueError(f'{found!a} holds half of a surrogate pair, which is no character. Remove it') from None
@@ -64,4 +65,6 @@ def _described(cell: Any) -> str:
         return 'an object'
     if isinstance(cell, list | tuple):
         return 'a list of lists' if any(isinstance(item, list | tuple) for item in cell) else 'another kind of list'
-    return 'missing' if cell is None else 'a number' if isinstance(cell, int | float) else f'a {type(cell).__name__}'
+    if isinstance(cell, int | float):
+        return 'a number'
+    return 'missing' if cell is None else f'a {type(cell).__name__}'

@@ -46,7 +46,7 @@ class ChatField(CausalField):
         if not tokenizer.is_fast:
             raise ValueError(f"predict='assistant' needs offsets, and {tokenizer.name} gives none. Load a fast one.")
         if tokenizer.split_special_tokens:
-            raise ValueError("split_special_tokens=True would split those of the chat's template too. Leave it out.")
+            raise ValueError("split_special_tokens=True would split the chat template's specials too. Leave it out.")
         _warn_if_endless(tokenizer)
         return opened_by((), tokenizer._frame(is_pair=False))
 
@@ -56,7 +56,9 @@ class ChatField(CausalField):
 
 @kind_for(ChatField)
 class ChatKind(CausalKind):
-    lack = f'no turn of the role {_ASSISTANT!r} to predict. Check the roles or, with truncate=True, raise max_pieces'
+    without_labels = (
+        f'no turn of the role {_ASSISTANT!r} to predict. Check the roles or, with truncate=True, raise max_pieces'
+    )
     is_threaded = False
 
     def key(self, printer: Fingerprinter) -> dict[str, Any]:
@@ -83,7 +85,7 @@ class ChatKind(CausalKind):
 
 
 def _warn_if_endless(tokenizer: Any) -> None:
-    """Some templates end a reply only with the next turn's header."""
+    """Warn if the template puts no special token after a reply. Some end one only with the next turn's header."""
     reply = 'Indeed'
     if not _MARKS_REPLIES.search(tokenizer.get_chat_template()):
         with suppress(ValueError):  # A real chat will say what is wrong.
@@ -115,7 +117,10 @@ def _rendered(tokenizer: Any, turns: Turns, is_prompt: bool = False) -> str:
 
 
 def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> Array:
-    """For a template that marks the replies itself."""
+    """Which pieces are the assistant's, for a template that marks the replies itself.
+
+    This renders and tokenizes the chat again, since transformers gives the marks only beside ids of its own.
+    """
     options = {'return_dict': True, 'tokenizer_kwargs': {'verbose': False}}
     result = tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=True, **options)
     are_targets = np.array(result['assistant_masks'], bool)
@@ -126,7 +131,10 @@ def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> Array:
 
 
 def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int, text: str, characters: Array) -> Array:
-    """A reply is what its turn adds to the text that would prompt it."""
+    """Which pieces are the assistant's, for a template without marks.
+
+    The chat is rendered up to the prompt for a reply, and again through that reply. The reply is the difference.
+    """
     starts, ends = characters[:, :2].T
     are_targets = np.zeros(len(starts), bool)
     for number, turn in enumerate(turns):
@@ -138,8 +146,8 @@ def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int, text: str, charact
         through = text if number + 1 == len(turns) else _rendered(tokenizer, turns[: number + 1])
         if not through.startswith(before) or not text.startswith(through):
             raise ValueError(
-                f'the chat template spells what comes before or in turn {number + 1} in one way when it prompts, and '
-                f'in another as the chat goes on, so the reply cannot be found. {_REMEDY}'
+                f'the chat template changes the text up to turn {number + 1} as the chat goes on, so the reply cannot '
+                f'be found. {_REMEDY}'
             )
         are_targets |= (ends > len(before)) & (starts < len(through))
     return are_targets

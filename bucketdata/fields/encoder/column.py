@@ -17,9 +17,10 @@ from bucketdata.fields.encoder.stored import FORM, N_LEAD, Flat
 
 
 class EncodedColumn(IdColumn):
-    """An encoder's ids. For context, `documents` has the row at which each starts, and one past the last.
+    """An encoder's ids.
 
-    `n_pieces` are each sentence's own, and `rooms` says how many of those one row holds.
+    If there is context, `documents` has the row at which each document starts, and then the number of rows. For each
+    sentence, `n_pieces` counts its own pieces, and `rooms` says how many of those fit one row of the model.
     """
 
     def __init__(self, stored: IdColumn, windows: Windows, documents: Array | None) -> None:
@@ -44,7 +45,7 @@ class EncodedColumn(IdColumn):
         return EncodedColumn, (self.stored, self._windows, self._documents)
 
     def counts(self, which: int) -> Array:
-        """A column of the stored `counts`. Ids that were made by type, or by an earlier release, have zeros."""
+        """One column of the stored `counts`. Ids that were made by type, or by an earlier release, give zeros."""
         return self.stored.counts[:, which] if isinstance(self.stored, Flat) else np.zeros(len(self.lengths), np.uint8)
 
     def n_context(self, rows: Array) -> Array | int:
@@ -98,7 +99,7 @@ class EncodedColumn(IdColumn):
 
 
 class StandIns(EncodedColumn):
-    """New ids for some rows of other columns, whose context they get."""
+    """New ids for some rows of other columns, as after an edit. Each keeps the context of the row that it replaces."""
 
     def __init__(self, stored: IdColumn, windows: Windows, origins: Sequence[tuple[EncodedColumn, int]]) -> None:
         self._origins = origins
@@ -117,7 +118,7 @@ class StandIns(EncodedColumn):
 
 
 def _of_padded(ids: Array, has_root: bool) -> Passages:
-    """One sentence as the second release stored it."""
+    """One sentence from a `[words, pieces]` array that is padded with -1, as earlier releases stored it."""
     is_piece = ids >= 0
     is_piece[: int(has_root)] = False
     return Passages(ids[is_piece], is_piece.sum(1), np.array([[0, 0, len(ids), len(ids)]]))

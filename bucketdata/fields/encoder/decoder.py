@@ -18,7 +18,7 @@ from bucketdata.fields.encoder.field import EncoderField, EncoderKind
 from bucketdata.fields.encoder.packed_encoding import PackedEncoding
 from bucketdata.fields.kind import Beside, kind_for
 from bucketdata.fields.placing import Draw
-from bucketdata.models.families import unwrapped
+from bucketdata.models.families import without_ddp
 from bucketdata.models.seq2seq import decoder_arguments, packed_decoder_arguments
 
 
@@ -31,23 +31,26 @@ class DecoderField(EncoderField):
     def _frame(tokenizer: Any, has_lead: bool) -> Frame:
         if has_lead:
             raise ValueError("predict='decoder' takes no after=. Bind the source to an encoder of its own.")
-        frame: Frame = tokenizer._frame(is_pair=False, side='text_target')
+        frame: Frame = tokenizer._frame(is_pair=False, keyword='text_target')
         return replace(frame, pads_left=False, inputs=('input_ids', 'attention_mask'))
 
 
 class DecoderEncoding(Encoding):
     def for_model(self, model: Any) -> dict[str, Any]:
-        return decoder_arguments(unwrapped(model), self['labels'])
+        return decoder_arguments(without_ddp(model), self['labels'])
 
 
 class PackedDecoderEncoding(PackedEncoding):
     def for_model(self, model: Any) -> dict[str, Any]:
-        return packed_decoder_arguments(unwrapped(model), self['labels'], self.packing)
+        return packed_decoder_arguments(without_ddp(model), self['labels'], self.packing)
 
 
 @kind_for(DecoderField)
 class DecoderKind(EncoderKind):
-    encodings = DecoderEncoding, PackedDecoderEncoding
+    labels_own_pieces = True
+    feeds_decoder = True
+    padded_encoding = DecoderEncoding
+    packed_encoding = PackedDecoderEncoding
 
     def is_tokenwise(self) -> bool:
         return False
@@ -76,7 +79,7 @@ class DecoderKind(EncoderKind):
         tokenizer = self.field.tokenize.tokenizer
         if tokenizer.is_fast or not texts:
             return super()._split_running(texts)
-        # One in Python may have other pieces for its targets, as Marian's has.
+        # A slow tokenizer, such as Marian's, may split its targets with another vocabulary than its sources.
         split = tokenizer(text_target=texts, add_special_tokens=False, verbose=False)['input_ids']
         return (Encoded(np.array(ids, np.int64), np.ones(len(ids), np.int64), Form.TEXT) for ids in split)
 

@@ -1,4 +1,4 @@
-"""What a build can tell of an encoder's rows that the user may not expect."""
+"""The warnings that a build gives about an encoder's rows, such as of words that are cut off."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -62,7 +62,8 @@ def _of_ready_ids(field: Any, column: EncodedColumn, rows: Array, has_labels: bo
 def _of_windows(name: str, windows: Windows, column: EncodedColumn, beside: Beside) -> Iterator[Doubt]:
     rows = beside.rows
     rooms = column.rooms[rows]
-    if np.count_nonzero(fills_row := column.arrays['shapes'][:, 1].take(rows) >= rooms):
+    longest_words = column.arrays['shapes'][:, 1].take(rows)
+    if np.count_nonzero(fills_row := longest_words >= rooms):
         yield (
             fills_row & (rooms > 0) & (column.counts(FORM)[rows] == int(Form.WORDS)),
             f'a word that fills a whole row of {windows.max_pieces} pieces. Any more of it is left out',
@@ -87,7 +88,7 @@ def _of_windows(name: str, windows: Windows, column: EncodedColumn, beside: Besi
 
 
 def _lines_up(other: Any, column: EncodedColumn, rows: Array) -> bool:
-    """Whether another field has an entry for each word."""
+    """Whether another field has an entry for each word, give or take a `bos` and an `eos`."""
     if isinstance(other, EncodedColumn) or not other.has_tokens:
         return False
     gaps = other.lengths[rows].astype(np.int64) - column.lengths[rows]
@@ -99,13 +100,13 @@ def _rows_holding(column: EncodedColumn, ids: Collection[int]) -> Array | None:
     stored = column.stored
     values = stored.arrays['values']
     if isinstance(stored, Pieces):
-        is_odd: Any = _among(stored.arrays['head'], ids).any(1)
+        is_found: Any = _among(stored.arrays['head'], ids).any(1)
         # The first rows of the table are the padding and the root.
-        is_odd[:3] = False
-        return max_rows(is_odd.take(values[1:]), offsets_of(stored.lengths)) > 0 if is_odd.any() else None
-    if not isinstance(stored, Flat) or not np.count_nonzero(is_odd := _among(values, ids)):
+        is_found[:3] = False
+        return max_rows(is_found.take(values[1:]), offsets_of(stored.lengths)) > 0 if is_found.any() else None
+    if not isinstance(stored, Flat) or not np.count_nonzero(is_found := _among(values, ids)):
         return None
-    return max_rows(is_odd, offsets_of(stored.counts[:, N_PIECES])) > 0
+    return max_rows(is_found, offsets_of(stored.counts[:, N_PIECES])) > 0
 
 
 def _among(values: Array, ids: Collection[int]) -> Array:

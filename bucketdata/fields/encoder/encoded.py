@@ -24,10 +24,11 @@ class Form(IntEnum):
 
 
 class Encoded(NamedTuple):
-    """Word `w` is the next `sizes[w]` of `pieces`. Running text has `characters`, as in `Passages`.
+    """One sentence's pieces. `sizes` says how many of them each word has, in order.
 
-    A pair has its first text as `lead`. `n_cut` counts the pieces that it lost, and `n_lead_cut` those of the lead.
-    For a causal model, `are_targets` marks the pieces that it is to predict.
+    Running text has `characters`, as in `Passages`. A pair has its first text as `lead`. `n_cut` counts the pieces that
+    truncating took from the sentence, and `n_lead_cut` those that it took from the lead. For a causal model,
+    `are_targets` marks the pieces that it is to predict.
     """
 
     pieces: Array
@@ -41,7 +42,11 @@ class Encoded(NamedTuple):
 
     @staticmethod
     def of_tensor(ids: torch.Tensor, has_root: bool) -> Encoded:
-        """The reverse of `tensor`. Ids that have been changed since keep the rest only if they keep their sizes."""
+        """The reverse of `tensor`.
+
+        The user may have changed the ids since. They keep their characters and targets only if every word has as many
+        pieces as before.
+        """
         array = ids.numpy(force=True)[int(has_root) :] if ids.dim() == 2 else np.zeros((0, 0), np.int64)
         is_piece = array >= 0
         found = Encoded(array[is_piece], is_piece.sum(1))
@@ -53,7 +58,7 @@ class Encoded(NamedTuple):
         return found._replace(form=earlier.form, lead=earlier.lead)
 
     def tensor(self, root: int | None) -> torch.Tensor:
-        """`[words, pieces]`, padded with -1, as `sentence.fields` has it."""
+        """`[words, pieces]`, padded with -1, as `sentence.fields` has it. All else goes into an attribute of it."""
         first = int(root is not None)
         width = int(self.sizes.max(initial=first))
         if width * len(self.sizes) > _MOST_PADDED:
@@ -79,9 +84,10 @@ class Encoded(NamedTuple):
         return self._replace(pieces=pieces, sizes=sizes, characters=characters, n_cut=n_cut, are_targets=are_targets)
 
     def with_words_within(self, room: int) -> Encoded:
-        """A word of a list keeps as many pieces as fit one window.
+        """With no word longer than `room`, so that each fits a window.
 
-        In a script without spaces, a "word" of running text may be a paragraph. Its pieces then count as words.
+        A word of a list loses its further pieces. Running text loses nothing: in a script without spaces, a "word" may
+        be a whole paragraph, so each of its pieces becomes a word.
         """
         if len(self.pieces) < room or not (is_long := self.sizes >= room).any():
             return self
@@ -91,7 +97,7 @@ class Encoded(NamedTuple):
         return self._replace(pieces=self.pieces[spread(offsets_of(self.sizes)[:-1], sizes)], sizes=sizes)
 
     def _as_plain(self) -> tuple[Any, ...]:
-        """For a tensor's attribute, which must not keep it from loading with `weights_only=True`."""
+        """As tuples, numbers and tensors, so that a tensor which carries it still loads with `weights_only=True`."""
         values = self._replace(form=int(self.form), lead=self.lead and self.lead._as_plain())  # type: ignore[arg-type]
         return tuple(torch.from_numpy(each.copy()) if isinstance(each, np.ndarray) else each for each in values)
 
@@ -103,7 +109,10 @@ class Encoded(NamedTuple):
 
 
 def fitted(own: Encoded, lead: Encoded | None, windows: Windows, side: str | None) -> Encoded:
-    """A sentence and any lead, truncated on that `side`, or else so that windows can be cut between its words."""
+    """A sentence and any lead, made to fit the model's rows.
+
+    With a `side`, they are truncated there to one row. Without one, the sentence is left to be cut into windows.
+    """
     if own.form == Form.IDS:
         if side is None and len(own.pieces) > windows.max_pieces:
             raise ValueError(
@@ -117,6 +126,7 @@ def fitted(own: Encoded, lead: Encoded | None, windows: Windows, side: str | Non
         if n_lead + len(own.pieces) > room and side is not None:
             lead = lead.truncated(_longest_first(n_lead, len(own.pieces), room), side)
         elif n_lead + len(own.pieces) > room and room - n_lead <= windows.stride:
+            # The lead stands in every window, and would leave them no room to move on.
             lead = lead.truncated(max(room - len(own.pieces), room // 2), 'right')
         own = own._replace(lead=lead, n_lead_cut=lead.n_cut)
         room -= len(lead.pieces)
@@ -124,7 +134,10 @@ def fitted(own: Encoded, lead: Encoded | None, windows: Windows, side: str | Non
 
 
 def _longest_first(n_first: int, n_second: int, room: int) -> int:
-    """What the first text of a pair that is too long keeps. An odd piece goes to the longer text, or to the second."""
+    """How many pieces the first text keeps, if a pair is too long.
+
+    The longer text is cut first. If both are cut, an odd piece goes to the longer one or, in a tie, to the second.
+    """
     if n_first <= n_second:
         return min(n_first, room // 2)
     return room - min(n_second, room // 2)

@@ -14,18 +14,19 @@ from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor
 
 IGNORED = -100
 NO_CHARACTERS = (
-    'They need a string in each cell, and a tokenizer that gives offsets. If they have both, the cache is of an '
-    'earlier release, so rebuild it with binarize=True.'
+    'They need a string in each cell, and a tokenizer that gives offsets. If you have both, an earlier release made '
+    'the cache, so rebuild it with binarize=True.'
 )
 
 
 class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
     """A batch as a pretrained model takes it: a mapping of `[rows, pieces]` tensors, for `model(**encoding)`.
 
-    A sentence has one row, or one for each of its windows. `sentences` is `[rows]`, with each row's place in the batch.
+    A sentence has one row or, if it is too long, one for each of its windows. `sentences` is `[rows]`, and says which
+    of the batch's sentences each row belongs to.
 
-    In a packed batch the rows lie end to end in `[1, pieces]`, `packing` says where, and words are `[T]`. A model then
-    takes it only through `for_model`.
+    In a packed batch the rows lie end to end in `[1, pieces]`, and `packing` says where each starts. Values of words
+    are then `[T]`, and a model must be called with `model(**encoding.for_model(model))`.
     """
 
     packing: Packing | None = None
@@ -62,7 +63,7 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
 
     @property
     def characters(self) -> torch.Tensor:
-        """`[rows, pieces, 2]`: each piece's offsets in its own running text. Specials and padding have zeros."""
+        """`[rows, pieces, 2]`: where each piece starts and ends in its running text. Specials and padding have 0."""
         return torch.from_numpy(self._placed_texts().characters()).to(self['input_ids'].device)
 
     def for_model(self, model: Any) -> dict[str, Any]:
@@ -90,9 +91,10 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         return flat[places.clamp(max=len(flat) - 1)].masked_fill(counts == 0, IGNORED if is_label else 0)
 
     def to_pieces(self, labels: torch.Tensor) -> torch.Tensor:
-        """Turn labels `[B, words, ...]` into `[rows, pieces, ...]`: once, at each word's first piece, among -100.
+        """Turn labels of words, `[B, words, ...]`, into labels of pieces, `[rows, pieces, ...]`.
 
-        Labels may lack the root. Labels of whole sentences, `[B]`, become `[rows]`.
+        A word's label goes to its first piece, in one window only. All other places get -100. The labels need no entry
+        for the root. Labels of whole sentences, `[B]`, become `[rows]`.
         """
         firsts = self._firsts
         if labels.shape == firsts.shape[:1]:
@@ -109,7 +111,9 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
 
     def _mapped(self, on_tensor: OnTensor, on_object: OnObject) -> Encoding:
         twin = copy.copy(self)
-        twin.sentences, twin._firsts, twin._counts = map(on_tensor, (self.sentences, self._firsts, self._counts))
+        twin.sentences = on_tensor(self.sentences)
+        twin._firsts = on_tensor(self._firsts)
+        twin._counts = on_tensor(self._counts)
         twin._inputs = {name: on_tensor(tensor) for name, tensor in self._inputs.items()}
         twin.packing = self.packing and self.packing._mapped(on_tensor, on_object)
         return twin
@@ -128,7 +132,10 @@ class Encoding(Mapping[str, torch.Tensor], HoldsTensors):
         return pieces[:-1].view(*shape, *labels.shape[1:])
 
     def _word_of_piece(self) -> torch.Tensor:
-        """For the rows' pieces end to end, the word among all the batch's, or one past the last."""
+        """For each place of the flattened rows, the number of its word in the batch.
+
+        A place at which no word is read, such as padding, gets the number after the last word's.
+        """
         firsts = self._firsts.flatten()
         counts = self._counts.flatten()
         places = torch.arange(self['input_ids'].numel() + 1, device=firsts.device)

@@ -64,7 +64,7 @@ class EncoderField(SubwordField):
 
     @property
     def pad_index(self) -> int:
-        """No id of the model, since a word may be spelled like its pad token."""
+        """-1, and not the model's own id of padding, since a word may be spelled like the pad token."""
         return -1
 
     def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
@@ -82,7 +82,7 @@ class EncoderField(SubwordField):
 
     @staticmethod
     def _frame(tokenizer: Any, has_lead: bool) -> Frame:
-        """What surrounds a row's pieces. It raises if this kind of field cannot use the tokenizer."""
+        """The specials around a row's pieces. A subclass raises here if it cannot use the tokenizer."""
         return cast(Frame, tokenizer._frame(is_pair=has_lead))
 
     def _markers(self) -> set[str]:
@@ -98,8 +98,9 @@ class EncoderKind(SubwordKind):
     field: EncoderField
     windows: Windows
     has_pieces = False
-    # The classes of what a batch holds, padded and packed.
-    encodings: tuple[type[Encoding], type[PackedEncoding]] = Encoding, PackedEncoding
+    # The classes of what a batch holds.
+    padded_encoding: type[Encoding] = Encoding
+    packed_encoding: type[PackedEncoding] = PackedEncoding
     # Windows are cut when a batch is made.
     unkeyed: tuple[str, ...] = ('distinct', 'windows')
 
@@ -128,7 +129,7 @@ class EncoderKind(SubwordKind):
         return super().key(printer) | ({'stride': self.windows.stride} if self.windows.is_pair else {})
 
     def is_outdated(self, layer: NamedArrays, cells: Iterable[Any]) -> bool:
-        """Objects and nested lists were taken for words, and a text without pieces got the unknown one."""
+        """Earlier releases took objects and nested lists for words, and gave `unk` to a text without pieces."""
         if layer.meta['kind'] != 'blocks' or self.runs_own_code:
             return False
         pairs = zip(cells, (layer.arrays['sizes'] - self.windows.root).tolist(), strict=True)
@@ -139,7 +140,7 @@ class EncoderKind(SubwordKind):
         )
 
     def text(self, cell: Any, *others: Any) -> Any:
-        """What is tokenized of a sentence, beside any lead."""
+        """The cell after `fn`: what is tokenized of a sentence, apart from any lead."""
         return cell if self.field.fn is None else self.field.fn(cell)
 
     def tokens(self, cell: Any, *others: Any) -> Iterable[Any]:
@@ -223,7 +224,10 @@ class EncoderKind(SubwordKind):
         return self.windows.lay_out(passages, extra_words, shaping)
 
     def along_pieces(self, placed: Placed, ids: Taken) -> list[Stack]:
-        """Another field's values for each piece, each where its word is scored in the model's rows."""
+        """Lay another field's values, one for each piece, out like the model's rows.
+
+        A piece that is in several windows gets its value only in the one where its word is scored.
+        """
         stacks = []
         for number, (rows, batch) in enumerate(zip(placed.items, ids.batches(), strict=True)):
             (stack,) = batch.gather(None)
@@ -249,8 +253,8 @@ class EncoderKind(SubwordKind):
         inputs = {name: widen(rows.inputs[name], INT64) for name in names}
         texts = None if rows.passages.characters is None else PlacedTexts(rows, self.windows)
         if not is_packed:
-            return self.encodings[0](inputs, places, self.windows.root, texts)
-        encoding = self.encodings[1](inputs, places, self.windows.root, texts)
+            return self.padded_encoding(inputs, places, self.windows.root, texts)
+        encoding = self.packed_encoding(inputs, places, self.windows.root, texts)
         encoding._pad = self.windows.frame.pad
         encoding.packing = packing_of(rows.lengths, rows.inputs['input_ids'].size, widen)
         return encoding
@@ -268,7 +272,7 @@ class EncoderKind(SubwordKind):
         windows = self.windows
         own = given(self.text(cell), field.tokenize, field.fn is not None)
         if isinstance(own, np.ndarray) and (windows.is_pair or windows.root or windows.context):
-            raise ValueError('its whole numbers are ready ids, to which after=, root= and context= can add nothing')
+            raise ValueError('it is a list of ready ids, which cannot be used with after=, root= or context=')
         return (own, given_lead(others[-1], field.after)) if windows.is_pair else (own,)
 
     def _split(self, texts: Sequence[Given]) -> list[Encoded]:
@@ -287,7 +291,7 @@ class EncoderKind(SubwordKind):
         split: list[Encoded] = list(field.tokenize._encode_texts(texts))
         if field.vocab is vars(field.tokenize).get('vocab'):
             return iter(split)
-        # Another vocabulary, as one from a saved state is, may number the pieces in its own way.
+        # The field has another vocabulary, perhaps from a saved state, which may number the pieces in its own way.
         field.tokenize._catch_up()
         seen = sorted({piece for each in split for piece in each.pieces.tolist()})
         ids = ids_of(field, field.tokenize.convert_ids_to_tokens(seen))

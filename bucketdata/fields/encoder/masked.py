@@ -38,42 +38,48 @@ class MaskedField(EncoderField):
 @kind_for(MaskedField)
 class MaskedKind(EncoderKind):
     field: MaskedField
+    labels_own_pieces = True
     unkeyed = (*EncoderKind.unkeyed, 'mask_rate')
 
     def laid_out(self, passages: Passages, extra_words: int, shaping: Shaping, draw: Draw) -> ModelRows:
-        """A piece's lot depends on the seed, the epoch, its sentence and its place there, and so not on the batch."""
+        """Hide some pieces, and make them the labels.
+
+        What becomes of a piece depends only on the seed, the epoch, its sentence and its place in that. So it is the
+        same however the batches are cut.
+        """
         rows = super().laid_out(passages, extra_words, shaping, draw)
         tokenizer = self.field.tokenize
         shape = rows.inputs['input_ids'].shape
         ids = rows.inputs['input_ids'].flatten()
-        places, lots = _lots(rows, draw)
-        shares = (lots >> np.uint64(11)) / 2.0**53 / self.field.mask_rate
+        places, bits = _random_bits(rows, draw)
+        # Uniform numbers that are below 1 for the chosen pieces, and so also say which way each of those is hidden.
+        shares = (bits >> np.uint64(11)) / 2.0**53 / self.field.mask_rate
         is_chosen = (shares < 1) & ~np.isin(ids[places], tokenizer.all_special_ids)
         labels = np.full(ids.size, IGNORED, np.int32)
         labelled = places[is_chosen & _are_scored(rows)[places]]
         labels[labelled] = ids[labelled]
         is_replaced = is_chosen & (shares < _MASKED + _REPLACED)
-        ids[places[is_replaced]] = _mixed(lots[is_replaced]) % np.uint64(len(tokenizer))
+        ids[places[is_replaced]] = _mixed(bits[is_replaced]) % np.uint64(len(tokenizer))
         ids[places[is_chosen & (shares < _MASKED)]] = tokenizer.mask_token_id
         return rows._replace(inputs={**rows.inputs, 'input_ids': ids.reshape(shape), 'labels': labels.reshape(shape)})
 
 
-def _lots(rows: ModelRows, draw: Draw) -> tuple[Array, Array]:
+def _random_bits(rows: ModelRows, draw: Draw) -> tuple[Array, Array]:
     """The flat places of the rows' own pieces, and 64 random bits for each."""
     passages = rows.passages
     epoch = np.random.SeedSequence([*draw.key, 0]).generate_state(1, np.uint64)
     of_rows = _mixed(epoch + draw.indices.astype(np.uint64))[rows.sentences]
     origins = offsets_of(passages.sizes)[passages.bounds[rows.sentences, 0]]
     places = []
-    lots = []
+    bits = []
     for runs in filter(None, (rows.leads, rows.bodies)):
         places.append(spread(runs.places, runs.sizes))
-        lots.append(of_rows.repeat(runs.sizes) + spread(runs.firsts - origins, runs.sizes).astype(np.uint64))
-    return np.concatenate(places), _mixed(np.concatenate(lots))
+        bits.append(of_rows.repeat(runs.sizes) + spread(runs.firsts - origins, runs.sizes).astype(np.uint64))
+    return np.concatenate(places), _mixed(np.concatenate(bits))
 
 
 def _are_scored(rows: ModelRows) -> Array:
-    """A piece in several windows is hidden in all, and has its label in one."""
+    """The places that may have a label. A piece in several windows is hidden in all, and labelled in one."""
     are_scored = np.zeros(rows.inputs['input_ids'].size, bool)
     are_scored[spread(rows.firsts.ravel(), rows.counts.ravel())] = True
     if rows.leads is not None:

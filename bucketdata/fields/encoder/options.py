@@ -15,7 +15,7 @@ _PREDICTING = {field.predict: field for field in (CausalField, ChatField, Masked
 
 
 def field_class(predict: Any, mask_rate: Any, **for_words: Any) -> type[EncoderField]:
-    """`for_words` are the options that serve labels of words."""
+    """The class for these options. `for_words` are those that serve labels of words, and so exclude `predict`."""
     if predict not in (None, *_PREDICTING):
         raise ValueError(f'predict is one of {", ".join(map(repr, _PREDICTING))}; got {predict!r}.')
     if mask_rate is not None and predict != MaskedField.predict:
@@ -29,7 +29,7 @@ def field_class(predict: Any, mask_rate: Any, **for_words: Any) -> type[EncoderF
     return _PREDICTING[predict]
 
 
-def refuse_idle_options(truncate: Any, after: Any, stride: int | None, context: int, fn: Any) -> None:
+def check_options(truncate: Any, after: Any, stride: int | None, context: int, fn: Any) -> None:
     if type(truncate) is not bool:
         raise TypeError(f'truncate is True or False, got {truncate!r}. The length is max_pieces.')
     if after is not None and type(after) not in (str, int):

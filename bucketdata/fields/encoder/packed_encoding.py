@@ -7,7 +7,7 @@ import torch
 
 from bucketdata.arrays.packing import Packing
 from bucketdata.fields.encoder.encoding import Encoding
-from bucketdata.models.families import unwrapped
+from bucketdata.models.families import without_ddp
 from bucketdata.models.heads import for_head
 from bucketdata.models.masks import packed_arguments
 
@@ -24,7 +24,7 @@ class PackedEncoding(Encoding):
         )
 
     def for_model(self, model: Any) -> dict[str, Any]:
-        model = unwrapped(model)
+        model = without_ddp(model)
         arguments = self._inputs | packed_arguments(self.packing, model)
         return for_head(model, arguments, self.packing, self._pad)
 

@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 _PIECES_SAMPLED = 256
-# By tokenizer, its outline and the digest that it had then. Every view asks, and a digest reads all the pieces.
+# Each tokenizer's last digest, with its outline at that time. A digest reads all the pieces, and every view needs one.
 _known: WeakKeyDictionary[Any, tuple[list[Any], str]] = WeakKeyDictionary()
 
 
@@ -24,7 +24,10 @@ def digest_of(*described: Any) -> str:
 
 
 def _outline(backend: Any) -> list[Any]:
-    """All that can be set on a tokenizer. Its model's pieces cannot be, so a sample shows if it has another model."""
+    """A cheap description that changes whenever the rules do.
+
+    It has all that can be set on a tokenizer. The pieces change only with the whole model, so a sample of them will do.
+    """
     model = backend.model
     size = backend.get_vocab_size(with_added_tokens=False)
     steps = backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder

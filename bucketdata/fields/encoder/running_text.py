@@ -31,14 +31,14 @@ def tokenized(tokenizer: Any, texts: Sequence[str]) -> Iterator[Encoded]:
 
 
 def _in_one_call(tokenizer: Any, texts: list[str]) -> Iterator[Encoded]:
-    if is_stock(tokenizer) and _is_reset(tokenizer):
-        # The tokenizer would convert more results than are needed.
+    if only_calls_backend(tokenizer) and _is_reset(tokenizer):
+        # Straight to the backend, since the wrapper would turn more of its results into lists than we need.
         encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
     else:
         result = tokenizer(texts, **_OPTIONS)
         encodings = result.encodings
         if not encodings:
-            # A tokenizer in Python knows neither words nor offsets.
+            # A slow tokenizer knows neither words nor offsets.
             for ids in result['input_ids']:
                 yield Encoded(np.array(ids, np.int64), np.ones(len(ids), np.int64), Form.TEXT)
             return
@@ -58,14 +58,14 @@ def _in_one_call(tokenizer: Any, texts: list[str]) -> Iterator[Encoded]:
 
 
 def _joined(lists: Iterable[list[int]]) -> Array:
-    """NumPy takes twice as long to read a list."""
+    """The lists end to end. This is twice as fast as having NumPy read them."""
     numbers = array('I')
     for each in lists:
         numbers.fromlist(each)
     return np.frombuffer(numbers, np.int32)
 
 
-def is_stock(tokenizer: Any) -> bool:
+def only_calls_backend(tokenizer: Any) -> bool:
     """Whether all that it does with a text is to pass it on to its backend in Rust."""
     if not hasattr(tokenizer, 'backend_tokenizer'):
         return False
@@ -74,7 +74,7 @@ def is_stock(tokenizer: Any) -> bool:
 
 
 def _is_reset(tokenizer: Any) -> bool:
-    """A call leaves its options on the backend, and only the next call takes them off."""
+    """Whether the backend is free of an earlier call's options, which stay on it until the wrapper's next call."""
     backend = tokenizer.backend_tokenizer
     return not (
         backend.truncation or backend.padding or backend.encode_special_tokens != tokenizer.split_special_tokens
@@ -82,7 +82,10 @@ def _is_reset(tokenizer: Any) -> bool:
 
 
 def _with_visible(offsets: Array, texts: list[str], bounds: list[int]) -> Array:
-    """The offsets, and beside them those of what a reader sees: without spaces, and with the marks that were erased."""
+    """`[pieces, 4]`: the tokenizer's offsets, and then those of the piece's visible text.
+
+    The visible text has no spaces at its ends, and includes any combining marks that the tokenizer erased.
+    """
     joined = '\0'.join([*texts, ''])
     points = np.frombuffer(joined.encode('utf-32-le'), np.uint32)
     is_space = _IS_SPACE.take(points, mode='clip')
@@ -91,6 +94,7 @@ def _with_visible(offsets: Array, texts: list[str], bounds: list[int]) -> Array:
         shifts = np.repeat([0, *accumulate(len(text) + 1 for text in texts[:-1])], np.diff(bounds))[:, None]
     visible = offsets + shifts
     starts, ends = visible.T
+    # Each round moves the starts, and then the ends, that are still on a space by one character.
     moving = is_space.take(starts).nonzero()[0]
     while len(moving) and len(moving := moving[starts[moving] < ends[moving]]):
         starts[moving] += 1
@@ -105,7 +109,7 @@ def _with_visible(offsets: Array, texts: list[str], bounds: list[int]) -> Array:
 
 
 def _take_in_marks(points: Array, starts: Array, ends: Array) -> None:
-    """A normalizer may strip an accent, or merge it into its letter. It still belongs to the piece before it."""
+    """Move each end past the combining marks after it, which a normalizer may have stripped or merged."""
     following = np.append(starts[1:], len(points))
     moving = ((ends < following) & (starts < ends) & (points[ends] >= _FIRST_MARK)).nonzero()[0]
     while len(moving):

@@ -12,7 +12,7 @@ from bucketdata.fields.encoder.field import EncoderField, EncoderKind
 from bucketdata.fields.kind import NO_SPACE, SPACES, kind_for, refuse_hooks
 from bucketdata.support.checks import import_extra
 
-# By tokenizer, its size and its twin without start marks.
+# Each tokenizer's twin without start marks, with the size that it had when the twin was made.
 _twins: WeakKeyDictionary[Any, tuple[int, Any]] = WeakKeyDictionary()
 
 

@@ -22,7 +22,10 @@ _NO_CHARACTERS = np.zeros((0, 4), np.int32)
 
 
 def _joined(sentences: Sequence[Encoded], windows: Windows) -> tuple[dict[str, Array], Array]:
-    """A layer's arrays but for the characters, and those. A sentence's words are any lead, any root, and its own."""
+    """A layer's arrays and, apart from those, the characters.
+
+    In `word_sizes`, each sentence starts with one entry for any lead, and a 0 for any root. Its own words follow.
+    """
     pieces = [NO_PIECES]
     word_sizes = [NO_PIECES]
     characters = [_NO_CHARACTERS]
@@ -43,9 +46,11 @@ def _joined(sentences: Sequence[Encoded], windows: Windows) -> tuple[dict[str, A
             characters.append(own.characters)
         n_pieces = n_lead + len(own.pieces)
         widest = max(own.sizes.tolist(), default=0) if own.form is Form.WORDS else 0
-        shape = root + len(own.sizes), widest, root + len(own.pieces)
-        entries = len(opening) + len(own.sizes), n_pieces, 0 if own.characters is None else n_pieces
-        facts += *shape, *entries, own.form, n_lead, own.n_cut, own.n_lead_cut
+        n_starts = 0 if own.characters is None else n_pieces
+        # One row of the table: two numbers of `shapes`, one of `sizes`, and seven of `counts`.
+        facts += root + len(own.sizes), widest
+        facts.append(root + len(own.pieces))
+        facts += len(opening) + len(own.sizes), n_pieces, n_starts, own.form, n_lead, own.n_cut, own.n_lead_cut
     table = np.array(facts, np.int64).reshape(-1, 10)
     arrays: dict[str, Array] = {
         'shapes': table[:, :2],
@@ -61,7 +66,7 @@ def _joined(sentences: Sequence[Encoded], windows: Windows) -> tuple[dict[str, A
 
 def encoded_shard(sentences: Sequence[Encoded], windows: Windows) -> Shard:
     arrays, characters = _joined(sentences, windows)
-    # From its start, a piece's other offsets nearly always fit a byte.
+    # A piece's other offsets are stored relative to its start, since they then nearly always fit a byte.
     arrays |= {'starts': characters[:, 0], 'extents': characters[:, 1:] - characters[:, :1]}
     return {name: narrow(array) for name, array in arrays.items()}, {'kind': KIND, 'dtypes': ['int64'], 'pad': -1}
 
@@ -135,7 +140,7 @@ class Flat(IdColumn):
 
 
 class Unstored(Flat):
-    """The same for a few sentences that are in no layer, and are mostly asked for all at once."""
+    """A `Flat` of a few sentences that are in no layer. They are mostly read all at once, which needs no copy."""
 
     def __init__(self, sentences: Sequence[Encoded], windows: Windows, root: int | None) -> None:
         self._arguments = sentences, windows, root

@@ -17,9 +17,9 @@ from bucketdata.arrays.windows import Frame, Windows
 from bucketdata.fields.encoder.doubts import NO_LIMIT
 from bucketdata.fields.encoder.encoded import Encoded, Form
 from bucketdata.fields.encoder.field import EncoderField
-from bucketdata.fields.encoder.options import field_class, refuse_idle_options
+from bucketdata.fields.encoder.options import check_options, field_class
 from bucketdata.fields.encoder.rules import digest_of, digest_of_rules
-from bucketdata.fields.encoder.running_text import is_stock, tokenized
+from bucketdata.fields.encoder.running_text import only_calls_backend, tokenized
 from bucketdata.fields.encoder.spaced import split_unmarked
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.subword import SubwordField
@@ -29,18 +29,19 @@ from bucketdata.support.fingerprint import fingerprint
 
 _WORDS_PER_CALL = 1000
 _INPUTS = ('input_ids', 'token_type_ids', 'attention_mask')
-# Their positions start after the pad token's id.
+# The models whose positions start after the pad token's id.
 _OFFSET_POSITIONS = ('roberta', 'camembert', 'longformer', 'mpnet')
 
 
 class TransformerTokenizer(GivesKnownPieces):
-    """Splits a word as a pretrained model's tokenizer splits it in pre-split text. Needs the `transformers` extra.
+    """Wraps a pretrained model's tokenizer, and makes the fields that use it. Needs the `transformers` extra.
 
     `name` is a tokenizer of that package, or a model's name or folder for `AutoTokenizer.from_pretrained`, which also
-    gets the `kwargs`. Attributes that this lacks, such as `padding_side`, are those of the wrapped `tokenizer`.
+    gets the `kwargs`. Called with a word, this returns the pieces that the word has in text that is already split into
+    words. Attributes that it lacks, such as `padding_side`, are those of the wrapped `tokenizer`.
     """
 
-    # A byte-level tokenizer marks a word's start by the space before it, which running text has of its own.
+    # A byte-level tokenizer knows a word's start by the space before it, so the words of a list are given one.
     _word_prefix = ''
 
     def __init__(self, name: Any, **kwargs: Any) -> None:
@@ -146,19 +147,19 @@ class TransformerTokenizer(GivesKnownPieces):
                 between words into windows.
             stride: About how many pieces two windows share. The default is a quarter of a row, and at most 128.
             context: Add up to this many pieces of the sentence's document on each side, as far as a row has room.
-            root: Make the model's first special token word 0.
+            root: Count the model's first special token as word 0, for a parser's root.
             spaces: In CoNLL-U, give no start mark to a word after `SpaceAfter=No`, or inside a multiword token.
-            truncate: Cut a long sentence to one row, in place of windows. A pair loses pieces of its longer text.
+            truncate: Cut a long sentence to one row, and field_type no windows. A pair loses pieces of its longer text.
             after: A column whose text comes first in each row, which makes the two a pair.
             fn: A function from a sentence's cell to its text, words or ids.
             predict: Make `labels` of the pieces: `'next'` for a causal model, `'assistant'` for a chat, `'masked'` for
-                a masked one, or `'decoder'` for the target of an encoder-decoder. With the first two, `after` is a
-                prompt, which gets no labels.
+                a masked language model, or `'decoder'` for the target of an encoder-decoder. With the first two,
+                `after` is a prompt, which gets no labels.
             mask_rate: The share of pieces that `predict='masked'` chooses. The default is 0.15.
         """
-        refuse_idle_options(truncate, after, stride, context, fn)
-        make = field_class(predict, mask_rate, spaces=spaces, root=root, context=context)
-        frame = make._frame(self, has_lead=after is not None)
+        check_options(truncate, after, stride, context, fn)
+        field_type = field_class(predict, mask_rate, spaces=spaces, root=root, context=context)
+        frame = field_type._frame(self, has_lead=after is not None)
         limit = self._piece_limit()
         max_pieces = limit if max_pieces is None else whole_number('max_pieces', max_pieces)
         specials = frame.specials
@@ -180,7 +181,7 @@ class TransformerTokenizer(GivesKnownPieces):
             raise ValueError(
                 f'{self.name} has no mark for the start of a word that could be left off. Leave spaces out.'
             )
-        field = make(name, self, windows, self.unk, first_special)
+        field = field_type(name, self, windows, self.unk, first_special)
         field.vocab = self.vocab
         field.fn = fn
         if truncate:
@@ -229,9 +230,9 @@ class TransformerTokenizer(GivesKnownPieces):
         return int(min(self.tokenizer.model_max_length, _positions_of(self.name), NO_LIMIT))
 
     def _is_parallel(self) -> bool:
-        """Whether the tokenizer's own threads share the texts of one call, and no subclass has a say."""
+        """Whether the tokenizer spreads one call's texts over its own threads, and runs no code of the user's."""
         is_allowed = os.environ.get('TOKENIZERS_PARALLELISM', '').lower() not in ('false', '0')
-        return is_allowed and self._splits_in_bulk() and is_stock(self.tokenizer)
+        return is_allowed and self._splits_in_bulk() and only_calls_backend(self.tokenizer)
 
     def _marks_words(self) -> bool:
         """Whether a word's first piece shows that a space came before it."""
@@ -242,7 +243,7 @@ class TransformerTokenizer(GivesKnownPieces):
         return bool(self.tokenizer.tokenize('a   a') != self.tokenizer.tokenize('a a'))
 
     def _markers(self) -> set[str]:
-        """The specials that frame a row or pad it. The unknown piece is none, since any text may give it."""
+        """The specials that frame a row or pad it. `unk` is not among them, since any text may give it."""
         return {token for token in (self.pad, self.bos, self.eos) if token is not None and token != self.unk}
 
     def _encode_texts(self, texts: list[str]) -> Iterable[Encoded]:
@@ -255,15 +256,16 @@ class TransformerTokenizer(GivesKnownPieces):
             for words in split
         ]
 
-    def _frame(self, is_pair: bool, side: str = 'text') -> Frame:
-        """Found by encoding one word or two, since a tokenizer need not add the specials that it has."""
-        texts = dict.fromkeys((side, 'text_pair') if is_pair else (side,), 'a')
+    def _frame(self, is_pair: bool, keyword: str = 'text') -> Frame:
+        """The specials around a text or a pair. A sample is encoded, since a tokenizer need not add all that it has."""
+        texts = dict.fromkeys((keyword, 'text_pair') if is_pair else (keyword,), 'a')
         sample = self.tokenizer(**texts, return_special_tokens_mask=True, return_token_type_ids=True)
         names = self.tokenizer(**texts).keys()
         ids = sample['input_ids']
         types = sample['token_type_ids']
         own = [place for place, is_special in enumerate(sample['special_tokens_mask']) if not is_special]
-        start, stop = own[0], own[-1] + 1
+        start = own[0]
+        stop = own[-1] + 1
         between = slice(own[len(own) // 2 - 1] + 1, own[len(own) // 2]) if is_pair else slice(0)
         return Frame(
             before=tuple(ids[:start]),
@@ -300,12 +302,12 @@ class TransformerTokenizer(GivesKnownPieces):
 
 @cache
 def _positions_of(name: str) -> int:
-    """A tokenizer's own limit is often unset. Its model's config was fetched with it, if there is one."""
+    """The most pieces that the model takes, by its config, if that is at hand. A tokenizer's limit is often unset."""
     with suppress(OSError, ValueError, AttributeError, TypeError):
         config = sys.modules['transformers'].AutoConfig.from_pretrained(
             name, local_files_only=True, trust_remote_code=False
         )
-        offset = config.pad_token_id + 1 if any(kind in config.model_type for kind in _OFFSET_POSITIONS) else 0
+        offset = config.pad_token_id + 1 if any(each in config.model_type for each in _OFFSET_POSITIONS) else 0
         return int(config.max_position_embeddings - offset) if config.max_position_embeddings > 0 else NO_LIMIT
     return NO_LIMIT
 
