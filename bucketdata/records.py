@@ -35,8 +35,8 @@ class _Column:
         self.dtype = np.dtype(str(dtype).removeprefix('torch.') if isinstance(dtype, torch.dtype) else dtype)
         if self.dtype.kind not in 'biufc':
             raise ValueError(f'Column {name!r} must have a numeric dtype, got {dtype!r}.')
-        sizes = row_shape if isinstance(row_shape, Sequence) else [row_shape]
-        self.shape = tuple(whole_number(f'The row shape of {name!r}', size) for size in sizes)
+        shape = row_shape if isinstance(row_shape, Sequence) else [row_shape]
+        self.shape = tuple(whole_number(f'The row shape of {name!r}', size) for size in shape)
         self.width = self.dtype.itemsize * math.prod(self.shape)
         sizes = [path.stat().st_size for path in self.paths]
         for path, size in zip(self.paths, sizes, strict=True):
@@ -52,25 +52,29 @@ class _Column:
 
     def read(self, start: int, stop: int) -> Array:
         records = np.empty((stop - start, *self.shape), self.dtype)
-        left, position = records.reshape(-1).view(np.uint8).data, start * self.width
-        while left:
+        unfilled = records.reshape(-1).view(np.uint8).data
+        position = start * self.width
+        while unfilled:
             number = bisect_right(self._bounds, position) - 1
             with open(self.paths[number], 'rb', buffering=0) as file:
                 file.seek(position - self._bounds[number])
-                count = file.readinto(left[: self._bounds[number + 1] - position])
+                count = file.readinto(unfilled[: self._bounds[number + 1] - position])
             if not count:
                 raise FormatError(f'{self.paths[number]} has shrunk since the dataset was made. Make it again.')
-            left, position = left[count:], position + count
+            unfilled = unfilled[count:]
+            position += count
         return records.astype(self.dtype.newbyteorder('='), copy=False)
 
 
 class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     """Serves fixed-width records of numbers. `dataset[i]` is this rank's `i`-th batch, as a dict of tensors.
 
-    `columns` maps each name to `(files, dtype, row_shape)`, where `files` is a list or a glob, in which matches are
-    sorted by name. Each rank reads one contiguous share. Shares are equally long: where the total does not divide,
-    some start with the last record of the rank before. Threads read `prefetch` batches ahead. Rank and world size
-    default to those of the process group or the launcher.
+    `columns` maps each name to `(files, dtype, row_shape)`. `files` is a list, or a glob whose matches are taken in the
+    order of their names. Threads read `prefetch` batches ahead.
+
+    Each rank reads one contiguous share of the records. All shares are equally long, so if the records do not divide
+    evenly, some ranks start with the last record of the rank before. `rank` and `world_size` default to those of the
+    process group or the launcher.
     """
 
     def __init__(
@@ -82,7 +86,8 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self.batch_size, self.drop_last = whole_number('batch_size', batch_size), drop_last
+        self.batch_size = whole_number('batch_size', batch_size)
+        self.drop_last = drop_last
         self.prefetch = whole_number('prefetch', prefetch, 0)
         self.rank, self.world_size = resolve_rank(True, rank, world_size)
         if not columns or not all(isinstance(spec, list | tuple) and len(spec) == 3 for spec in columns.values()):
@@ -119,7 +124,8 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         # A forked worker inherits the pool, but not its threads.
         if self._ahead is None or self._ahead.pid != os.getpid():
             self._ahead = _ReadAhead(min(self.prefetch + 1, _MOST_THREADS))
-        ahead, upcoming = self._ahead, range(index + 1, min(index + 1 + self.prefetch, len(self)))
+        ahead = self._ahead
+        upcoming = range(index + 1, min(index + 1 + self.prefetch, len(self)))
         with ahead.lock:
             ready = ahead.futures.pop(index, None)
             for stale in ahead.futures.keys() - upcoming:
@@ -134,7 +140,8 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     def close(self) -> None:
         """Stop the threads. They start again with the next batch."""
-        ahead, self._ahead = self._ahead, None
+        ahead = self._ahead
+        self._ahead = None
         if ahead is not None and ahead.pid == os.getpid():
             ahead.pool.shutdown(cancel_futures=True)
 
@@ -146,6 +153,7 @@ class BinaryDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
 class _ReadAhead:
     def __init__(self, threads: int) -> None:
-        self.pid, self.lock = os.getpid(), threading.Lock()
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
         self.pool = ThreadPoolExecutor(threads, 'bucketdata-read')
         self.futures: dict[int, Future[dict[str, torch.Tensor]]] = {}

@@ -10,7 +10,7 @@ import shutil
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bucketdata.cache.claim import CLAIM_SUFFIX, Claim
 from bucketdata.cache.digests import MEMO_PREFIX, URL_NOTE_PREFIX, read_json, source_digests
@@ -24,8 +24,10 @@ _LAYER_KINDS = ('copy', 'text', 'counts', 'ids')
 _MEMO_NAME = re.compile(rf'{MEMO_PREFIX}[0-9a-f]{{32}}\.json')
 _URL_NOTE_NAME = re.compile(rf'{URL_NOTE_PREFIX}[0-9a-f]{{32}}\.json')
 _DAY = 86_400
-# Nothing tells whether a job on some machine still reads such a layer.
-_OUTDATED = _REBUILT, _SOURCE_CHANGED = 'it was rebuilt', 'its source changed'
+_REBUILT = 'it was rebuilt'
+_SOURCE_CHANGED = 'its source changed'
+# Such a layer is pruned only on request, since a job on some machine may still be reading it.
+_OUTDATED = (_REBUILT, _SOURCE_CHANGED)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,51 +49,58 @@ def run(args: argparse.Namespace) -> int:
     default = Path(BESIDE_SOURCE) if Path(BESIDE_SOURCE).is_dir() else user_cache_folder()
     folder = local_path(args.folder or default, 'The cache folder')
     folder = folder / BESIDE_SOURCE if (folder / BESIDE_SOURCE).is_dir() else folder
-    entries = _take_inventory(folder, check_sources=args.action == 'prune')
     if args.action == 'prune':
-        days = 0 if args.all else args.older_than
-        n_spared = 0 if args.outdated or days is not None else sum(entry.waste in _OUTDATED for entry in entries)
-        entries = [entry for entry in _prunable(entries, days) if not (n_spared and entry.waste in _OUTDATED)]
-        for entry in entries if args.yes else ():
-            entry.remove()
-        summary = 'deleted' if args.yes else 'would be deleted. Pass --yes to go ahead'
-        if n_spared:
-            summary += (
-                f'. {n_spared} outdated layer(s) stay, since a job may be reading them. If none is, pass --outdated'
-            )
+        entries, summary = _prune(folder, args)
+    elif args.action == 'verify':
+        entries, summary = _verify(folder)
     else:
-        entries = [entry for entry in entries if entry.kind != 'memo']
+        entries = [entry for entry in _take_inventory(folder) if entry.kind != 'memo']
         summary = f'in {folder}'
-    if args.action == 'verify':
-        entries = [_verified(entry) for entry in entries if entry.kind in _LAYER_KINDS]
-        if not entries:
-            raise CacheError(f'{folder} holds no cache to verify. Name the folder that was given as bin.')
-        summary = f'verified, {sum(entry.problem is not None for entry in entries)} with a problem'
     if args.json:
         print(json.dumps([asdict(entry) for entry in entries], indent=2, default=str))
     else:
         for entry in entries:
-            note = entry.problem or entry.waste or ', '.join(Path(source).name for source in entry.sources)
-            print(f'{entry.path.name}  {entry.size / 1e6:.2f} MB  {entry.age_days:.0f} day(s) old  {note}')
+            remark = entry.problem or entry.waste or ', '.join(Path(source).name for source in entry.sources)
+            print(f'{entry.path.name}  {entry.size / 1e6:.2f} MB  {entry.age_days:.0f} day(s) old  {remark}')
         print(f'{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:.2f} MB, {summary}.')
     return int(args.action == 'verify' and any(entry.problem for entry in entries))
 
 
+def _prune(folder: Path, args: argparse.Namespace) -> tuple[list[Entry], str]:
+    days = 0 if args.all else args.older_than
+    entries = _prunable(_take_inventory(folder, check_sources=True), days)
+    summary = 'deleted' if args.yes else 'would be deleted. Pass --yes to go ahead'
+    n_outdated = sum(entry.waste in _OUTDATED for entry in entries)
+    if n_outdated and not args.outdated and days is None:
+        entries = [entry for entry in entries if entry.waste not in _OUTDATED]
+        summary += (
+            f'. {n_outdated} outdated layer(s) stay, since a job may be reading them. If none is, pass --outdated'
+        )
+    if args.yes:
+        for entry in entries:
+            entry.remove()
+    return entries, summary
+
+
+def _verify(folder: Path) -> tuple[list[Entry], str]:
+    entries = [entry for entry in _take_inventory(folder) if entry.kind in _LAYER_KINDS]
+    if not entries:
+        raise CacheError(f'{folder} holds no cache to verify. Name the folder that was given as bin.')
+    for entry in entries:
+        try:
+            Layer(entry.path).verify()
+        except CacheError as error:
+            entry.problem = str(error)
+    return entries, f'verified, {sum(entry.problem is not None for entry in entries)} with a problem'
+
+
 def _prunable(entries: list[Entry], days: float | None) -> list[Entry]:
     for entry in entries:
-        # Not a build in progress, nor a layer that this release cannot read.
+        # Age alone never removes a build in progress, or a layer that this release cannot read.
         is_sound = entry.kind != 'build' and not entry.problem
         if is_sound and not entry.waste and days is not None and entry.age_days >= days:
             entry.waste = 'as asked'
     return [entry for entry in entries if entry.waste]
-
-
-def _verified(entry: Entry) -> Entry:
-    try:
-        Layer(entry.path).verify()
-    except CacheError as error:
-        entry.problem = str(error)
-    return entry
 
 
 @dataclass
@@ -115,16 +124,24 @@ class Entry:
             self.path.unlink()
 
 
+class _FoundLayer(NamedTuple):
+    entry: Entry
+    stem: str
+    generation: int
+    # It is empty if the layer cannot be read.
+    description: dict[str, Any]
+
+
 def _take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
     """The readable entries whose name and content are ours. `check_sources` finds layers of files that changed."""
     entries: list[Entry] = []
-    layers: dict[Path, tuple[Entry, re.Match[str], dict[str, Any]]] = {}
+    layers: list[_FoundLayer] = []
     for path in sorted(path for path in folder.iterdir() if not path.is_symlink() and os.access(path, os.R_OK)):
         match = LAYER_NAME.match(path.name)
         if match and path.is_dir() and match.end() == len(path.name):
             if all(re.fullmatch(rf'{MANIFEST}|{COPY}-\d+|.*\.pt', name) for name in os.listdir(path)):
                 entry, description = _layer_entry(path)
-                layers[path] = entry, match, description
+                layers.append(_FoundLayer(entry, match['stem'], int(match['generation']), description))
                 entries.append(entry)
         elif match and path.is_dir() and (suffix := CLAIM_SUFFIX.fullmatch(path.name, match.end())):
             entry = _entry(path, 'build')
@@ -132,32 +149,36 @@ def _take_inventory(folder: Path, check_sources: bool = False) -> list[Entry]:
             entry.waste = 'its builder is gone' if abandoned else None
             entries.append(entry)
         elif _MEMO_NAME.fullmatch(path.name) and (memo := read_json(path)) and 'signature' in memo:
-            entry, source = _entry(path, 'memo', [memo['path']]), Path(memo['path'])
+            entry = _entry(path, 'memo', [memo['path']])
+            source = Path(memo['path'])
             is_current = os.access(source, os.R_OK) and file_signature(source) == memo['signature']
             entry.waste = None if is_current else 'its file changed'
             entries.append(entry)
         elif _URL_NOTE_NAME.fullmatch(path.name) and 'copies' in (read_json(path) or {}):
             entries.append(_entry(path, 'memo'))
-    newest = {match['stem']: int(match['generation']) for _, match, _ in sorted(layers.values(), key=_generation)}
-    outdated, editions = set(), {}
-    for entry, match, description in layers.values():
-        if int(match['generation']) < newest[match['stem']]:
+    _mark_outdated(layers, check_sources)
+    return entries
+
+
+def _mark_outdated(layers: list[_FoundLayer], check_sources: bool) -> None:
+    """Mark the layers that were rebuilt or whose source changed, and then those that were made from such text."""
+    newest = {layer.stem: layer.generation for layer in sorted(layers, key=lambda layer: layer.generation)}
+    outdated = set()
+    editions = {}
+    for entry, stem, generation, description in layers:
+        digest = stem.rpartition('-')[2]
+        if generation < newest[stem]:
             entry.waste = _REBUILT
         elif check_sources and entry.kind == 'text' and description and _source_changed(entry, description):
             entry.waste = _SOURCE_CHANGED
-            outdated.add(match['stem'].rpartition('-')[2])
+            outdated.add(digest)
         elif entry.kind == 'text' and description:
-            editions[match['stem'].rpartition('-')[2]] = Layer(entry.path).meta.get('edition')
-    for entry, _, description in layers.values():
+            editions[digest] = Layer(entry.path).meta.get('edition')
+    for entry, _, _, description in layers:
         if description.get('text') in outdated:
             entry.waste = _SOURCE_CHANGED
         elif description.get('text') in editions and description.get('edition') != editions[description['text']]:
             entry.waste = _REBUILT
-    return entries
-
-
-def _generation(layer: tuple[Entry, re.Match[str], dict[str, Any]]) -> int:
-    return int(layer[1]['generation'])
 
 
 def _entry(path: Path, kind: str, sources: list[str] | None = None) -> Entry:
@@ -167,7 +188,8 @@ def _entry(path: Path, kind: str, sources: list[str] | None = None) -> Entry:
 
 
 def _layer_entry(path: Path) -> tuple[Entry, dict[str, Any]]:
-    entry, layer = _entry(path, path.name.partition('-')[0]), Layer(path)
+    entry = _entry(path, path.name.partition('-')[0])
+    layer = Layer(path)
     try:
         entry.sources = layer.manifest['sources']
         layer.check_sizes()

@@ -51,14 +51,16 @@ class _Report:
 
 def _read(args: argparse.Namespace, name: str, report: _Report) -> None:
     """A chunk at a time, so that a file of any size can be checked."""
-    data, infos = data_named(name), list[ChunkInfo]()
+    data = data_named(name)
+    infos: list[ChunkInfo] = []
     transform = make_transform(args, data, heads=Field('arcs', use_vocab=False, fn=get_arcs))
     with local_copies(find_files(data, transform._format.suffixes) or []) as files:
         source = transform._source(files, **reader_options(args, transform) | {'on_error': 'skip'})
         for block in source.blocks():
             # A record may have any number of keys, and none of them is checked.
             wanted = block.origin.format.column_names() or ['tokens']
-            infos.append(info := source.place(block.parse(wanted)[1], infos[-1] if infos else None))
+            info = source.place(block.parse(wanted)[1], infos[-1] if infos else None)
+            infos.append(info)
             report.sentences += info.n_sentences
             report.errors += info.messages()
             if (unlisted := info.n_faulty - len(info.faults)) > 0:

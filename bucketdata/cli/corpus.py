@@ -78,30 +78,31 @@ def data_named(name: str) -> Any:
 def make_transform(
     args: argparse.Namespace, data: Any, words: Slot = None, heads: RawField | None = None
 ) -> ChunkTransform:
-    kind, column = args.format or _guess_format(data, args.encoding or 'utf-8'), getattr(args, 'column', None)
-    if column and kind in ('conll', 'tree', 'text'):
-        raise ValueError(f'--column is for columns, csv, jsonl and arrow, and this is read as {kind}. Leave it out.')
-    if kind == 'conll':
+    format = args.format or _guess_format(data, args.encoding or 'utf-8')
+    column = getattr(args, 'column', None)
+    if column and format in ('conll', 'tree', 'text'):
+        raise ValueError(f'--column is for columns, csv, jsonl and arrow, and this is read as {format}. Leave it out.')
+    if format == 'conll':
         return CoNLL(FORM=words, HEAD=heads)
-    if kind == 'tree':
+    if format == 'tree':
         return Tree(words)
-    if kind == 'columns':
+    if format == 'columns':
         return Columns({int(column or 0) if re.fullmatch(r'-?\d*', column or '') else column: words})
-    if kind == 'csv':
+    if format == 'csv':
         # Without a field any column will do, and a file's first is always there.
         key = int(column) if column and column.isdecimal() else column or ('text' if words else 0)
         return CSV({key: [Derived(field, str.split) for field in fields_in(words)]})
-    if kind == 'text':
+    if format == 'text':
         return Text({'words': words})
-    return (JSONLines if kind == 'jsonl' else Arrow)({column or 'tokens': words})
+    return (JSONLines if format == 'jsonl' else Arrow)({column or 'tokens': words})
 
 
 def _guess_format(data: Any, encoding: str) -> str:
     found = (find_files(data, [suffix for suffixes in _SUFFIXES.values() for suffix in suffixes]) or [])[0]
     suffixes = set(Path(found.name.partition('::')[0].lower()).suffixes)
-    kinds = [kind for kind, known in _SUFFIXES.items() if suffixes.intersection(known)]
-    if len(kinds) == 1:
-        return kinds[0]
+    by_suffix = [format for format, known in _SUFFIXES.items() if suffixes.intersection(known)]
+    if len(by_suffix) == 1:
+        return by_suffix[0]
     with local_copies([found]) as (file,):
         if isinstance(data, io.BytesIO):
             data.seek(0)
@@ -109,16 +110,15 @@ def _guess_format(data: Any, encoding: str) -> str:
             if opened.read(8).startswith((b'PAR1\x15', b'ARROW1\0')):
                 return 'arrow'
         with open_text(file, encoding) as stream:
-            lines = [
-                line for line in stream.read(HEAD_BYTES).splitlines() if line.strip() and not line.startswith(b'#')
-            ]
+            head = stream.read(HEAD_BYTES)
+    lines = [line for line in head.splitlines() if line.strip() and not line.startswith(b'#')]
     first = lines[0].strip() if lines else b''
     if not first or (first[:1].isdigit() and first.count(b'\t') >= 7):
         return 'conll'
-    if not kinds and (first.startswith(b'(') or any(map(TREE_START.match, lines))):
+    if not by_suffix and (first.startswith(b'(') or any(map(TREE_START.match, lines))):
         return 'tree'
-    if not kinds and re.match(rb'\{|\[\s*(\{|$)', first):
+    if not by_suffix and re.match(rb'\{|\[\s*(\{|$)', first):
         return 'jsonl'
     # Sentences differ in length, and the lines of a table do not.
     is_table = len({len(line.split()) for line in lines[:-1] if not line.startswith(b'-DOCSTART-')}) == 1
-    return 'columns' if kinds or b'\t' in first or (is_table and len(lines) > 20) else 'conll'
+    return 'columns' if by_suffix or b'\t' in first or (is_table and len(lines) > 20) else 'conll'

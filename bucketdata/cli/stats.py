@@ -21,8 +21,9 @@ from bucketdata.support.checks import import_extra
 
 _BUCKET_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _PERCENTILES = (50, 75, 90, 95, 99, 100)
-_BARS, _BAR_WIDTH = 16, 40
-# Fewer buckets mix sentences better, so more must save this share of the work.
+_BARS = 16
+_BAR_WIDTH = 40
+# Fewer buckets mix sentences better, so more are recommended only if they save this share of the work.
 _WORTHWHILE = 0.03
 
 

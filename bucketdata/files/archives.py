@@ -21,7 +21,10 @@ _TAR_BUFFER = 1 << 16
 
 @contextmanager
 def open_content(path: Path, name: str) -> Iterator[tuple[IO[bytes], str]]:
-    """The content, and its name: that of an archive's member, or else `name`. The first bytes decide, not the name."""
+    """The content and its name, which is that of an archive's member, or else `name`.
+
+    A file's first bytes tell how it is packed. Its name is not trusted.
+    """
     with ExitStack() as stack:
         with _explaining(name):
             file = _decompressed(_open_raw(path, name, stack), stack)
@@ -29,18 +32,23 @@ def open_content(path: Path, name: str) -> Iterator[tuple[IO[bytes], str]]:
             if start.startswith((b'PK\3\4', b'PK\5\6')):
                 archive = stack.enter_context(zipfile.ZipFile(file))
                 member = _only_member((each.filename for each in archive.infolist() if not each.is_dir()), 'zip', name)
-                file, name = _decompressed(stack.enter_context(archive.open(member)), stack), member
+                file = _decompressed(stack.enter_context(archive.open(member)), stack)
+                name = member
             elif start[257:265] in (b'ustar\x0000', b'ustar  \0'):
-                # Twice from the start, since not every decompressor can seek.
+                # The tar is opened a second time to read its member, since not every decompressor can seek.
                 member = _only_member((each.name for each in _tar(file, stack) if each.isfile()), 'tar', name)
                 tar = _tar(_decompressed(_open_raw(path, name, stack), stack), stack)
                 entry = next(each for each in tar if each.name == member)
-                file, name = _decompressed(tar.extractfile(entry), stack), member
+                file = _decompressed(tar.extractfile(entry), stack)
+                name = member
         yield file, name
 
 
 def damaged(place: str, error: Exception) -> Exception:
-    """What to raise for an error of a decompressor, each of which has its own."""
+    """What to raise in place of an error in unpacking.
+
+    Each decompressor has its own class of error, so any that is not the system's or ours is taken for damage.
+    """
     if getattr(error, 'errno', None) or isinstance(error, MemoryError | FormatError):
         return error
     return FormatError(

@@ -81,14 +81,14 @@ class Url:
             raise explained(error, name or self.name, verb) from unless_secret(error)
 
     def _next_in_chain(self) -> Url | None:
-        """For a chained URL, the next in the chain, such as an archive's own. Its listings are forgotten."""
+        """The next URL of a chain: for `zip://a::s3://b`, that of `s3://b`. Its remembered listings are dropped."""
         rest = _links(self.url)[1:]
         if not is_url(url := '::'.join(rest)):
             return None
         options = {protocol: self._given[protocol] for protocol in map(_protocol_of, rest) if protocol in self._given}
         under = Url(url, options)
         under.fs.invalidate_cache()
-        # Asked here, since fsspec takes a query for a pattern, and any failure for one that matches nothing.
+        # Ask the server first. fsspec takes a query for a pattern, and would report any failure as "no match".
         if _protocol_of(url) in _WEB and _protocol_of(self.url) in ('tar', 'zip'):
             with under.explaining('read', self.name):
                 _ = under._info
@@ -118,7 +118,7 @@ class Url:
         return hashlib.sha256(repr(described).encode()).hexdigest() if fact else None
 
     def _web_choices(self, info: Mapping[str, Any]) -> list[str]:
-        """What chose a web page beside its URL: headers, and a redirect. Two pages may have one size and one time."""
+        """What else decided which web page came: headers, and a redirect. Two pages may share a size and a time."""
         if _protocol_of(self.url) not in _WEB:
             return []
         asked, reached = (unquote(urlsplit(url).path) for url in (self.url, info.get('url', self.url)))

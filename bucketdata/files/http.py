@@ -37,7 +37,7 @@ class _ProxiedRequest(_Request):
 
 
 def http_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's storage options, over ours."""
+    """Our defaults, with the user's storage options laid over them."""
     logging.getLogger('fsspec.http').addFilter(_scrub)
     if 'get_client' in given:
         return dict(given)

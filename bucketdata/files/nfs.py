@@ -19,14 +19,14 @@ def refresh(path: str | os.PathLike[str]) -> None:
         try:
             os.scandir(folder).close()
         except FileNotFoundError:
-            continue  # That may itself be only remembered.
+            continue  # That the folder is missing may be a stale memory too, so try its parent.
         except (OSError, ValueError):
             pass  # Whoever uses the path will hear of it.
         return
 
 
 def names_in(folder: str) -> list[str]:
-    """There are none if the folder is missing or another machine has just removed it."""
+    """A folder's entries. There are none if it is missing, or if another machine has just removed it."""
     refresh(folder)
     try:
         return os.listdir(folder)

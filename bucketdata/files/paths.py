@@ -56,8 +56,11 @@ def find_files(
 
     A server's failure is raised only when its file is copied, since a cache may have a copy already.
     """
-    is_list = isinstance(data, list | tuple) and _look_like_paths(data, suffixes)
-    items = data if is_list else [data] if isinstance(data, str | os.PathLike) or is_open_file(data) else []
+    items: Sequence[Any] = ()
+    if isinstance(data, list | tuple) and _look_like_paths(data, suffixes):
+        items = data
+    elif isinstance(data, str | os.PathLike) or is_open_file(data):
+        items = [data]
     if storage_options and not any(map(is_url, items)):
         raise ValueError('storage_options is for URLs, and data names none. Leave it out.')
     return [file for item in items for file in _expand(item, suffixes, storage_options)] or None
@@ -97,7 +100,7 @@ def _may_be_file(item: Any) -> bool:
 
 
 def _names_a_file(name: str, suffixes: Collection[str]) -> bool:
-    # A web address is an ordinary token.
+    # A web address may well be a token of a sentence.
     is_stored = is_url(name) and not _WEB_ADDRESS.match(name)
     has_suffix = content_suffix(without_secrets(name)) in (*suffixes, '.txt')
     return is_stored or has_suffix or bool(glob.glob(_as_pattern(os.path.expanduser(name))))
@@ -121,7 +124,7 @@ def _expand(item: Any, suffixes: Collection[str], options: Mapping[str, Any] | N
 
 
 def _as_pattern(name: str) -> str:
-    """The folders at its start that exist are meant as they are, brackets and all."""
+    """A glob's pattern, in which the leading folders that exist are escaped, since their names may hold brackets."""
     folder = os.path.dirname(name)
     while folder != os.path.dirname(folder) and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
@@ -142,7 +145,8 @@ def _at_url(url: str, suffixes: Collection[str], options: Mapping[str, Any] | No
 
 def _walk(folder: str) -> Iterator[str]:
     """The files below a folder, but for hidden ones. Links are followed, to each folder once."""
-    seen, waiting = set(), [folder]
+    seen = set()
+    waiting = [folder]
     for parent in waiting:
         if (real := os.path.realpath(parent)) not in seen:
             seen.add(real)

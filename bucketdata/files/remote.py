@@ -20,9 +20,10 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @dataclass(frozen=True)
 class Remote:
-    """A file to copy before it is read. `version` changes with its content, and is `None` where nothing else does.
+    """A file to copy before it is read.
 
-    `request` stands for the URL that named it. A URL that could not be asked is one `Remote` that has a `failure`.
+    `version` changes whenever the content does, and is `None` if nothing tells that. `request` is a digest of the URL
+    that named the file. A URL whose server could not be reached gives one `Remote`, which has a `failure`.
     """
 
     name: str
@@ -56,7 +57,7 @@ def _copy_open_file(file: Any, path: Path) -> None:
     with open(path, 'wb') as copy:
         while data := file.read(READ_SIZE):
             copy.write(data.encode(errors='surrogateescape') if isinstance(data, str) else data)
-    # Read in pieces, a response that is cut short just ends.
+    # A response that is read in pieces raises no error if it is cut short.
     if isinstance(file, HTTPResponse) and file.length:
         raise ConnectionError(f'The response ended {file.length:,} bytes early. Open it again, or pass its URL.')
 

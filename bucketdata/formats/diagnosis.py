@@ -29,17 +29,17 @@ _WORD_AND_TAG = re.compile(rb'\S+([/|_])[^\s/|_]+')
 
 
 def guess_foreign(head: bytes) -> str | None:
-    """Completes "the file ...", for the kinds of corpus that would be misread or refused for a misleading reason."""
+    """Completes "the file ...", if it is of a format that we would misread, or refuse for a misleading reason."""
     head = head[:_LOOKED_AT]
-    kinds = [kind for kind, sign in _FOREIGN.items() if sign.search(head)]
+    guesses = [name for name, sign in _FOREIGN.items() if sign.search(head)]
     leaves = _LEAF.findall(head.partition(b'\n')[0])
     if any(leaf.startswith(b'0=') for leaf in leaves) and all(re.match(rb'\d+=.', leaf) for leaf in leaves):
-        kinds.append('discontinuous brackets')
+        guesses.append('discontinuous brackets')
     lines = [line.split() for line in _whole_lines(head) if not line.startswith(b'# ')]
     if b'\t' not in head and (max(map(len, lines), default=0) > 2 or len(set(map(len, lines))) > 1):
         marks = {match and match[1] for line in lines for match in map(_WORD_AND_TAG.fullmatch, line)}
-        kinds += [f'word{mark.decode()}TAG' for mark in marks if mark and len(marks) == 1]
-    return f'looks like {kinds[0]}, which needs a reader of its own. {OWN_FORMAT}' if kinds else None
+        guesses += [f'word{mark.decode()}TAG' for mark in marks if mark and len(marks) == 1]
+    return f'looks like {guesses[0]}, which needs a reader of its own. {OWN_FORMAT}' if guesses else None
 
 
 def likely_separator(head: bytes, candidates: str) -> str | None:
@@ -61,11 +61,13 @@ def not_plain_text(head: bytes) -> str | None:
     is_numbered = [row[:1] for row in rows[:2]] == [[b'1'], [b'2']]
     has_breaks = len(rows) > 2 and re.search(rb'\S[ \t\r]*\n[ \t\r]*\n\S', head) is not None
     is_even = len(set(map(len, rows))) == 1 and (len(rows[0]) > 1 or has_breaks)
+    # A few lines of prose may be equally long by chance.
+    is_table = is_even and (is_numbered or len(rows) > 9 or (has_breaks and len(rows[0]) > 1))
     if guess := guess_foreign(head):
         cause = f'it {guess.removesuffix(".")}'
     elif TREE_START.match(head.lstrip()):
         cause = 'it looks like brackets. Read it with Tree'
-    elif len(rows) > 1 and (has_tabs or (is_even and (is_numbered or len(rows) > 9 or (has_breaks and rows[0][1:])))):
+    elif len(rows) > 1 and (has_tabs or is_table):
         cause = 'its lines look like columns. Read it with Columns or, if it is CoNLL, separate the columns by tabs'
     else:
         return None
@@ -73,7 +75,7 @@ def not_plain_text(head: bytes) -> str | None:
 
 
 def comments_option(line: bytes, sep: str | None) -> str:
-    """The option that makes comments of lines like this one, and of as few tokens as may be."""
+    """The `comments=` that covers lines like this one. Its prefix is long, so that it takes few tokens for comments."""
     prefix = re.match(rb'# \S+ |#+ ' if sep == ' ' else rb'#+ ', line)
     return f'comments={prefix[0].decode(errors="replace")!r}' if prefix else 'comments=True'
 
@@ -99,7 +101,8 @@ def uneven_sentence(grid: Grid, line: int) -> str:
 def odd_cells(format: Format, chunk: Chunk, exempt: Collection[str] = ()) -> Iterator[Doubt]:
     """In each column, the first cell that is empty or has a space at its edge. A space alone is a token."""
     for name, column in chunk.columns.items():
-        offsets, data = column.types.offsets.astype(np.int64), np.append(column.types.data, np.uint8(0))
+        offsets = column.types.offsets.astype(np.int64)
+        data = np.append(column.types.data, np.uint8(0))
         sizes = np.diff(offsets)
         is_odd = (sizes == 0) | ((sizes > 1) & ((data[offsets[:-1]] == ord(' ')) | (data[offsets[1:] - 1] == ord(' '))))
         if name not in exempt and is_odd.any():
@@ -113,6 +116,6 @@ def odd_cells(format: Format, chunk: Chunk, exempt: Collection[str] = ()) -> Ite
 
 
 def _whole_lines(head: bytes) -> list[bytes]:
-    """Those that are not blank."""
+    """The lines of a file's head that are not blank, without a last one that may be cut short."""
     lines = head.split(b'\n')
     return [line.strip(b' \r') for line in (lines[:-1] if len(head) >= _LOOKED_AT else lines) if line.strip()]

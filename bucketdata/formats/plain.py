@@ -42,7 +42,10 @@ class Tokenized(list[Any]):
 
 
 class NumberedItems(Sequence[int]):
-    """The line of each item that `read` yields. Those are noted as it is read or, after a cache hit, on demand."""
+    """The line number of each item that `read` yields.
+
+    They are noted while `items` runs. After a cache hit it never does, so the file is read when a number is asked for.
+    """
 
     def __init__(self, read: Callable[[], Iterator[tuple[int, Any]]]) -> None:
         self._read = read
@@ -81,11 +84,8 @@ class TreebankTransform(ChunkTransform):
         if not are_files(data) and callable(tokenizer):
             data = (Tokenized(tokenizer(item), item) if isinstance(item, str) else item for item in data)
         source = self._open(data, format, encoding, on_error)
-        if (
-            tokenizer is not None
-            and source.files
-            and not any(member_suffix(file) in format.suffixes for file in source.files)
-        ):
+        suffixes = map(member_suffix, source.files)
+        if tokenizer is not None and source.files and set(format.suffixes).isdisjoint(suffixes):
             source = replace(source, remedy='tokenizer= takes a file for plain text only if its name ends in .txt.')
         heads = {n: head_of(file, encoding) for n, file in enumerate(source.files) if _may_be_plain(file, tokenizer)}
         heads = {number: head for number, head in heads.items() if not self._own_text.search(head)}
@@ -130,7 +130,7 @@ def split_line(line: str, tokenizer: Tokenizer | None) -> list[str]:
         )
     if tokenizer is not None:
         return list(tokenizer(line))
-    # Not at any whitespace, which would take in a no-break space.
+    # `str.split()` would also split at a no-break space.
     return list(filter(None, line.replace('\t', ' ').split(' ')))
 
 

@@ -31,7 +31,7 @@ class Buildable(Countable):
 
     @property
     def _batch_transform(self) -> Transform:
-        """The one that says which fields a batch has."""
+        """The transform that says which fields a batch has."""
         return self.transform
 
     def _datasets(self) -> Iterable[Any]:
@@ -39,7 +39,7 @@ class Buildable(Countable):
         raise NotImplementedError
 
     def _make_build(self, options: BuildOptions) -> Build:
-        """A build of the data with its edits, which leaves its own `loader` alone."""
+        """A new build of the data with its edits. It does not replace the one behind `loader`."""
         raise NotImplementedError
 
     def _token_counts(self, field: RawField) -> list[TokenCounts]:
@@ -51,9 +51,8 @@ class Buildable(Countable):
     def _class_names(self, field: RawField) -> list[str] | None:
         for corpus in (member.corpus for dataset in self._datasets() for member in dataset._rows.members):
             kind = kind_of(field_named(corpus.transform, field.name)).around(kind_of(field))
-            if names := cast(IdKind, kind).own_classes(
-                partial(corpus.class_names, slots_of(corpus.transform)[field.name])
-            ):
+            slot = slots_of(corpus.transform)[field.name]
+            if names := cast(IdKind, kind).own_classes(partial(corpus.class_names, slot)):
                 return names
         return None
 

@@ -80,7 +80,8 @@ class BuildOptions:
     def shaping(self) -> Shaping:
         budget = self.budget
         multiple = budget.pad_to_multiple_of or 1
-        return Shaping(multiple, budget.packed, budget.packed and budget.capacity == multiple > 1, self.size_by)
+        is_fixed = budget.packed and budget.capacity == multiple > 1
+        return Shaping(multiple, budget.packed, is_fixed, self.size_by)
 
     def resolved(self) -> BuildOptions:
         """With the rank and the world size of this moment."""
@@ -108,7 +109,10 @@ class BuildOptions:
         )
 
     def compare_ranks(self, transform: Transform, sampler: Any) -> None:
-        """Raise unless all ranks agree. Other plans would hang in a later collective, and other ids teach noise."""
+        """Raise unless all ranks agree.
+
+        Different plans would hang a later collective, and different vocabularies would silently spoil the model.
+        """
         if self.distributed and group_size() > 1:
             vocabs = {f'vocabulary of {field.name}': vocab_digest(field) for field in transform.flattened_fields}
             require_agreement({**sampler._planner.data, **sampler._settings.to_state(), **vocabs})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -29,7 +29,7 @@ _CARRIED_OVER = ('collate_fn', 'worker_init_fn', 'generator')
 
 @dataclass(frozen=True)
 class LoaderProfile:
-    """What `profile_dataloader` measured, in seconds. The first batch counts in `startup_time` alone."""
+    """What `profile_dataloader` measured, in seconds. The first batch counts only towards `startup_time`."""
 
     num_batches: int
     startup_time: float
@@ -60,6 +60,16 @@ class LoaderProfile:
         return '\n'.join(f'{name:<18}{value}' for name, value in rows.items())
 
 
+class _Sample(NamedTuple):
+    """One batch's seconds, and its tokens without and with padding."""
+
+    data: float
+    transfer: float
+    step: float
+    tokens: int
+    padded: int
+
+
 def profile_dataloader(
     loader: Iterable[Any],
     num_batches: int = 10,
@@ -73,20 +83,20 @@ def profile_dataloader(
     """
     num_batches = whole_number('num_batches', num_batches)
     target = default_device(device)
-    samples: list[list[float]] = []
+    samples: list[_Sample] = []
     with _keeping_next_pass(loader):
-        clock = time.perf_counter()
+        asked = time.perf_counter()
         source = iter(loader)
         try:
             for batch in islice(source, num_batches + 1):
-                marks = [clock, time.perf_counter()]
+                received = time.perf_counter()
                 batch = move(batch, target)
-                marks.append(_synchronized(target))
+                moved = _synchronized(target)
                 if step is not None:
                     step(batch)
-                marks.append(_synchronized(target))
-                samples.append([marks[1] - marks[0], marks[2] - marks[1], marks[3] - marks[2], *_size(batch)])
-                clock = time.perf_counter()
+                stepped = _synchronized(target)
+                samples.append(_Sample(received - asked, moved - received, stepped - moved, *_size(batch)))
+                asked = time.perf_counter()
         finally:
             if source is not loader:
                 release(source)
@@ -98,7 +108,7 @@ def profile_dataloader(
     count = len(steady)
     return LoaderProfile(
         num_batches=count,
-        startup_time=samples[0][0],
+        startup_time=samples[0].data,
         total_time=total,
         avg_batch_time=total / count,
         avg_data_time=data / count,
@@ -138,6 +148,7 @@ def _size(batch: Any) -> tuple[int, int]:
 
 
 def _synchronized(device: torch.device) -> float:
+    """The time, once the device has done its work."""
     if device.type == 'cuda':
         torch.cuda.current_stream(device).synchronize()
     return time.perf_counter()

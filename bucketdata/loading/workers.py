@@ -33,10 +33,10 @@ def _with_workers(loader: torch.utils.data.DataLoader[Any]) -> Iterator[Any]:
     if method != chosen:
         loader.multiprocessing_context = method
     loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
-    # Torch itself looks at a dataset that is more than a map from indices.
+    # Torch inspects these datasets itself, so a stand-in cannot take their place.
     is_map = not isinstance(loader.dataset, torch.utils.data.IterableDataset | torch.utils.data.MapDataPipe)
     if method != 'fork' and is_map:
-        # Together, so that they share in the worker what they share here.
+        # They are pickled together, so that an object which they share here is shared in the worker too.
         sent = ByFile({name: getattr(loader, name) for name in _SENT}, for_worker)
         vars(loader).update({name: _Entry(sent, name) for name in _SENT})
     with held_for_children(method, resource_tracker):
@@ -52,7 +52,7 @@ def _with_workers(loader: torch.utils.data.DataLoader[Any]) -> Iterator[Any]:
 
 
 class _Entry:
-    """Is unpickled as an entry of the dict that `sent` stands for."""
+    """Stands for one entry of the dict in `sent`, and is unpickled as that entry."""
 
     def __init__(self, sent: ByFile, name: str) -> None:
         self._arguments = sent, name

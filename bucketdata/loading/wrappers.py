@@ -46,7 +46,8 @@ class PrefetchGenerator(Iterator[Batch]):
 
     @staticmethod
     def _run(transform: Transform, loader: Iterable[Batch], depth: int, device: Any) -> Generator[Batch, None, None]:
-        transfer = transfer_to(chosen := default_device(device), pin=chosen.type == 'cuda')
+        chosen = default_device(device)
+        transfer = transfer_to(chosen, pin=chosen.type == 'cuda')
         yield from _one_pass(loader, partial(ensure_composed, transform.flattened_fields, transfer), depth, transfer)
 
 
@@ -91,7 +92,7 @@ def _one_pass(
     loader: Iterable[Any], prepare: Callable[[Any], Any], depth: int, transfer: Transfer
 ) -> Generator[Any, None, None]:
     if isinstance(loader, DataLoader):
-        # Its own thread reads ahead, since it would count what a second one took as handed over.
+        # Our loader reads ahead itself. Its saved position would count the batches in a second thread's queue as used.
         source = _own_pass(loader, depth, transfer)
         depth = 0
     else:

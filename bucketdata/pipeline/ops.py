@@ -22,10 +22,10 @@ Names = str | Iterable[str] | None
 
 
 class Scope:
-    """Some names, or with a leading '!' all but some."""
+    """The modes or ids that an op is for: those that are named or, if the names start with '!', all the others."""
 
     def __init__(self, what: str, names: Names) -> None:
-        given = [] if names is None else [names] if isinstance(names, str) else list(names)
+        given = [names] if isinstance(names, str) else list(() if names is None else names)
         self.names = {name.removeprefix('!') for name in given}
         self.excludes = names is None or any(name.startswith('!') for name in given)
         if self.excludes and not all(name.startswith('!') for name in given):
@@ -42,7 +42,7 @@ class Op:
         self.ds_id = Scope('ds_id', ds_id)
         if unknown := self.mode.names.difference(MODES):
             raise ValueError(f'Unknown mode {min(unknown)!r}. The modes are {list(MODES)}.')
-        self._takes_generator = fn is not None and _takes_two(fn)
+        self._takes_generator = fn is not None and _wants_generator(fn)
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}({"" if self.fn is None else getattr(self.fn, "__name__", self.fn)})'
@@ -56,7 +56,8 @@ class Op:
 class Filter(Op):
     """Keeps the sentences for which `fn(sentence)` is true. It runs before planning, and must agree on all ranks.
 
-    Like every op, it can be limited to some `mode` and `ds_id`: a name or several, where '!name' excludes.
+    Like every op, it can be limited by `mode` and by `ds_id`. Each takes a name or a list of names. A name such as
+    `'!train'` means all but that one.
     """
 
     def __call__(self, sentence: Sentence) -> bool:
@@ -186,9 +187,9 @@ class Sometimes(Op):
         return self.op(item, generator) if torch.rand((), generator=generator, device='cpu') < self.p else None
 
 
-def unwrapped(op: Op) -> Op:
+def inner_op(op: Op) -> Op:
     """The op inside any `Sometimes`."""
-    return unwrapped(op.op) if isinstance(op, Sometimes) else op
+    return inner_op(op.op) if isinstance(op, Sometimes) else op
 
 
 def kept_by(op: Filter, build: Build, positions: Array) -> Array:
@@ -202,7 +203,8 @@ def kept_by(op: Filter, build: Build, positions: Array) -> Array:
     return kept
 
 
-def _takes_two(function: Callable[..., Any]) -> bool:
+def _wants_generator(function: Callable[..., Any]) -> bool:
+    """Whether it has a second parameter that is required, or that is called `generator`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())[1:2]
     except ValueError:

@@ -38,9 +38,10 @@ _NO_WORKERS: dict[str, Any] = {'n_workers': 0, 'prefetch_factor': None, 'persist
 
 @dataclass(frozen=True)
 class PipelineBenchmark:
-    """What `Pipeline.benchmark` measured: the real loader's `steps_per_sec`, and the seconds a step of `stages`.
+    """What `Pipeline.benchmark` measured.
 
-    The stages are timed on one thread.
+    `steps_per_sec` is the speed of the real loader. `stages` has the seconds that each stage takes in a step, when all
+    run on one thread.
     """
 
     steps: int
@@ -58,7 +59,8 @@ class Pipeline:
     """Makes the loaders of a whole run from splits, batch sizes and ops, any of which may be a schedule.
 
     Args:
-        train: A `Dataset`, a `Mixture`, a dict of them by id, or any other iterable of batches. So are `eval`, `test`.
+        train: A `Dataset`, a `Mixture`, a dict of them by id, or any other iterable of batches. `eval` and `test`
+            take the same.
         batch_size: A token budget, or a dict of them by mode, by id, or by mode and then id.
         ops: Filters run first, then sentence ops, then batch ops, each kind in the order given.
         options: Further arguments of `Dataset.build`. `shuffle` and `even` default to true for training only, and
@@ -80,7 +82,7 @@ class Pipeline:
             raise ValueError('accumulate is for training, and this Pipeline has no train data. Leave it out.')
         self._options = options
         self._recipe = Recipe({'train': train, 'eval': eval, 'test': test}, batch_size, ops or ())
-        # By the id of their data, each with what it was made from.
+        # By the `id` of its data, each build and what it was made from.
         self._builds: dict[int, tuple[Build, list[Any]]] = {}
         self._samplers: dict[Any, BuildSampler] = {}
         self._remarks = Remarks(logger)
@@ -98,8 +100,8 @@ class Pipeline:
     ) -> AbstractContextManager[Any]:
         """Open that epoch's loader, as a context manager. Its threads and workers end with the block.
 
-        `steps_per_epoch` cuts or extends the epoch, to that many steps of the optimizer. Fields outside `output_keys`
-        are never gathered.
+        `steps_per_epoch` cuts or extends the epoch to that many steps of the optimizer. With `output_keys`, batches
+        have only the fields of those names, and the others cost nothing.
         """
         return closing(self._loader(mode, epoch, ds_id, steps_per_epoch, output_keys))
 
@@ -117,7 +119,7 @@ class Pipeline:
         return [epoch for epoch in range(1, total + 1) if self._recipe.data(mode, epoch)]
 
     def transform(self, instance: Any, mode: str = 'infer', *, epoch: int = 1, ds_id: str | None = None) -> Any:
-        """Make one raw sentence a batch of its input fields, after that mode's ops; `None` if a filter rejects it."""
+        """Make a batch of one raw sentence's input fields, after that mode's ops. `None` if a filter rejects it."""
         if isinstance(instance, str | os.PathLike):
             raise TypeError(f'transform() takes a list of tokens, got {instance!r}. Split the sentence first.')
         if mode not in MODES:
@@ -134,7 +136,7 @@ class Pipeline:
         transform = copy.copy(named[0][1].transform)
         transform.eval()
         alone = {'distributed': False, 'rank': 0, 'world_size': 1, 'prefetch': 0, **_NO_WORKERS}
-        # The fields that these name may be targets, which a raw sentence lacks.
+        # `size_by` and `tokens_by` may name targets, which a raw sentence lacks.
         options = replace(self._build_options(mode, NO_CAP), size_by=None, tokens_by=None, accumulate=1, **alone)
         dataset = Dataset(transform, [instance])
         ops = self._recipe.ops(mode, ds_id, epoch)
@@ -213,7 +215,7 @@ class Pipeline:
         return options.make_loader(data._batch_transform, build, sampler, _collate(ops, options, timings))
 
     def _build(self, data: Buildable, options: BuildOptions) -> Build:
-        """Made again only if what it was made from has changed."""
+        """The data's build. It is made again only if its fields, its edits or the shape of its batches have changed."""
         build, inputs = self._builds.get(id(data), (None, None))
         if build is None or inputs != _inputs_of(data) or build.shaping != options.shaping:
             if isinstance(data, Dataset):
@@ -228,7 +230,7 @@ class Pipeline:
     def _sampler(
         self, data: Buildable, build: Build, options: BuildOptions, ops: list[Numbered], steps: int | None
     ) -> BuildSampler:
-        """Kept for later epochs, since filters may be slow and layouts take time."""
+        """Samplers are kept for later epochs, since filters may be slow and layouts take time."""
         key = build, options, steps, *(op for _, op in ops if isinstance(op, Filter))
         if key not in self._samplers:
             sampler = options.make_sampler(build, _kept(build, ops), steps)

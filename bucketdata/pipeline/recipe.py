@@ -1,4 +1,4 @@
-"""What a pipeline was given, checked as a whole, and what of it holds for a mode, an id and an epoch."""
+"""A pipeline's data, batch sizes and ops. They are checked as a whole, and looked up by mode, id and epoch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bucketdata.loading.buildable import Buildable
-from bucketdata.pipeline.ops import Op, WordDropout, unwrapped
+from bucketdata.pipeline.ops import Op, WordDropout, inner_op
 from bucketdata.pipeline.running import Numbered
 from bucketdata.support.checks import whole_number
 from bucketdata.transforms.transform import all_fields
@@ -23,7 +23,7 @@ class Schedule(ABC):
 
 
 class EpochSchedule(Schedule):
-    """Gives a value for each epoch: each holds from its epoch until the next. Before the first it is `None`.
+    """Gives a value for each epoch. Each holds from its epoch until the next value's. Earlier epochs get `None`.
 
     >>> EpochSchedule({1: 2000, 5: 5000}).at(4)
     2000
@@ -45,7 +45,9 @@ class EpochSchedule(Schedule):
 
 
 class RepeatSchedule(Schedule):
-    """Gives one value for each epoch from 1, over and over. `None` means none.
+    """Gives its values in turn, one for each epoch from 1, and then starts again.
+
+    A `None` among them leaves the data or the op out in that epoch.
 
     >>> RepeatSchedule(['a', 'b']).at(3)
     'a'
@@ -70,8 +72,8 @@ def value_at(value: Any, epoch: int) -> Any:
     return value
 
 
-def telling_epochs(*values: Any) -> list[int]:
-    """Epochs that between them show every combination that the schedules in `values` ever take."""
+def _distinct_epochs(*values: Any) -> list[int]:
+    """A few epochs in which the schedules in `values` take every combination of values that they ever will."""
     schedules = [schedule for value in values for schedule in _schedules_in(value)]
     period = math.lcm(*(len(each.values) for each in schedules if isinstance(each, RepeatSchedule)))
     firsts = {1, *(epoch for each in schedules if isinstance(each, EpochSchedule) for epoch in each.epochs)}
@@ -79,9 +81,13 @@ def telling_epochs(*values: Any) -> list[int]:
 
 
 def _schedules_in(value: Any) -> Iterator[Schedule]:
+    children: Iterable[Any] = ()
     if isinstance(value, Schedule):
         yield value
-    for child in value.values if isinstance(value, Schedule) else value.values() if isinstance(value, Mapping) else ():
+        children = value.values
+    elif isinstance(value, Mapping):
+        children = value.values()
+    for child in children:
         yield from _schedules_in(child)
 
 
@@ -90,7 +96,7 @@ class Recipe:
         self._splits = splits
         self._batch_size = batch_size
         self._ops = list(ops)
-        self.epochs = telling_epochs(splits, batch_size, *self._ops)
+        self.epochs = _distinct_epochs(splits, batch_size, *self._ops)
         places = [(mode, epoch) for mode in SPLITS for epoch in self.epochs]
         uses = [(mode, ds_id, epoch, data) for mode, epoch in places for ds_id, data in self.data(mode, epoch).items()]
         if not uses:
@@ -99,9 +105,9 @@ class Recipe:
         self._check_names()
         for mode, ds_id, epoch, data in uses:
             if isinstance(data, Buildable):
-                self.batch_size(mode, ds_id, epoch)
+                self.batch_size(mode, ds_id, epoch)  # Raises now if a later epoch would lack one.
                 names = [field.name for field in all_fields(data._batch_transform)]
-                for op in (unwrapped(op) for _, op in self.ops(mode, ds_id, epoch)):
+                for op in (inner_op(op) for _, op in self.ops(mode, ds_id, epoch)):
                     if isinstance(op, WordDropout) and op.field.name not in names:
                         raise ValueError(f'{op!r} meets data with only the fields {names}. Limit it by ds_id or mode.')
             elif isinstance(data, str | bytes) or not isinstance(data, Iterable):

@@ -19,7 +19,7 @@ from bucketdata.building.sizes import counted_fields
 from bucketdata.fields.id_kind import IdKind
 from bucketdata.fields.kind import Counts, Kind, kind_of
 from bucketdata.fields.raw import RawField
-from bucketdata.pipeline.ops import BatchOp, SentenceOp, unwrapped
+from bucketdata.pipeline.ops import BatchOp, SentenceOp, inner_op
 from bucketdata.sampling.budget import Budget
 from bucketdata.support.checks import Remarks, never_stopping
 from bucketdata.support.pickling import DillFallback
@@ -63,12 +63,12 @@ class _Change:
 
     @property
     def counts(self) -> Counts:
-        """Those of the changed rows."""
+        """The lengths and sizes of the changed rows."""
         column = self._kind.column_of(list(self.ids.values()), [self._origins[row] for row in self.ids])
         return cast(IdKind, self._kind).measure(column, np.arange(len(self.ids)))
 
     def column(self, without: Collection[int]) -> Column:
-        """The ids of all the rows. Those `without` stay as they were."""
+        """The ids of all the batch's rows. The rows in `without` keep their old ids."""
         values = [value if row in without else self.ids.get(row, value) for row, value in enumerate(self._values)]
         return self._kind.column_of(values, self._origins)
 
@@ -89,7 +89,7 @@ class OpRunner(DillFallback):
     def __call__(self, selection: Selection) -> Any:
         fields = selection.fields()
         replaced = {}
-        if sentence_ops := [(number, op) for number, op in self.ops if isinstance(unwrapped(op), SentenceOp)]:
+        if sentence_ops := self._ops_of(SentenceOp):
             originals = list(map(selection.build.rows.served, selection.positions.tolist()))
             copies = list(map(scratch_copy, originals))
             for number, op in sentence_ops:
@@ -117,6 +117,7 @@ class OpRunner(DillFallback):
             for row, size in zip(change.ids, change.counts.sizes.tolist(), strict=True):
                 sizes[row] = max(sizes.get(row, 0), size)
         if not counted and not self.size_by:
+            # No field is counted, so only a class of sentences with a `size` of its own can have grown.
             for row in {row for change in changes for row in change.ids if type(copies[row]).size is not Sentence.size}:
                 new = {change.field.name: change.ids[row] for change in changes if row in change.ids}
                 copies[row].fields.update({**originals[row].fields, **new})
@@ -131,11 +132,7 @@ class OpRunner(DillFallback):
         return rows
 
     def _checked_batch_ops(self, batch: Batch, key: tuple[int, ...]) -> Any:
-        if (
-            self.budget is None
-            or not self.budget.strict
-            or not any(isinstance(unwrapped(op), BatchOp) for _, op in self.ops)
-        ):
+        if self.budget is None or not self.budget.strict or not self._ops_of(BatchOp):
             return self.run_batch_ops(batch, key)
         before = _most_cells(batch, self.size_by)
         result = self.run_batch_ops(batch, key)
@@ -147,12 +144,14 @@ class OpRunner(DillFallback):
         return result
 
     def run_batch_ops(self, batch: Any, key: tuple[int, ...]) -> Any:
-        for number, op in self.ops:
-            if isinstance(unwrapped(op), BatchOp):
-                with self._timed(f'op {number}: {op!r}'):
-                    result = op(batch, _generator(*key, number))
-                batch = batch if result is None else result
+        for number, op in self._ops_of(BatchOp):
+            with self._timed(f'op {number}: {op!r}'):
+                result = op(batch, _generator(*key, number))
+            batch = batch if result is None else result
         return batch
+
+    def _ops_of(self, op_type: type) -> list[Numbered]:
+        return [(number, op) for number, op in self.ops if isinstance(inner_op(op), op_type)]
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
@@ -167,7 +166,7 @@ def _generator(*key: int) -> torch.Generator:
 
 
 def _most_cells(batch: Any, size_by: tuple[str, ...]) -> int:
-    """The largest rows × length, or packed length, among a batch's fields. The length of `size_by` is in pieces."""
+    """The largest rows × length, or packed length, among a batch's fields. Those of `size_by` count their pieces."""
     if not isinstance(batch, Batch):
         return 0
     is_packed = batch._selection.build.shaping.packed

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class _WithFurtherLabels(Transform):
-    """The fields of the first of some transforms, and then labels of the others. It is in the mode of the first."""
+    """A mixture's first transform, plus the labels that only the others have. Its mode is that of the first."""
 
     def __init__(self, first: Transform, further: list[tuple[Transform, RawField]]) -> None:
         self._first = first
@@ -66,9 +66,10 @@ def with_further_labels(transforms: Mapping[str, Transform]) -> Transform | None
 
 
 def with_ignored_labels(rows: Rows, lens: Array, field: RawField, chunk_size: int) -> Rows:
-    """The rows with a column of that field in every member. `lens` are their lengths."""
+    """The rows, with -100 for that field in every member that does not bind it. `lens` are the rows' lengths."""
     binds = [field.name in slots_of(member.corpus.transform) for member in rows.members]
     shares = rows.picks().shares
+    # One sentence that has the field shows whether its labels are of words, and how many a sentence has.
     example = next(((number, where, own) for number, where, own in shares if binds[number] and len(own)), None)
     is_scalar = False
     n_ends = 0

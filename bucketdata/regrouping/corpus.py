@@ -26,10 +26,13 @@ from bucketdata.transforms.transform import field_named, slots_read
 
 
 class Regrouped(Corpus):
-    """Row `r` is made of the sentences from `offsets[r]` of `sources`. `recipe` says what else decides its cells."""
+    """Row `r` is made of the sentences from `offsets[r]` up to `offsets[r + 1]` of `sources`.
+
+    `recipe` describes whatever else decides its cells, for the cache's keys.
+    """
 
     overlay: GroupOverlay
-    # The tensors that a batch has of its rows, each with the attribute of which it is made.
+    # The further tensors that a batch has, each by its name, with the attribute of the rows that it is made of.
     batched: Mapping[str, str] = {}
 
     def __init__(self, sources: Rows, offsets: Array, recipe: str) -> None:
@@ -55,7 +58,7 @@ class Regrouped(Corpus):
         raise NotImplementedError
 
     def parted(self, row: int, slot: int, value: Any, cells: Sequence[Any]) -> Sequence[Share | None]:
-        """What each source gets of an assigned value, if anything, given its cell."""
+        """The reverse of `joined`: each source's share of an assigned value, or `None` if it gets nothing."""
         raise NotImplementedError
 
     def attributes(self, row: int) -> dict[str, Any]:
@@ -65,13 +68,12 @@ class Regrouped(Corpus):
         """Raise if this view cannot serve such a field."""
 
     def check_cells(self, kind: Kind, row: int, slot: int, cells: Sequence[Any]) -> None:
-        """Raise if a field cannot be served of these sources' cells."""
+        """Raise if the sources' cells cannot be joined for such a field."""
 
     def picks(self, rows: Array) -> Picks:
         """The sources of some rows."""
-        return Picks(
-            self.numbers[spread(self.offsets[rows], self.offsets[rows + 1] - self.offsets[rows])], self._bounds
-        )
+        starts = self.offsets[rows]
+        return Picks(self.numbers[spread(starts, self.offsets[rows + 1] - starts)], self._bounds)
 
     def sources(self, row: int, overlays: Sequence[Overlay]) -> list[Sentence]:
         return [self.corpora[member].sentence(own, overlays[member]) for member, own in self._places(row)]
@@ -136,7 +138,7 @@ class Regrouped(Corpus):
         return sentence
 
     def _watch(self, sentence: Sentence, overlay: Overlay, row: int) -> None:
-        """Its own cells are tuples, and the sources watch theirs."""
+        """There is nothing to watch: a row's own cells are tuples, and the sources watch theirs."""
 
     def _sentence(self, row: int, values: GroupCells, fields: Any) -> Sentence:
         sentence = object.__new__(GroupSentence)
@@ -182,7 +184,7 @@ class _RegroupedNumericalizer(Numericalizer):
         kind = kind_of(field_named(self.corpus.transform, field.name))
         if kind.windows is None or not kind.windows.context:
             return super().column(field, rows, chunk_size)
-        # The rows beside a predicate's are not the sentences around it.
+        # Context must come from the source sentences, since the rows next to a predicate's are other predicates.
         sources = Rows(self.parent.members, self.corpus.numbers).with_ids([field], chunk_size).taken(field.name)
         return kind.column_of(sources.values(), sources.origins())
 
@@ -199,7 +201,10 @@ def rows_of(corpus: Regrouped, parent: Rows) -> Rows:
 
 
 def sentences_in(rows: Rows) -> Rows | None:
-    """The sentences that regrouped rows stand for, each once. For all of a view, those are all of its parent's."""
+    """The sentences that regrouped rows stand for, each once, or `None` if the rows are not regrouped.
+
+    A whole view stands for all that it was made of, even for sentences without a predicate.
+    """
     makers = [member.numericalizer for member in rows.members]
     if not any(isinstance(maker, _RegroupedNumericalizer) for maker in makers):
         return None

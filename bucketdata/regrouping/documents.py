@@ -23,7 +23,10 @@ _ABSENT = ('_', None)
 
 
 class WholeDocuments(Regrouped):
-    """Tokens lie end to end. Of a value for each sentence, a field with ids takes the one that they all share."""
+    """A document's tokens are those of its sentences, end to end.
+
+    Where each sentence has a single value, a field with ids gets the one that they all share, and a raw field gets all.
+    """
 
     batched = {'sentence_lens': 'sentence_lens'}
 
@@ -67,7 +70,7 @@ class WholeDocuments(Regrouped):
         if not isinstance(items, list):
             raise FormatError(f'{self.locate(row)}: the document needs a value for each token, found {value!r}.')
         lengths = list(map(len, cells)) if _are_tokens(cells) else self._lengths_in(row)
-        # A column that the source lacks has `None`, and may be one of tokens.
+        # If the source lacks the column, only the number of items tells whether they are of tokens or of sentences.
         is_lacking = all(cell is None for cell in cells)
         is_of_tokens = _are_tokens(cells) or (is_lacking and len(items) == sum(lengths))
         if not is_of_tokens and len(items) == len(cells):
@@ -83,7 +86,7 @@ class WholeDocuments(Regrouped):
 
 
 def _are_tokens(cells: Sequence[Any]) -> bool:
-    """A tree is a list too, but of its own class."""
+    """Subclasses do not count, since a tree is a subclass of list."""
     return all(type(cell) in (tuple, list) for cell in cells)
 
 

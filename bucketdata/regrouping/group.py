@@ -9,11 +9,13 @@ from bucketdata.corpus.corpus import Corpus
 from bucketdata.transforms.overlay import ABSENT, Address, Link, Loan, Overlay
 from bucketdata.transforms.sentence import Sentence, assign_slot
 
-# A source's new cell, and the one place of its last axis that is meant, unless all are.
+# A source's new cell and, if only one place of its last axis was assigned, that place.
 Share = tuple[Any, int | None]
 
 
 class Grouping(Protocol):
+    """What this file needs of `Regrouped`, which imports it."""
+
     corpora: Sequence[Corpus]
 
     def sources(self, row: int, overlays: Sequence[Overlay]) -> list[Sentence]: ...
@@ -53,7 +55,7 @@ class GroupOverlay(Overlay):
 
 
 class GroupCells(Sequence[Any]):
-    """Without a `link`, they are only to be read."""
+    """A row's cells, joined from those of its sources whenever they are read. Without a `link` they are read-only."""
 
     def __init__(self, grouping: Grouping, row: int, sources: list[Sentence], link: Link | None) -> None:
         self.sources = sources

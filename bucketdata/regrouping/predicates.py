@@ -56,7 +56,7 @@ class Predicates(Regrouped):
         self._widths = counts.repeat(counts)
         sources = rows.select(np.arange(len(rows)).repeat(counts))
         super().__init__(sources, np.arange(len(sources) + 1), f'by predicate {rows_digest(self._words)[:16]}')
-        # By sentence, the roles that it had for other predicates than it has now.
+        # The file's roles of each sentence whose predicates were changed since. They no longer fit it.
         self._outdated = {} if self._roles is None else dict(self._outdated_roles(rows, found, self._roles))
 
     def attributes(self, row: int) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Predicates(Regrouped):
             )
 
     def _chart(self, row: int, cell: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
-        """Columns that do not match the frames in number are those of other predicates."""
+        """The sentence's roles. They are blank if they belong to other predicates than the sentence now has."""
         width = int(self._widths[row])
         return cell if len(cell[0]) == width and not self._is_outdated(row, cell) else [['_'] * width] * len(cell)
 

@@ -42,7 +42,7 @@ def overrides(instance: object, *hooks: str) -> bool:
 
 
 class FailedAt(Exception):
-    """The user's code raised `args[1]` for the item at position `args[0]`. Whoever ran it may not know the file."""
+    """The user's code raised `args[1]` for the item at position `args[0]`. A caller that knows the file names it."""
 
 
 def map_located(function: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:

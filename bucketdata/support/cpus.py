@@ -15,7 +15,8 @@ def usable_cpus() -> int:
 
 def cpu_quotas(root: Path) -> list[int]:
     """The quotas of this process's cgroups and of those above them, in CPUs. Affinity does not show these."""
-    mount, quotas = root / 'sys/fs/cgroup', []
+    mount = root / 'sys/fs/cgroup'
+    quotas = []
     with suppress(OSError):
         for line in (root / 'proc/self/cgroup').read_text().splitlines():
             _, controllers, name = line.split(':', 2)

@@ -1,11 +1,11 @@
-"""The dicts that a user's code fills as it runs. What they gain is no change of that code."""
+"""Memos: dicts that a user's code fills as it runs. What they gain must not change that code's fingerprint."""
 
 from itertools import islice
 from typing import Any
 
 _ENTRIES_COMPARED = 32
-# By a dict's id, its size before it grew and the marks of the first entries that it gained. A dict has no weak
-# reference, and a strong one would keep it for ever, so those marks tell it from a later dict at its address.
+# By a memo's id: its size before it grew, and marks of the first entries that it gained. A dict cannot be referred to
+# weakly, and a strong reference would keep it for ever. So the marks tell it from a later dict that has the same id.
 _memos: dict[int, tuple[int, list[tuple[int, int, int]]]] = {}
 
 
@@ -15,7 +15,7 @@ def note_memo(mapping: dict[Any, Any], size_before: int) -> None:
 
 
 def size_before_use(mapping: dict[Any, Any]) -> int | None:
-    """`None` unless the dict is known to be a memo."""
+    """A memo's size before it grew, or `None` for a dict that is not known to be one."""
     size, marks = _memos.get(id(mapping), (0, []))
     if marks and _marks(mapping, size, len(marks)) == marks:
         return size

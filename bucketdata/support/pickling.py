@@ -33,7 +33,7 @@ def pickled(value: Any) -> bytes:
 
 
 def by_dill(value: Any) -> bytes:
-    """Functions of the main script take the globals that they use along, since a worker may have other values."""
+    """Pickle with dill. A function of the main script takes its globals along, since a worker's may differ."""
     import dill
 
     class Pickler(dill.Pickler):  # type: ignore[misc]
@@ -127,7 +127,7 @@ def _needs_dill(value: Any) -> bool:
 
 @contextmanager
 def _decided() -> Iterator[None]:
-    """The objects inside the one at hand go by the same pickler."""
+    """Tells each `DillFallback` inside the object at hand that the pickler is chosen, so that it tries no other."""
     before = getattr(_state, 'is_decided', False)
     _state.is_decided = True
     try:

@@ -87,30 +87,39 @@ def _alone() -> tuple[int, int]:
 class _Meeting:
     """Finds a name that only the ranks now alive share.
 
-    torchrun keeps its store when it restarts the ranks, and its nodes count restarts differently. So each rank leaves
-    a word that is new, and rank 0 answers every word that it finds with its own, until all have confirmed that.
+    torchrun keeps its store when it restarts the ranks, and its nodes count restarts differently, so the store may hold
+    keys of dead ranks. Each rank therefore leaves a new random word there. Rank 0 answers every word that it finds with
+    its own, which becomes the name, until all ranks have confirmed that.
     """
 
     def __init__(self) -> None:
-        self._word, self.name = f'bucketdata/{uuid.uuid4().hex}', ''
+        self._word = f'bucketdata/{uuid.uuid4().hex}'
+        self.name = ''
 
     def hold(self, store: Any, rank: int, world_size: int, topic: str) -> str:
-        if not self.name and rank:
-            store.set(f'bucketdata/word/{rank}', self._word)
-            _wait(store, [f'{self._word}/answer'], rank, topic)
-            self.name = store.get(f'{self._word}/answer').decode()
-            store.set(f'{self.name}/confirmed/{rank}', '1')
-        elif not self.name:
-            missing, deadline = list(range(1, world_size)), time.monotonic() + _limit(store)
-            while missing := [other for other in missing if not store.check([f'{self._word}/confirmed/{other}'])]:
-                for key in (f'bucketdata/word/{other}' for other in missing):
-                    if store.check([key]):
-                        store.set(f'{store.get(key).decode()}/answer', self._word)
-                if time.monotonic() > deadline:
-                    raise _gave_up(store, rank, topic)
-                time.sleep(_POLL_SECONDS)
-            self.name = self._word
+        """Return the name. Only the first call waits for the other ranks."""
+        if not self.name:
+            self.name = self._ask(store, rank, topic) if rank else self._answer(store, world_size, topic)
         return self.name
+
+    def _ask(self, store: Any, rank: int, topic: str) -> str:
+        store.set(f'bucketdata/word/{rank}', self._word)
+        _wait(store, [f'{self._word}/answer'], rank, topic)
+        name: str = store.get(f'{self._word}/answer').decode()
+        store.set(f'{name}/confirmed/{rank}', '1')
+        return name
+
+    def _answer(self, store: Any, world_size: int, topic: str) -> str:
+        missing = list(range(1, world_size))
+        deadline = time.monotonic() + _limit(store)
+        while missing := [other for other in missing if not store.check([f'{self._word}/confirmed/{other}'])]:
+            for key in (f'bucketdata/word/{other}' for other in missing):
+                if store.check([key]):
+                    store.set(f'{store.get(key).decode()}/answer', self._word)
+            if time.monotonic() > deadline:
+                raise _gave_up(store, 0, topic)
+            time.sleep(_POLL_SECONDS)
+        return self._word
 
 
 # By the store of each process group. A strong reference would keep its port in use.
@@ -118,7 +127,7 @@ _meetings: WeakKeyDictionary[Any, _Meeting] = WeakKeyDictionary()
 
 
 def launch_name(rank: int, world_size: int) -> list[str | None]:
-    """What the ranks of this launch share, and no earlier launch did, as far as can be told without a group."""
+    """What tells this launch from earlier ones, and is the same on all its ranks. It needs no process group."""
     env = os.environ
     if launcher_rank() != (rank, world_size):
         return []
@@ -130,15 +139,21 @@ def launch_name(rank: int, world_size: int) -> list[str | None]:
 
 @cache
 def _torchrun_store() -> Any:
-    address, port = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])
+    address = os.environ['MASTER_ADDR']
+    port = int(os.environ['MASTER_PORT'])
     return dist.TCPStore(address, port, timeout=timedelta(seconds=_DEFAULT_TIMEOUT))  # type: ignore[attr-defined]
 
 
 def announce(topic: str, value: Any) -> str:
-    """This rank's half of an `exchange`. Only a group's first waits. Returns the prefix of the exchange's keys."""
-    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    prefix = f'{_meetings.setdefault(store, _Meeting()).hold(store, rank, group_size(), topic)}/{topic}'
-    prefix = f'{prefix}/{store.add(f"{prefix}/turns/{rank}", 1)}'
+    """Give this rank's value to an `exchange`, without reading the others'. Returns the prefix of its keys.
+
+    Only the first call in a group waits for the other ranks.
+    """
+    store = dist.distributed_c10d._get_default_store()
+    rank = dist.get_rank()
+    name = _meetings.setdefault(store, _Meeting()).hold(store, rank, group_size(), topic)
+    turn = store.add(f'{name}/{topic}/turns/{rank}', 1)
+    prefix = f'{name}/{topic}/{turn}'
     store.set(f'{prefix}/{rank}', json.dumps(value))
     return prefix
 
@@ -149,7 +164,8 @@ def exchange(topic: str, value: Any) -> list[Any]:
     This goes through the group's key-value store, not a collective: a late rank cannot crash NCCL, and no
     device need be chosen yet.
     """
-    store, prefix = dist.distributed_c10d._get_default_store(), announce(topic, value)
+    store = dist.distributed_c10d._get_default_store()
+    prefix = announce(topic, value)
     keys = [f'{prefix}/{rank}' for rank in range(group_size())]
     _wait(store, keys, dist.get_rank(), topic)
     values = [json.loads(store.get(key)) for key in keys]

@@ -40,8 +40,9 @@ def held_for_children(method: str, resource_tracker: Any) -> Iterator[None]:
 
 
 def end_with(owner: Any) -> None:
-    """Have this worker end when its owner, a `Process`, sends SIGTERM or is gone, and at no other's signal."""
-    # Under forkserver the parent is the server. Under fork, siblings keep the owner's end of the sentinel open.
+    """Have this worker end when its owner, a `Process`, sends SIGTERM or is gone. Others' signals are ignored."""
+    # Both the parent and the owner are watched. Under forkserver the parent is only the server. Under fork, a dead
+    # owner may still look alive, since the other workers keep its end of the sentinel open.
     parent = os.getppid()
 
     def watch() -> None:

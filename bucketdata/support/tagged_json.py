@@ -24,7 +24,7 @@ _ENCODER = json.JSONEncoder(separators=(',', ':'), check_circular=False)
 
 @lru_cache(8)
 def _decoder(untag: Callable[[dict[str, Any]], Any]) -> json.JSONDecoder:
-    """Making one takes longer than decoding a sentence."""
+    """Decoders are kept, since making one takes longer than decoding a sentence."""
     return json.JSONDecoder(object_hook=untag)
 
 

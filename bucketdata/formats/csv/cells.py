@@ -10,7 +10,7 @@ from bucketdata.support.checks import shorten
 
 # A list of strings or of numbers, as JSON or Python spells it.
 LIST = re.compile(r"""\[['"\d-].*['"\d]\]""", re.DOTALL)
-# What a spreadsheet would run. Signs alone, as in the label `++`, and a number are safe.
+# What a spreadsheet would run as a formula. Signs alone, as in the label `++`, are safe, and so is a `_NUMBER`.
 _FORMULA = re.compile(r'\s*[=+\-@](?![+\-]*$)|[\t\r]')
 # A spreadsheet runs nothing for a class such as `-ve`, though it shows an error.
 _SIGNED_WORD = re.compile(r'[+-][A-Za-z-]+')
@@ -27,9 +27,9 @@ def cell_text(value: Any) -> str:
 
 
 def new_cell(value: Any, before: str, is_known: Callable[[str], bool]) -> str:
-    """The cell for an assigned value. It is the one `before` if that says the same.
+    """The cell for an assigned value. If the cell `before` already spells that value, it stays as it is.
 
-    `is_known` says whether its column has such a cell already.
+    `is_known` says whether the column has a given cell already.
     """
     text = cell_text(value)
     if text == before or (not isinstance(value, str) and _spells(before, text)):

@@ -22,7 +22,7 @@ _BARE_QUOTE = re.compile(rb'[^\t\n"]"[^\t\r\n"]')
 
 
 def fault_in(row: Row, text: bytes, width: int, dialect: Dialect) -> str | None:
-    """`text` is the row's."""
+    """What is wrong with a row, if anything. `text` is that row alone."""
     if row.error:
         return _misquoted(text, is_open='end of data' in row.error)
     if len(text) > MAX_SENTENCE_BYTES:
@@ -46,7 +46,7 @@ def undecodable(text: bytes) -> str | None:
 
 
 def quote_doubts(chunk: Chunk, width: int) -> Iterator[Doubt]:
-    """Many files of tabs quote nothing, and a text in one may start with a quote all the same."""
+    """The rows whose quotes may be part of the text, since many files of tabs use no quoting."""
     text = chunk.text[:]
     if b'"' not in text:
         return
@@ -55,12 +55,14 @@ def quote_doubts(chunk: Chunk, width: int) -> Iterator[Doubt]:
         own = text[start:stop]
         if own.startswith(b'"') or b'\t"' in own:
             tabs = [line.count(b'\t') for line in own.splitlines()]
-            if has_bare_quotes or (len(tabs) > 1 < width and set(tabs) == {width - 1}):
+            # Each line of the quoted cell would be a whole row by itself.
+            looks_like_rows = len(tabs) > 1 and width > 1 and set(tabs) == {width - 1}
+            if has_bare_quotes or looks_like_rows:
                 yield row, 0, None, f'the quotes in {shorten(own)} are taken to enclose a cell. {NO_QUOTING}'
 
 
-def odd_cells(name: str, column: TextColumn) -> Iterator[Doubt]:
-    """An empty cell, and among few classes one that differs from another by spaces or letter case alone."""
+def cell_doubts(name: str, column: TextColumn) -> Iterator[Doubt]:
+    """Any empty cell and, in a column of few classes, any that differs from another only by spaces or letter case."""
 
     def doubt(type_id: int, problem: str) -> Doubt:
         return int((column.ids == type_id).argmax()), 0, name, f'column {name} has {problem}'

@@ -14,7 +14,7 @@ import numpy as np
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array
 from bucketdata.formats.csv.cells import new_cell
-from bucketdata.formats.csv.faults import MOST_CLASSES, NO_QUOTING, fault_in, odd_cells, quote_doubts, undecodable
+from bucketdata.formats.csv.faults import MOST_CLASSES, NO_QUOTING, cell_doubts, fault_in, quote_doubts, undecodable
 from bucketdata.formats.csv.head import best_reading, column_names
 from bucketdata.formats.csv.rows import Dialect, Row
 from bucketdata.formats.lines.grid import is_utf8
@@ -23,7 +23,7 @@ from bucketdata.sources.format import Check, Doubt, Failure, Format
 from bucketdata.sources.limits import MAX_FAULTS_PER_CHUNK, MAX_SENTENCE_BYTES, UNSKIPPABLE
 from bucketdata.support.checks import shorten
 
-# So much of the first rows tells the first chunk from one that starts with a repeated header.
+# This many bytes after the header are kept, to tell a file's first chunk from one that starts with a repeated header.
 _OPENING_BEYOND_HEADER = 200
 
 
@@ -43,7 +43,7 @@ class CSVFormat(Format):
     # The transform's keys, and those that the file must have.
     keys: Sequence[int | str] = field(default=(), compare=False)
     required: Sequence[int | str] = field(default=(), compare=False)
-    # That of a file of one column, which has none to go by.
+    # The separator for a file of one column, in which none can be found.
     usual_sep: str = field(default=',', compare=False)
 
     # The rest is settled by a file's first rows.
@@ -111,7 +111,7 @@ class CSVFormat(Format):
         if self.quoting and self.sep == '\t':
             yield from islice(quote_doubts(chunk, len(self.names)), 1)
         for name, column in chunk.columns.items():
-            yield from islice(odd_cells(name, column), 1)
+            yield from islice(cell_doubts(name, column), 1)
 
     def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
         keys: Sequence[Any] = check
@@ -134,7 +134,7 @@ class CSVFormat(Format):
         return b''.join(above).decode() + self._dialect.sep.join(written) + last.decode()[len(header) :]
 
     def _of_copies(self, sentences: Iterator[bytes]) -> Iterator[bytes]:
-        """They need the header. Where some have gained a column, all do."""
+        """Copied rows, under the header. If some have gained a column, all get it."""
         rows = [self._dialect.written_cells(sentence.decode().removesuffix('\n')) for sentence in sentences]
         width = max(map(len, rows))
         if self.header_size:
@@ -177,12 +177,12 @@ class CSVFormat(Format):
 
     @property
     def _empty_cell(self) -> str:
-        """That of a new column, which has quotes if all of the header has."""
+        """The empty cell of a new column. It is in quotes if all the header's cells are."""
         header = self._dialect.written_cells(self._header_line)
         return ' ' * self.is_spaced + '""' * all(map(self._dialect.is_quoted, header))
 
     def _position(self, name: str) -> int:
-        """A column that the file lacks comes after its own."""
+        """A column's position. One that the file lacks comes after the file's own."""
         if name in self.names:
             return self.names.index(name)
         if name.isdigit() and int(name) in self.keys and int(name) != len(self.names):
@@ -203,7 +203,7 @@ class CSVFormat(Format):
         return replace(self, names=names, is_spaced=is_spaced, header_size=size, opening=opening)
 
     def _data_rows(self, text: bytes) -> Iterator[Row]:
-        """Without the header, which files that were joined end to end repeat."""
+        """The rows without the header, and without its repeats in files that were joined end to end."""
         rows = self._dialect.rows(text)
         if len(self.names) > 1:
             passed_over = {self._header_line.encode(), b'""'}
@@ -220,7 +220,7 @@ class CSVFormat(Format):
         dialect = self._dialect
         cells = dialect.cells(text)
         written = dialect.written_cells(text)
-        # An empty text that has no prediction becomes an empty row, which keeps its place for other readers.
+        # A row of one empty cell may become a blank line. We would pass over that, but other readers still count it.
         may_vanish = cells == ['']
         for position, name in sorted((self._position(name), name) for name in edits):
             while len(cells) <= position:

@@ -15,7 +15,10 @@ _ROWS_LOOKED_AT = 200
 
 
 class Reading(NamedTuple):
-    """The first rows under one separator. The header has `n_keys` of the keys, and a share of rows its `width`."""
+    """What the first rows look like under one separator.
+
+    The header has `n_keys` of the transform's keys, and `agreement` is the share of rows that have `width` cells.
+    """
 
     sep: str
     header: Row | None
@@ -58,7 +61,8 @@ def _reading(head: bytes, dialect: Dialect, keys: set[str]) -> Reading:
     found = [len(keys.intersection(map(_folded, row.cells))) for row in rows[:_MOST_TITLE_ROWS]]
     n_keys = max(found, default=0)
     first = found.index(n_keys) if found else 0
-    # Under a row as full as itself, one that has only some of the keys is data, and not a header under a title.
+    # A title has fewer cells than the header below it. So a row with only some of the keys is data, if one above it is
+    # just as full.
     if n_keys < len(keys) and any(_n_filled(row) >= _n_filled(rows[first]) for row in rows[:first]):
         n_keys = 0
     if n_keys:

@@ -31,8 +31,8 @@ class Dialect(NamedTuple):
     is_spaced: bool = False
 
     def rows(self, text: bytes) -> Iterator[Row]:
-        """Those that are not blank, as one empty cell in quotes is not. After an error, the next line is read."""
-        # The module's own limit is a whole process's, and is too low for a long text.
+        """The rows that are not blank. One empty cell in quotes is a row. After an error, the next line is read."""
+        # The csv module's limit is too low for a long text. It holds for the whole process, so it is only ever raised.
         csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_SENTENCE_BYTES))
         bounds = [0, *accumulate(map(len, text.splitlines(keepends=True)))]
         reader = csv.reader(
@@ -56,7 +56,10 @@ class Dialect(NamedTuple):
                 start = stop
 
     def row_after(self, text: bytes, size: int) -> int | None:
-        """Where a row starts after `size` bytes. `None` unless all quotes enclose cells, so that they pair up."""
+        """Where the first row starts after `size` bytes, found by counting quotes.
+
+        That works only if every quote encloses a cell. Otherwise this gives `None`.
+        """
         data = np.frombuffer(b'\n' + text + b'\n', np.uint8)
         quotes = np.flatnonzero(data == ord('"')) if self.quoting else np.zeros(0, np.int64)
         neighbours = np.concatenate([data[quotes[::2] - 1], data[quotes[1::2] + 1]])
@@ -66,7 +69,7 @@ class Dialect(NamedTuple):
         return next(iter(feeds[quotes.searchsorted(feeds) % 2 == 0].tolist()), None)
 
     def cells(self, text: str) -> list[str]:
-        """Those of one sound row."""
+        """The cells of one sound row."""
         return next((row.cells for row in self.rows(text.encode())), [])
 
     def written_cells(self, text: str) -> list[str]:
@@ -97,5 +100,5 @@ class Dialect(NamedTuple):
 
 
 def _size_of_end(text: bytes, stop: int) -> int:
-    """That of the line end before `stop`, which a file's last line may lack."""
+    """The size of the line end before `stop`. A file's last line may have none."""
     return 2 if text[stop - 2 : stop] == b'\r\n' else int(text[stop - 1] in b'\r\n')

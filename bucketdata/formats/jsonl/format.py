@@ -42,28 +42,12 @@ class JSONLinesFormat(Format):
         return with_options(type(self), {'is_array': True}) if _ARRAY_START.match(head) else self
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        if not self.is_array:
-            chunk = regular_chunk(text, wanted) if wanted else None
-            chunk = super().parse_chunk(text, wanted) if chunk is None else chunk
-            chunk.faults = [(line, f'{why} {_NESTED}' if why == TOO_LONG else why) for line, why in chunk.faults]
-            return chunk
-        spans: list[tuple[int, int]] = []
-        try:
-            spans.extend(_objects_in(text))
-        except json.JSONDecodeError as error:
-            chunk, found = chunk_of_records(self, text, wanted, spans), shorten(text[error.pos :])
-            why = f'invalid JSON ({error.msg}) at {found}. All after this is lost. Is the file whole?'
-            # A block that is being cut may stop inside an object that is sound, and too long.
-            start = spans[-1][1] if spans else 0
-            is_cut = error.msg.startswith('Unterminated') or error.pos > len(text) - 100
-            if is_cut and len(text) - start > MAX_SENTENCE_BYTES:
-                opening = max(text.find(b'{', start), start)
-                chunk.faults.append((text.count(b'\n', 0, opening), TOO_LONG))
-            else:
-                chunk.faults.append((error.lineno - 1, why))
-            chunk.n_found, chunk.n_faulty = chunk.n_found + 1, chunk.n_faulty + 1
-            return chunk
-        return chunk_of_records(self, text, wanted, spans)
+        if self.is_array:
+            return self._parse_array(text, wanted)
+        chunk = regular_chunk(text, wanted) if wanted else None
+        chunk = super().parse_chunk(text, wanted) if chunk is None else chunk
+        chunk.faults = [(line, f'{why} {_NESTED}' if why == TOO_LONG else why) for line, why in chunk.faults]
+        return chunk
 
     def join(self, sentences: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
         if not self.is_array:
@@ -97,12 +81,7 @@ class JSONLinesFormat(Format):
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
         """Replace the text of the values that have changed, in the style of the rest."""
-        decoder, spans, position = json.JSONDecoder(), {}, text.index('{') + 1
-        while text[start := _skip(text, position)] != '}':
-            key, position = decoder.raw_decode(text, start)
-            start = _skip(text, position)
-            position = decoder.raw_decode(text, start)[1]
-            spans[key] = start, position
+        spans, end = _value_spans(text)
         is_compact = bool(spans) and all(text[start - 1] == ':' for start, _ in spans.values())
         comma, colon = separators = (',', ':') if is_compact else (', ', ': ')
         values = {
@@ -119,13 +98,25 @@ class JSONLinesFormat(Format):
         added = ''.join(
             comma + json.dumps(key, ensure_ascii=False) + colon + values[key] for key in values if key not in spans
         )
-        text = text[:position] + (added if spans else added.removeprefix(comma)) + text[position:]
+        text = text[:end] + (added if spans else added.removeprefix(comma)) + text[end:]
         for (start, stop), key in sorted(((spans[key], key) for key in values if key in spans), reverse=True):
             text = text[:start] + values[key] + text[stop:]
         return text
 
+    def _parse_array(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
+        spans: list[tuple[int, int]] = []
+        try:
+            spans.extend(_objects_in(text))
+        except json.JSONDecodeError as error:
+            chunk = chunk_of_records(self, text, wanted, spans)
+            chunk.faults.append(_array_fault(text, error, spans[-1][1] if spans else 0))
+            chunk.n_found += 1
+            chunk.n_faulty += 1
+            return chunk
+        return chunk_of_records(self, text, wanted, spans)
+
     def _check_file_end(self, text: bytes) -> None:
-        # Every other block of an array ends after a comma, so its parser cannot tell.
+        # All but the last block of an array end after a comma, so the parser of a block cannot tell.
         if re.search(rb'\}\s*,$', text.rstrip()[-100:]):
             raise ValueError('the array ends after a comma. Is the file whole? If so, put ] in its place.')
 
@@ -133,7 +124,8 @@ class JSONLinesFormat(Format):
 def _objects_in(data: bytes) -> Iterator[tuple[int, int]]:
     """Where the items lie in a block of an array. A block that is not the last ends after a comma."""
     # As Latin-1, each byte is one character.
-    text, decoder = data.decode('latin-1'), json.JSONDecoder()
+    text = data.decode('latin-1')
+    decoder = json.JSONDecoder()
     position = start.end() if (start := _ARRAY_START.match(data)) else 0
     while position < len(text) and text[position] != ']':
         try:
@@ -150,19 +142,45 @@ def _objects_in(data: bytes) -> Iterator[tuple[int, int]]:
         raise json.JSONDecodeError('Text follows the array', text, position + 1)
 
 
+def _array_fault(text: bytes, error: json.JSONDecodeError, start: int) -> tuple[int, str]:
+    """The line and the message for an error in a block of an array. Its last sound item ends at `start`."""
+    # A block that is being cut may stop inside an object that is sound, and too long.
+    is_cut = error.msg.startswith('Unterminated') or error.pos > len(text) - 100
+    if is_cut and len(text) - start > MAX_SENTENCE_BYTES:
+        opening = max(text.find(b'{', start), start)
+        return text.count(b'\n', 0, opening), TOO_LONG
+    found = shorten(text[error.pos :])
+    return error.lineno - 1, f'invalid JSON ({error.msg}) at {found}. All after this is lost. Is the file whole?'
+
+
+def _value_spans(text: str) -> tuple[dict[str, tuple[int, int]], int]:
+    """Where each key's value lies in the text of an object, and where a further key would go."""
+    decoder = json.JSONDecoder()
+    spans = {}
+    position = text.index('{') + 1
+    while text[start := _skip(text, position)] != '}':
+        key, position = decoder.raw_decode(text, start)
+        start = _skip(text, position)
+        position = decoder.raw_decode(text, start)[1]
+        spans[key] = start, position
+    return spans, position
+
+
 def _skip(text: str, position: int) -> int:
     return _SEPARATORS.match(text, position).end()  # type: ignore[union-attr]
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """To Python, 1 also equals 1.0 and true."""
+    """Equality that tells 1, 1.0 and true apart, as Python's does not."""
     return bool(first == second) and json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
 def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [v for v in level if type(v) in (list, dict)]:
-        depth, level = depth + 1, [item for v in level for item in (v.values() if type(v) is dict else v)]
+    depth = 0
+    level = [value]
+    while containers := [each for each in level if type(each) in (list, dict)]:
+        depth += 1
+        level = [item for each in containers for item in (each.values() if type(each) is dict else each)]
     return depth
 
 
@@ -179,7 +197,8 @@ class JSONLines(KeyedTransform):
     Reader options, given to `Dataset`:
         encoding, on_error: As for every format.
         records: The keys that lead to the records in nested JSON, such as `'data.paragraphs.qas'`. A record also has
-            the keys of the objects around it. They are saved as JSON Lines, and an error's line is a record's number.
+            the keys of the objects around it. Such records are saved as JSON Lines, and an error gives a record's
+            number in place of a line's.
     """
 
     _format = JSONLinesFormat()

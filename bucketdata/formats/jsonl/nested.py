@@ -64,7 +64,10 @@ def _parsed(text: bytearray, name: str, first_line: int) -> Any:
 
 
 def _records_in(value: Any, path: Sequence[str], around: dict[str, Any], bound: Collection[str]) -> Iterator[Any]:
-    """A record's own keys beat those around it. Other lists of records, which may be huge, count only if bound."""
+    """The records at the end of `path`, each with the keys of the objects around it, unless it has those itself.
+
+    Other lists of records may be huge, so they are copied into a record only if a field is bound to them.
+    """
     if isinstance(value, list):
         for item in value:
             yield from _records_in(item, path, around, bound)
@@ -75,19 +78,20 @@ def _records_in(value: Any, path: Sequence[str], around: dict[str, Any], bound: 
     elif path[0] not in value:
         raise LookupError(f'an object has no {path[0]!r}, but {shorten(", ".join(value), 200)}. Correct it.')
     else:
-        own = {key: cell for key, cell in value.items() if key != path[0] and (key in bound or not holds_records(cell))}
+        others = {key: cell for key, cell in value.items() if key != path[0]}
+        own = {key: cell for key, cell in others.items() if key in bound or not _holds_records(cell)}
         yield from _records_in(value[path[0]], path[1:], around | own, bound)
 
 
-def holds_records(value: Any) -> bool:
+def _holds_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
 def path_to(key: str, record: Mapping[str, Any]) -> str | None:
     """The keys that lead from a record to nested ones which have that key."""
     for name, cell in record.items():
-        if holds_records(cell) and key in cell[0]:
+        if _holds_records(cell) and key in cell[0]:
             return name
-        if holds_records(cell) and (inner := path_to(key, cell[0])):
+        if _holds_records(cell) and (inner := path_to(key, cell[0])):
             return f'{name}.{inner}'
     return None

@@ -17,7 +17,7 @@ from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.limits import MAX_SENTENCE_TOKENS
 
 MAX_NESTING = 100
-# Arrow lets these pass: some spellings of numbers and, under an unbound key, any word that starts as null does.
+# Invalid JSON that Arrow lets pass: some spellings of numbers and, under an unbound key, words that start like null.
 _ODD_VALUES = [re.compile(name + rb'[ \t\r]*[],}]') for name in (b'Inf', b'-NaN', b'nan')]
 _ODD_VALUES.append(re.compile(rb':(?<=":) ?n(?!ull\b)'))
 _TYPES = {str: pa.string(), int: pa.int64()}
@@ -26,15 +26,15 @@ _TYPES = {str: pa.string(), int: pa.int64()}
 def regular_chunk(text: bytes, wanted: Collection[str]) -> Chunk | None:
     """`None` unless each line is one object, with a string, an integer or a list of either under each wanted key."""
     grid = Grid(text)
-    starts, stops = grid.starts[~grid.is_blank], grid.stops[~grid.is_blank]
-    # Then no object goes on in the next line, so as many objects as lines are one to a line.
+    starts = grid.starts[~grid.is_blank]
+    stops = grid.stops[~grid.is_blank]
+    # If every line is in braces, and Arrow finds as many objects as lines, then each line is one object.
     are_objects = (grid.bytes.take(starts) == ord('{')).all() and (grid.bytes.take(stops - 1) == ord('}')).all()
     if grid.faults or not len(starts) or not are_objects:
         return None
     brackets = np.flatnonzero((grid.bytes | 0x20) == ord('{'))  # Square ones differ in that bit alone.
-    if np.diff(brackets.searchsorted(stops), prepend=0).max() > MAX_NESTING or any(
-        odd.search(text) for odd in _ODD_VALUES
-    ):
+    may_be_too_deep = np.diff(brackets.searchsorted(stops), prepend=0).max() > MAX_NESTING
+    if may_be_too_deep or any(odd.search(text) for odd in _ODD_VALUES):
         return None
     try:
         table = _read(text, json.loads(text[starts[0] : stops[0]]), wanted)

@@ -18,7 +18,7 @@ from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.format import Blanks, Check, Failure, Format
 from bucketdata.support.checks import shorten
 
-# A character's label is the sum of what ends there.
+# A character's label is the sum of what ends there. So 2 ends a token and a sentence, and 3 a multiword token.
 TOKEN = 1
 SENTENCE = 1
 MULTIWORD = 2

@@ -33,7 +33,7 @@ def of_treebank(file: File, encoding: str, split_at: int | None) -> Iterator[Num
 
 
 def of_raw_text(lines: Iterable[tuple[int, str]], split_at: int | None) -> Iterator[Numbered]:
-    """CoNLL-U is in NFC, and a treebank shows a model no white space but single spaces."""
+    """The text is made to look like a treebank's, on which the model was trained: NFC, with single spaces."""
     cleaned = ((number, ' '.join(unicodedata.normalize('NFC', line).split())) for number, line in lines)
     for is_filled, group in groupby(cleaned, lambda pair: bool(pair[1])):
         comments = [_NEWPAR]
@@ -69,7 +69,7 @@ def _parts(line: str, most: int) -> Iterator[str]:
 
 
 def _sentences(file: File, encoding: str) -> Iterator[Numbered]:
-    """Each is a paragraph of its own, with any space after it, and with comments only if it opens one."""
+    """Each sentence as a paragraph of its own, with any space after it. It has comments only if it opens a real one."""
     source = Source(CoNLLFormat(ragged=True), [file], encoding)
     info = None
     for block in source.blocks():
@@ -105,4 +105,5 @@ def _joined(run: list[Numbered]) -> Numbered:
     line, first = run[0]
     text = ''.join(each.text for _, each in run)
     breaks = ''.join(each.breaks or '' for _, each in run).rstrip('0')
-    return line, Paragraph(first.comments, text[: len(breaks)], breaks, [m for _, each in run for m in each.multiwords])
+    multiwords = [words for _, each in run for words in each.multiwords]
+    return line, Paragraph(first.comments, text[: len(breaks)], breaks, multiwords)

@@ -30,18 +30,21 @@ from bucketdata.transforms.transform import Slot, fields_in
 
 
 class Segments(ChunkTransform):
-    """Reads paragraphs as characters, from CoNLL-U or from raw text, and writes the tokens of its breaks as CoNLL-U.
+    """Reads paragraphs as characters, for a model that cuts them into tokens, and writes those tokens as CoNLL-U.
 
-    `BREAK` is the target. It is 0 inside a token, 1 at a token's last character, 2 at a sentence's, 3 at a multiword
-    token's, and 4 where that also ends a sentence. In raw text a blank line ends a paragraph. Data given in Python is
-    a list of texts.
+    The data is CoNLL-U, or raw text in which a blank line ends a paragraph. Given in Python, it is a list of texts.
 
-    `expand` takes a multiword token and returns its words, or `None`. The default looks it up in a lexicon, which
-    `state_dict` holds. That comes from the data on which a vocabulary was built, or else from the first treebank that
-    was read in training mode.
+    `BREAK` is the target, with a number for each character. It is 1 at the last character of a token, 2 at that of a
+    sentence, 3 at that of a multiword token, and 4 if the multiword token also ends a sentence. Elsewhere it is 0.
 
-    Reader options, given to `Dataset`: `encoding`, and `split_at`, which cuts paragraphs to at most that many
-    characters: between a treebank's sentences, and in raw text at a line's end or a space.
+    `expand` takes a multiword token and returns its words, or `None`. By default the token is looked up in a lexicon,
+    which is part of `state_dict`. The lexicon comes from the data on which a vocabulary was built, or else from the
+    first treebank that was read in training mode.
+
+    Reader options, given to `Dataset`:
+        encoding: As for every format.
+        split_at: Cut paragraphs to at most this many characters. A treebank is cut between sentences, and raw text at
+            a line's end or a space.
     """
 
     _format = SegmentsFormat()
@@ -59,9 +62,9 @@ class Segments(ChunkTransform):
         self.CHAR = CHAR
         self.BREAK = BREAK
         self._expand = expand
-        # How often each multiword token had some words, all joined by tabs. It is `None` until a treebank is seen.
+        # Counts of entries such as 'del\tde\tel': a multiword token and its words. `None` until a treebank is seen.
         self._lexicon: Counter[str] | None = None
-        # The field whose `build` has made the lexicon. Those of the other fields leave it alone.
+        # The field whose `build` made the lexicon. Building the other fields leaves it alone.
         self._built_by: str | None = None
 
     @property
@@ -137,7 +140,7 @@ def _looked_up(lexicon: Mapping[str, list[str]], token: str) -> list[str] | None
 
 
 def _multiwords_in(readers: Sequence[ChunkReader], rows: Array) -> Counter[str] | None:
-    """`None` unless some of the rows are a treebank's."""
+    """The lexicon of some rows, or `None` if they are all of raw text."""
     bounds = offsets_of([len(reader.chunk) for reader in readers]).tolist()
     shares = ((readers[number].chunk.columns, own) for number, _, own in (by_segment(bounds, rows) if readers else ()))
     cells = [cells_of(columns['multiwords'], own) for columns, own in shares if 'multiwords' in columns]

@@ -78,7 +78,7 @@ def _at_spaces(text: str) -> str:
 
 
 def _words_of(form: str, expand: Expand) -> Sequence[str]:
-    """CoNLL-U allows no space in a multiword token."""
+    """A multiword token's words. One with a space stays one word, since CoNLL-U allows none in a multiword token."""
     words = expand(form) if form.split() == [form] else None
     if words is None:
         return [form]

@@ -18,7 +18,10 @@ from bucketdata.sources.limits import MAX_SENTENCE_TOKENS, TOO_LONG
 
 @dataclass(frozen=True)
 class TextFormat(Format):
-    """With several keys, a line is those of its `sides` joined by tabs. Predictions add the `absent` ones."""
+    """Aligned files are read as one text, in which a line is the files' lines with tabs between.
+
+    `sides` are the keys that have a file, and `absent` those that only predictions can add.
+    """
 
     name = 'text'
     vectorised = True
@@ -35,7 +38,9 @@ class TextFormat(Format):
         return self.sides
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        grid, n_sides = SpacedGrid(text), len(self.sides)
+        grid = SpacedGrid(text)
+        n_sides = len(self.sides)
+        # Each token's line, and its side.
         lines = np.repeat(np.arange(len(grid.starts)), grid.n_cells)
         side_of = np.zeros(len(lines), np.int64)
         if n_sides > 1:
@@ -47,15 +52,25 @@ class TextFormat(Format):
             np.flatnonzero(~grid.is_blank & (lengths.min(1) == 0)),
             lambda line: out_of_step(self.sides[lengths[line].argmin()]),
         )
-        is_sound, columns = ~grid.is_blank & ~grid.is_faulty, {}
+        is_sound = ~grid.is_blank & ~grid.is_faulty
+        columns = {}
         for number, side in enumerate(self.sides):
             if wanted is None or side in wanted:
                 cells = np.flatnonzero(is_sound.take(lines) & (side_of == number))
                 bounds = grid.cell_starts.take(cells), grid.cell_stops.take(cells)
                 columns[side] = TextColumn.of_slices(text, *bounds, lengths[is_sound, number])
         is_found = is_sound | grid.is_faulty
-        places = grid.starts[is_sound], grid.stops[is_sound], np.flatnonzero(is_sound[is_found]), lengths[is_sound, 0]
-        return Chunk(text, *places, columns, int(is_found.sum()), int(grid.is_faulty.sum()), grid.faults)
+        return Chunk(
+            text,
+            starts=grid.starts[is_sound],
+            stops=grid.stops[is_sound],
+            numbers=np.flatnonzero(is_sound[is_found]),
+            lengths=lengths[is_sound, 0],
+            columns=columns,
+            n_found=int(is_found.sum()),
+            n_faulty=int(grid.is_faulty.sum()),
+            faults=grid.faults,
+        )
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
         return chunk.columns[column].cell(row) if column in chunk.columns else ()
@@ -73,7 +88,7 @@ class TextFormat(Format):
         return self.keys
 
     def _outputs_by_key(self, output: Output, assigned: Collection[str]) -> dict[str, Output]:
-        """One path stands for the key that was assigned to or, without any, for the only one that was read."""
+        """A single path is for the key that was assigned to or, if none was, for the only key that was read."""
         meant = sorted(assigned or self.sides)
         outputs = output.by_key or {meant[0]: output}
         if not outputs.keys() >= set(assigned if output.by_key else meant):

@@ -25,7 +25,7 @@ from bucketdata.transforms.chunk_transform import are_files
 from bucketdata.transforms.keyed import KeyedTransform
 from bucketdata.transforms.transform import Slot, fields_in
 
-# The option by which `_find` tells `_source` whose files it has found. No keyword can have this name.
+# The option by which `_find` tells `_source` which keys have files. Its space keeps it apart from a user's keywords.
 _SIDES = 'aligned sides'
 _LOST_SPACES = re.compile(rb'^[ \t]+\S|\S(\t|  )[ \t]*\S', re.MULTILINE)
 
@@ -34,9 +34,12 @@ class Text(KeyedTransform):
     """Reads a sentence to a line: `Dataset(Text({'de': SOURCE, 'en': TARGET}), {'de': 'train.de', 'en': 'train.en'})`.
 
     With one key, `data` may be just its path. `targets` lists the keys that a model predicts, by default the last of
-    several, and their files may be left out. Tokens are split at spaces and tabs. Reader options, given to `Dataset`:
-    `encoding`, `on_error='skip'`, and `tokenizer`, which splits each line in place of that. With
-    `tokenizer=False` a line is one string, as it stands, for an encoder.
+    several. Their files may be left out.
+
+    Reader options, given to `Dataset`:
+        encoding, on_error: As for every format.
+        tokenizer: A function from a line to its tokens. By default a line is split at spaces and tabs. With `False`, a
+            line stays one string, for an encoder.
     """
 
     _format = TextFormat()
@@ -78,7 +81,7 @@ class Text(KeyedTransform):
             return self._of_instances(data, encoding, on_error, tokenizer)
         sides = unrelated.get(_SIDES, self._keys[:1])
         n_files = len(data) // len(sides)
-        format = self._of(sides, tokenizer)
+        format = self._format_for(sides, tokenizer)
         source = self._open(data[:n_files], format, encoding, on_error)
         if tokenizer is None:
             heads = [(sides[number // n_files], file.name, head_of(file, encoding)) for number, file in enumerate(data)]
@@ -96,7 +99,7 @@ class Text(KeyedTransform):
         records = [self._by_key(instance, tokenizer) for instance in _instances(data, tokenizer)]
         sides = [key for key in self._keys if key not in self._targets or any(key in each for each in records)]
         rows = [[each.get(side, ()) for side in sides] for each in records]
-        source = self._open(rows, self._of(sides, tokenizer), encoding, on_error)
+        source = self._open(rows, self._format_for(sides, tokenizer), encoding, on_error)
         return replace(source, spelled={0: partial(_whole_lines, rows, sides)}) if tokenizer is False else source
 
     def _n_tokens_in(self, instance: Any) -> int:
@@ -110,7 +113,7 @@ class Text(KeyedTransform):
             )
 
     def _lost_spaces(self, heads: Iterable[tuple[str, str, bytes]]) -> Iterator[str]:
-        """Given each file's key, name and head, the warnings for a model that would have seen all its spaces."""
+        """Warn where splitting would lose spaces that an encoder keeps. `heads` has each file's key, name and head."""
         for side, name, head in heads:
             encoders: list[Any] = [each for each in fields_in(self[self._keys.index(side)]) if kind_of(each).windows]
             if encoders and (found := _LOST_SPACES.search(head)) and encoders[0].tokenize._keeps_spaces():
@@ -120,9 +123,9 @@ class Text(KeyedTransform):
                     'indentation, tabs and double spaces. For each line as it stands, pass tokenizer=False.'
                 )
 
-    def _of(self, sides: Sequence[str], tokenizer: Any) -> TextFormat:
-        kind = WholeLinesFormat if tokenizer is False else TextFormat
-        return kind(list(sides), [key for key in self._keys if key not in sides] or ())
+    def _format_for(self, sides: Sequence[str], tokenizer: Any) -> TextFormat:
+        format_type = WholeLinesFormat if tokenizer is False else TextFormat
+        return format_type(list(sides), [key for key in self._keys if key not in sides] or ())
 
     def _by_key(self, instance: Any, tokenizer: Any) -> Mapping[str, Any]:
         """A mapping has a line or its tokens for each key. Anything else is the first key's."""
@@ -159,11 +162,12 @@ def _whole_lines(rows: Sequence[Sequence[Any]], sides: Sequence[str]) -> Iterato
 
 
 def _joined_lines(files: Sequence[File], encoding: str, between: bytes, tokenizer: Any, skip: bool) -> Iterator[bytes]:
-    """Blank lines at a file's end do not count."""
+    """The files' lines side by side. The files must be equally long, apart from blank lines at their ends."""
     with ExitStack() as stack:
         streams = [stack.enter_context(open_text(file, encoding)) for file in files]
         sides = [_lines_of(stream.name, stream.byte_lines(MAX_LINE_BYTES), tokenizer, skip) for stream in streams]
-        counts, is_uneven = [0] * len(files), False
+        counts = [0] * len(files)
+        is_uneven = False
         for number, lines in enumerate(zip_longest(*sides), 1):
             if None not in lines:
                 counts = [number] * len(files)
@@ -177,7 +181,7 @@ def _joined_lines(files: Sequence[File], encoding: str, between: bytes, tokenize
 
 
 def _lines_of(name: str, lines: Iterable[tuple[int, bytes]], tokenizer: Any, skip: bool) -> Iterator[bytes]:
-    """Faults that are not to be skipped are raised here, where their own file is known. The format finds the others."""
+    """One file's lines. A fault is raised here, where its file is known, or with `skip` is left for the format."""
     for number, line in lines:
         line = line if tokenizer is False else line.replace(b'\t', b' ').strip(b' ')
         try:

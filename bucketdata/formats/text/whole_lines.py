@@ -42,9 +42,10 @@ class WholeLinesFormat(TextFormat):
             if wanted is None or side in wanted
         }
         starts, stops, numbers = np.array(places, np.int64).reshape(-1, 3).T
-        counts = len(rows) + len(faults), len(faults)
+        lengths = np.ones(len(rows), np.int64)
+        n_found = len(rows) + len(faults)
         return Chunk(
-            text, starts, stops, numbers, np.ones(len(rows), np.int64), columns, *counts, faults[:MAX_FAULTS_PER_CHUNK]
+            text, starts, stops, numbers, lengths, columns, n_found, len(faults), faults[:MAX_FAULTS_PER_CHUNK]
         )
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
