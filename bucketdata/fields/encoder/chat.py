@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.windows import Frame
 from bucketdata.fields.encoder.causal import CausalField, CausalKind, after_prompt, opened_by
 from bucketdata.fields.encoder.cells import encodable
-from bucketdata.fields.encoder.encoded import Encoded, fitted
+from bucketdata.fields.encoder.encoded import Encoded, Form, fitted
 from bucketdata.fields.encoder.running_text import tokenized
 from bucketdata.fields.kind import Kind, kind_for
 from bucketdata.support.checks import shorten
@@ -70,14 +71,12 @@ class ChatKind(CausalKind):
         tokenizer = self.field.tokenize.tokenizer
         prompt = [] if self.field.after is None else _turns_in(others[-1])
         turns = prompt + _turns_in(self.text(cell))
-        text = _rendered(tokenizer, turns)
-        (encoded,) = tokenized(tokenizer, [encodable(text)])
+        # Rendered alone first, so that a fault of the template or of the text gets a clear error.
+        text = encodable(_rendered(tokenizer, turns))
         if _MARKS_REPLIES.search(tokenizer.get_chat_template()):
-            are_targets = _as_marked(tokenizer, turns, prompt)
+            encoded = _by_marks(tokenizer, turns, prompt)
         else:
-            are_targets = _by_prefixes(tokenizer, turns, len(prompt), text, cast(Array, encoded.characters))
-        # Its offsets count in the template's text, which users never see.
-        encoded = encoded._replace(characters=None, are_targets=are_targets)
+            encoded = _by_prefixes(tokenizer, turns, len(prompt), text)
         return fitted(encoded, None, self.windows, self.field.truncate)
 
     def encode_all(self, cells: list[tuple[Any, ...]], first: int) -> list[Any]:
@@ -116,26 +115,26 @@ def _rendered(tokenizer: Any, turns: Turns, is_prompt: bool = False) -> str:
         raise ValueError(f'the chat template cannot render it ({error}). Respell the turns with fn=') from error
 
 
-def _as_marked(tokenizer: Any, turns: Turns, prompt: Turns) -> Array:
-    """Which pieces are the assistant's, for a template that marks the replies itself.
-
-    This renders and tokenizes the chat again, since transformers gives the marks only beside ids of its own.
-    """
+def _by_marks(tokenizer: Any, turns: Turns, prompt: Turns) -> Encoded:
+    """The chat with its replies as targets, for a template that marks those itself."""
     options = {'return_dict': True, 'tokenizer_kwargs': {'verbose': False}}
     result = tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=True, **options)
+    pieces = np.array(result['input_ids'], np.int64)
+    sizes = np.array([len(list(word)) for _, word in groupby(result.word_ids())], np.int64)
     are_targets = np.array(result['assistant_masks'], bool)
     if prompt:
         alone = tokenizer.apply_chat_template(prompt, **options)['input_ids']
-        are_targets &= after_prompt(np.array(result['input_ids']), np.array(alone))
-    return are_targets
+        are_targets &= after_prompt(pieces, np.array(alone))
+    return Encoded(pieces, sizes, Form.TEXT, are_targets=are_targets)
 
 
-def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int, text: str, characters: Array) -> Array:
-    """Which pieces are the assistant's, for a template without marks.
+def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int, text: str) -> Encoded:
+    """The chat with its replies as targets, for a template without marks.
 
     The chat is rendered up to the prompt for a reply, and again through that reply. The reply is the difference.
     """
-    starts, ends = characters[:, :2].T
+    (encoded,) = tokenized(tokenizer, [text])
+    starts, ends = cast(Array, encoded.characters)[:, :2].T
     are_targets = np.zeros(len(starts), bool)
     for number, turn in enumerate(turns):
         if number < n_prompt or turn['role'] != _ASSISTANT:
@@ -146,8 +145,9 @@ def _by_prefixes(tokenizer: Any, turns: Turns, n_prompt: int, text: str, charact
         through = text if number + 1 == len(turns) else _rendered(tokenizer, turns[: number + 1])
         if not through.startswith(before) or not text.startswith(through):
             raise ValueError(
-                f'the chat template changes the text up to turn {number + 1} as the chat goes on, so the reply cannot '
-                f'be found. {_REMEDY}'
+                f'the chat template changes the text before or in turn {number + 1} as the chat goes on, so the reply '
+                f'cannot be found. {_REMEDY}'
             )
         are_targets |= (ends > len(before)) & (starts < len(through))
-    return are_targets
+    # The offsets count in the template's text, which users never see.
+    return encoded._replace(characters=None, are_targets=are_targets)
