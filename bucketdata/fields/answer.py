@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,7 @@ from bucketdata.arrays.windows import Passages, Windows
 from bucketdata.errors import FormatError
 from bucketdata.fields.encoder.encoding import Encoding
 from bucketdata.fields.kind import GetCells, kind_for, kind_of
-from bucketdata.fields.over_text import (
-    MOVED,
-    OverText,
-    OverTextKind,
-    Ranges,
-    are_moved,
-    on_host,
-    require_encoder,
-    require_within,
-)
+from bucketdata.fields.over_text import MOVED, OverTextKind, Ranges, are_moved, on_host, require_encoder, require_within
 from bucketdata.fields.raw import RawField
 from bucketdata.support.checks import shorten
 from bucketdata.support.fingerprint import PartlyKeyed
@@ -34,7 +25,7 @@ from bucketdata.support.fingerprint import PartlyKeyed
 Answer = tuple[int, str]
 
 
-class AnswerField(OverText, RawField, PartlyKeyed):
+class AnswerField(RawField, PartlyKeyed):
     """Turns a question's first answer into the positions of its first and its last piece in each row: `[rows, 2]`.
 
     If a window lacks the answer, or the question has none, both positions point at the row's first special token. A
@@ -52,6 +43,12 @@ class AnswerField(OverText, RawField, PartlyKeyed):
             raise ValueError(f'{encoder.name!r} has no special token that could stand for no answer. Give it after=.')
         super().__init__(name, fn)
         self.encoder = encoder
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        raise TypeError(f'Field {self.name!r} reads its text too. Use Batch.of(transform, sentences).')
+
+    def compose(self, batch: Iterable[Any]) -> Any:
+        raise TypeError(f"Field {self.name!r} needs its encoder's pieces too. Use Batch.of(transform, sentences).")
 
     def decode(
         self, start_logits: Any, end_logits: Any, pieces: Encoding, *, allow_none: bool = False

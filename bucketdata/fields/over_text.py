@@ -7,7 +7,7 @@ twice.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -62,20 +62,8 @@ class RangeColumn(Dense):
         return np.arange(len(rows)).repeat(counts), table.astype(np.int64)
 
 
-class OverText:
-    """A base of such fields. Their values mean nothing without the text, so they cannot be batched alone."""
-
-    name: str
-
-    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
-        raise TypeError(f'Field {self.name!r} reads its text too. Use Batch.of(transform, sentences).')
-
-    def compose(self, batch: Iterable[Any]) -> Any:
-        raise TypeError(f"Field {self.name!r} needs its encoder's pieces too. Use Batch.of(transform, sentences).")
-
-
 class OverTextKind(IdKind):
-    """The kind of such a field. Its text is that of `field.encoder`."""
+    """The kind of a field whose ranges count in the text of its `encoder`."""
 
     is_packable = False
 

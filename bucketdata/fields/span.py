@@ -17,16 +17,7 @@ from bucketdata.fields.encoder.encoding import IGNORED, Encoding
 from bucketdata.fields.field import ids_of
 from bucketdata.fields.kind import GetCells, kind_for
 from bucketdata.fields.label import USE_ALL_LABELS, LabelField, vocab_of
-from bucketdata.fields.over_text import (
-    MOVED,
-    OverText,
-    OverTextKind,
-    Ranges,
-    are_moved,
-    on_host,
-    require_encoder,
-    require_within,
-)
+from bucketdata.fields.over_text import MOVED, OverTextKind, Ranges, are_moved, on_host, require_encoder, require_within
 from bucketdata.support.checks import shorten
 
 Span = tuple[int, int, str]
@@ -34,7 +25,7 @@ _KEYS = ('start', 'end', 'label')
 _OUTSIDE = 'O'
 
 
-class SpanField(OverText, LabelField):
+class SpanField(LabelField):
     """Turns spans of an encoder's text into a BIO tag for each piece: `[rows, pieces]`, as a model's `labels`.
 
     A span is `(start, end, label)`, or a mapping with those keys. Offsets count code points, and an end is exclusive.
@@ -61,6 +52,12 @@ class SpanField(OverText, LabelField):
             self.vocab = vocab_of(_bio(sorted(label for label, count in counts.items() if count >= min_freq)))
         super().build(data, min_freq, embed, norm)
         return self
+
+    def transform(self, sequences: Iterable[Any]) -> Iterator[Any]:
+        raise TypeError(f'Field {self.name!r} reads its text too. Use Batch.of(transform, sentences).')
+
+    def compose(self, batch: Iterable[Any]) -> Any:
+        raise TypeError(f"Field {self.name!r} needs its encoder's pieces too. Use Batch.of(transform, sentences).")
 
     def decode(self, ids: Any, pieces: Encoding) -> list[list[Span]]:  # type: ignore[override]
         """Turn the tags' ids, `[rows, pieces]`, into a list of `(start, end, label)` for each sentence.

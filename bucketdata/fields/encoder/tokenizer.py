@@ -149,7 +149,7 @@ class TransformerTokenizer(GivesKnownPieces):
             context: Add up to this many pieces of the sentence's document on each side, as far as a row has room.
             root: Count the model's first special token as word 0, for a parser's root.
             spaces: In CoNLL-U, give no start mark to a word after `SpaceAfter=No`, or inside a multiword token.
-            truncate: Cut a long sentence to one row, and field_type no windows. A pair loses pieces of its longer text.
+            truncate: Cut a long sentence to one row, and make no windows. A pair loses pieces of its longer text.
             after: A column whose text comes first in each row, which makes the two a pair.
             fn: A function from a sentence's cell to its text, words or ids.
             predict: Make `labels` of the pieces: `'next'` for a causal model, `'assistant'` for a chat, `'masked'` for
