@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import bucketdata
-from benchmarks.harness import print_table, spread
+from benchmarks.tables import print_table, spread
 from benchmarks.workload import reference_dataset
 
 

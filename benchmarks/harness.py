@@ -1,19 +1,21 @@
-"""Runs each measurement in a fresh process, with its peers in turn, and tabulates medians, spread and ratios."""
+"""Runs each side of a comparison in a fresh process, in turns, and refuses sides whose results differ."""
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-Results = dict[str, list[dict[str, Any]]]
+ROOT = Path(__file__).resolve().parent.parent
+# Some figures by name, and under 'check' a value that stands for all that was served.
+Run = dict[str, Any]
+Results = dict[str, list[Run]]
 
 
 def corpus(name: str) -> str:
@@ -27,73 +29,66 @@ def ewt() -> str:
     return corpus('conllu/UD_English-EWT/en_ewt-ud-train.conllu')
 
 
-def in_fresh_process(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    command = [
-        sys.executable,
-        '-m',
-        'benchmarks.harness',
-        function.__module__,
-        function.__name__,
-        json.dumps(arguments),
-    ]
-    # These measure the host's work, and both bucketdata and SuPar would send batches to a GPU if they saw one.
-    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, 'CUDA_VISIBLE_DEVICES': ''})
-    if result.returncode:
-        raise SystemExit(f'{function.__name__}{arguments} failed:\n{result.stderr}')
-    return json.loads(result.stdout.splitlines()[-1])
+def digest(parts: Iterable[bytes]) -> str:
+    """A check value. That of nothing is empty, so that two sides which serve nothing do not pass as equal."""
+    hashes = b''.join(hashlib.sha256(part).digest() for part in parts if part)
+    return hashlib.sha256(hashes).hexdigest() if hashes else ''
 
 
-def side_by_side(cases: Mapping[str, tuple[Any, ...]], repeats: int) -> Results:
-    """Peers take turns, so that a noisy minute hits them all. Those that report `ids` must agree on them."""
-    results: Results = {name: [] for name in cases}
+class Side:
+    """A call to make in a fresh process, with the bucketdata that lies in the folder `checkout`."""
+
+    def __init__(self, function: Callable[..., Run], *arguments: Any, checkout: Path = ROOT) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.checkout = checkout.resolve()
+
+    def run(self) -> Run:
+        call = [str(self.checkout), self.function.__module__, self.function.__name__, self.arguments]
+        # These measure the host's work, and both bucketdata and SuPar would send batches to a GPU if they saw one.
+        environment = {**os.environ, 'CUDA_VISIBLE_DEVICES': '', 'PYTHONPATH': str(ROOT)}
+        command = [sys.executable, '-m', 'benchmarks.harness']
+        process = subprocess.run(command, input=json.dumps(call), capture_output=True, text=True, env=environment)
+        if process.returncode:
+            raise SystemExit(f'{self.function.__name__} failed:\n{process.stderr}')
+        run, imported = json.loads(process.stdout.splitlines()[-1])
+        # An editable install supplies any module that the checkout lacks, so each one is looked at.
+        for file in imported:
+            if not Path(file).resolve().is_relative_to(self.checkout / 'bucketdata'):
+                raise SystemExit(f'{self.function.__name__} was to use {self.checkout}, but imported {file}.')
+        return run
+
+
+def side_by_side(sides: Mapping[str, Side], repeats: int) -> Results:
+    """The sides take turns, so that a noisy minute hits them all."""
+    results: Results = {name: [] for name in sides}
     for _ in range(repeats):
-        for name, case in cases.items():
-            results[name].append(in_fresh_process(*case))
-    ids = {name: run['ids'] for name, runs in results.items() for run in runs if 'ids' in run}
-    if len(set(ids.values())) > 1:
-        raise SystemExit(f'The peers serve different ids: {ids}')
+        for name, side in sides.items():
+            results[name].append(side.run())
+        require_agreement(results)
     return results
 
 
-def seconds(function: Callable[[], object], repeats: int = 1) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+def require_agreement(results: Results) -> None:
+    """Every run of every side must report a check value, and the same one."""
+    checks = [(name, run.get('check')) for name, runs in results.items() for run in runs]
+    first_name, first = checks[0]
+    for name, check in checks:
+        if not check:
+            raise SystemExit(f"{name} reports no check value. Return a digest of what it served, under 'check'.")
+        if check != first:
+            raise SystemExit(f'The sides did different work: {first_name} reports {first}, and {name} {check}.')
 
 
-def median(runs: list[dict[str, Any]], key: str) -> float:
-    return statistics.median(run[key] for run in runs)
-
-
-def spread(runs: list[dict[str, Any]], key: str, scale: float = 1.0) -> str:
-    values = [scale * run[key] for run in runs]
-    digits = 0 if min(values) >= 100 else 1 if min(values) >= 10 else 2
-    return f'{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})'
-
-
-def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    header = list(header)
-    print(f'\n### {title}\n')
-    for row in (header, ['---'] * len(header), *rows):
-        print(f'| {" | ".join(map(str, row))} |', flush=True)
-
-
-def print_ratios(title: str, results: Results, keys: Iterable[str]) -> None:
-    """Milliseconds as median (least-most), and as a multiple of bucketdata's."""
-    keys, ours = list(keys), results['bucketdata']
-    rows = []
-    for name, runs in results.items():
-        pairs = (
-            (spread(runs, key, 1e3), f'{median(runs, key) / median(ours, key):.3g}') if key in runs[0] else ('', '')
-            for key in keys
-        )
-        rows.append([name, *(cell for pair in pairs for cell in pair)])
-    print_table(title, ['', *(cell for key in keys for cell in (f'{key}, ms', '× ours'))], rows)
+def _answer_call() -> None:
+    checkout, module, function, arguments = json.load(sys.stdin)
+    # Ahead of the working directory, which `-m` puts before PYTHONPATH.
+    sys.path.insert(0, checkout)
+    run = getattr(importlib.import_module(module), function)(*arguments)
+    modules = [each for name, each in sys.modules.items() if name.partition('.')[0] == 'bucketdata']
+    # The modules that only stand in for old names have no file.
+    print(json.dumps([run, [each.__file__ for each in modules if hasattr(each, '__file__')]]))
 
 
 if __name__ == '__main__':
-    module, name, arguments = sys.argv[1:]
-    print(json.dumps(getattr(importlib.import_module(module), name)(*json.loads(arguments))))
+    _answer_call()

@@ -13,7 +13,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from benchmarks.workload import SPECIALS, cold_and_epoch
+from benchmarks.epochs import timed_epochs
+from benchmarks.harness import Run
+from benchmarks.workload import BUDGET, SPECIALS
 
 NAMES = ('words', 'chars', 'tags', 'arcs', 'rels')
 
@@ -88,7 +90,7 @@ def pad_buffers(table: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def hugging_face(path: str, budget: int, on_buffers: bool) -> dict[str, Any]:
+def hugging_face(path: str, on_buffers: bool) -> Run:
     import datasets
 
     datasets.disable_progress_bars()
@@ -98,7 +100,7 @@ def hugging_face(path: str, budget: int, on_buffers: bool) -> dict[str, Any]:
         dataset = datasets.Dataset.from_dict(columns).map(
             Numbering(columns), batched=True, remove_columns=list(columns)
         )
-        batches = SortedBatches([len(row) + 1 for row in columns['form']], budget)
+        batches = SortedBatches([len(row) + 1 for row in columns['form']], BUDGET)
         if not on_buffers:
             return DataLoader(dataset, batch_sampler=batches, collate_fn=pad_lists)
         table = dataset.data.table.combine_chunks()
@@ -106,10 +108,10 @@ def hugging_face(path: str, budget: int, on_buffers: bool) -> dict[str, Any]:
             range(len(table)), batch_sampler=batches, collate_fn=lambda rows: pad_buffers(table.take(rows))
         )
 
-    return cold_and_epoch(make_loader)
+    return timed_epochs(make_loader)
 
 
-def plain_torch(path: str, budget: int) -> dict[str, Any]:
+def plain_torch(path: str) -> Run:
     def collate(rows: list[tuple[torch.Tensor, ...]]) -> list[torch.Tensor]:
         return [pad_sequence(list(column), batch_first=True) for column in zip(*rows, strict=True)]
 
@@ -118,6 +120,6 @@ def plain_torch(path: str, budget: int) -> dict[str, Any]:
         ids = Numbering(columns)(columns)
         ids['chars'] = [[word + [0] * (20 - len(word)) for word in row] for row in ids['chars']]
         rows = list(zip(*([torch.from_numpy(np.array(row)) for row in ids[name]] for name in NAMES), strict=True))
-        return DataLoader(rows, batch_sampler=SortedBatches([len(row[0]) for row in rows], budget), collate_fn=collate)
+        return DataLoader(rows, batch_sampler=SortedBatches([len(row[0]) for row in rows], BUDGET), collate_fn=collate)
 
-    return cold_and_epoch(make_loader)
+    return timed_epochs(make_loader)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 import bucketdata
-from benchmarks.harness import ewt, print_table
-from benchmarks.workload import reference_dataset
+from benchmarks.harness import ewt
+from benchmarks.tables import print_table
+from benchmarks.workload import BUDGET, N_BUCKETS, reference_dataset
 
-BUDGET, N_BUCKETS = 5000, 32
 # For each rank, its batches.
 Epoch = list[list[list[int]]]
 
@@ -70,7 +70,9 @@ def describe(plan: Callable[[np.ndarray, int], Epoch], sizes: np.ndarray, world:
         f'{padded.max():,}',
         f'{1 - sizes[served].sum() / padded.sum():.1%}',
         f'{sizes[served].sum() / (BUDGET * rows.size):.1%}',
-        *([*waits, f'{len(served) - distinct:,}', f'{len(sizes) - distinct:,}'] if world > 1 else []),
+        *waits,
+        f'{len(served) - distinct:,}',
+        f'{len(sizes) - distinct:,}',
     ]
 
 
@@ -78,7 +80,6 @@ def quality(repeats: int) -> None:
     sizes = np.array(reference_dataset(bucketdata, ewt()).build(BUDGET).sizes)
     plans = {'bucketdata': ours, 'SuPar 1.1.4': supar, 'Lhotse': lhotse, 'transformers': transformers}
     header = ['', 'batches', 'largest', 'padding', 'budget filled']
-    print_table('EWT train, one rank', header, ([name, *describe(plan, sizes, 1)] for name, plan in plans.items()))
     header += ['wait, rows × L', 'wait, rows × L²', 'repeated', 'dropped']
     rows = ([name, *describe(plan, np.tile(sizes, 10), 8)] for name, plan in plans.items())
     print_table('Ten copies of EWT train, 8 ranks', header, rows)

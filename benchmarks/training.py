@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Results, median, print_table, spread
+from benchmarks.harness import Results
+from benchmarks.tables import median, print_table, spread
 from benchmarks.training_tasks import TASKS, Task
 
 BUDGETS = (1024, 2048, 4096, 8192)
