@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.harness import Run, digest
 
-N_LATER_EPOCHS = 5
+N_LATER_EPOCHS = 3
 STAGES = ('first batch', 'first epoch', 'later epochs')
 # Can be looped over many times. A batch unpacks into tensors, and lists of trees.
 Loader = Iterable[Any]

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 import bucketdata
-from benchmarks.tables import print_table, spread
-from benchmarks.workload import reference_dataset
+from benchmarks.harness import Results, Run, require_agreement
+from benchmarks.tables import milliseconds, print_table, widest_spread
+from benchmarks.workload import BUDGET, N_BUCKETS, reference_dataset
 
 
 class Model(torch.nn.Module):
@@ -26,19 +27,23 @@ class Model(torch.nn.Module):
         return self.layers(x).square().mean()
 
 
-def one_epoch(loader: Iterable[Any], model: Model | None, synchronous: bool) -> dict[str, float]:
+def one_epoch(loader: Iterable[Any], model: Model | None, synchronous: bool) -> Run:
     """`wait` is the host's time in `next()` and any copy. A synchronous copy also waits for the queued kernels."""
-    waited, steps = 0.0, 0
+    waited = 0.0
+    sums = []
     torch.cuda.synchronize()
     started = asked = time.perf_counter()
     for batch in loader:
         batch = batch.to('cuda') if synchronous else batch
-        waited, steps = waited + time.perf_counter() - asked, steps + 1
+        waited += time.perf_counter() - asked
+        # They stay on the device, since fetching one would wait for the GPU.
+        sums.append(torch.stack([tensor.sum() for tensor in batch]))
         if model is not None:
             model(batch).backward()
         asked = time.perf_counter()
     torch.cuda.synchronize()
-    return {'wait': waited / steps, 'step': (time.perf_counter() - started) / steps}
+    took = time.perf_counter() - started
+    return {'wait': waited / len(sums), 'step': took / len(sums), 'check': sum(sums).tolist()}
 
 
 def gpu(repeats: int) -> None:
@@ -52,30 +57,38 @@ def gpu(repeats: int) -> None:
         dataset = reference_dataset(bucketdata, f'{folder}/zipf.conllu')
 
     def loader(**options: Any) -> bucketdata.DataLoader:
-        return dataset.build(5000, 32, True, **options).loader
+        return dataset.build(BUDGET, N_BUCKETS, True, **options).loader
 
     on_cpu = loader(device='cpu', prefetch=0, pin_memory=False)
     loaders = {
         'side stream, narrow integers (the default)': loader(),
+        # Its thread widens each batch on the host, and sends it on, as far ahead as the default does.
         'side stream, int64': bucketdata.PrefetchDataLoader(loader(device='cpu', pin_memory=False), 2),
         'synchronous copy': on_cpu,
     }
     model = Model(len(dataset.transform.FORM[0].vocab)).cuda()
-    runs: dict[tuple[str, bool], list[dict[str, float]]] = {}
-    for turn in range(repeats + 1):
+    # Or the first side would pay for starting CUDA.
+    one_epoch(loader(), model, False)
+    first: Results = {name: [one_epoch(each, model, each is on_cpu)] for name, each in loaders.items()}
+    later: Results = {name: [] for name in loaders}
+    alone: Results = {name: [] for name in loaders}
+    for _ in range(repeats):
         for name, each in loaders.items():
-            for training in (True, False):
-                run = one_epoch(each, model if training else None, each is on_cpu)
-                runs.setdefault((name, training), []).extend([run] if turn else [])
+            later[name].append(one_epoch(each, model, each is on_cpu))
+            alone[name].append(one_epoch(each, None, each is on_cpu))
+    require_agreement({name: first[name] + later[name] + alone[name] for name in loaders})
+    columns = {
+        'wait, first epoch': (first, 'wait'),
+        'wait, later epochs': (later, 'wait'),
+        'whole step': (later, 'step'),
+        'with no model': (alone, 'step'),
+    }
     rows = (
         [
             name,
-            *(
-                spread(runs[name, training], key, 1e3)
-                for training, key in ((True, 'wait'), (True, 'step'), (False, 'step'))
-            ),
+            *(milliseconds(results[name], key) for results, key in columns.values()),
+            widest_spread([later[name], alone[name]], ['step']),
         ]
         for name in loaders
     )
-    title = f'{torch.cuda.get_device_name()}, torch {torch.__version__}'
-    print_table(title, ['', 'wait a step, ms', 'whole step, ms', 'a batch with no model, ms'], rows)
+    print_table(f'{torch.cuda.get_device_name()}, torch {torch.__version__}', ['ms a step', *columns, 'spread'], rows)

@@ -38,8 +38,7 @@ def measured(make_sampler: Callable[[], bucketdata.Sampler], served_before: Iter
         pass
     took = time.perf_counter() - started
     tracemalloc.start()
-    sampler = make_sampler()
-    batches = sampler.all_ranks()
+    batches = iter(make_sampler().all_ranks())
     first = next(batches)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -59,8 +58,8 @@ def resumed() -> Run:
         return sampler
 
     sizes = drawn_sizes()
-    earlier = sampler_of(sizes, WORLD)
-    served = list(islice(earlier.all_ranks(), WORLD * STEPS_BEFORE_RESUMING))
+    earlier = sampler_of(sizes, WORLD).all_ranks()
+    served = list(islice(earlier, WORLD * STEPS_BEFORE_RESUMING))
     return measured(make_sampler, served)
 
 

@@ -36,8 +36,8 @@ WRITTEN = {
     'Writing tags, in memory': (['upos'], False),
     'Writing heads and relations, cached': (['head', 'deprel'], True),
 }
-N_SPLITS = (10, 100)
-ROWS_PER_SPLIT = 1000
+N_SPLITS = (5, 50)
+ROWS_PER_SPLIT = 400
 N_DATASETS = (75, 750)
 SENTENCES_PER_DATASET = 16
 # Runs a function with its arguments on both versions.
