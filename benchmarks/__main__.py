@@ -23,18 +23,18 @@ from benchmarks import (
 # TRL would report each run to the hub.
 os.environ.setdefault('HF_HUB_DISABLE_TELEMETRY', '1')
 
-# Each suite with its repeats. Those with one have nothing in them that varies.
+# Each suite with its repeats.
 USUAL = {
     speed.reference: 3,
     speed.trees: 3,
-    paths.paths: 3,
+    paths.paths: 2,
     encoding.encoding: 3,
-    records.records: 3,
+    records.records: 2,
     quality.quality: 1,
     packing.packing: 1,
-    planning.planning: 3,
+    planning.planning: 1,
     release.release: 3,
-    scale.scale: 5,
+    scale.scale: 3,
 }
 ON_REQUEST = {training.training: 3, training.training_on_gpu: 3, gpu.gpu: 5, answers.answers: 1}
 REPEATS = USUAL | ON_REQUEST

@@ -6,7 +6,6 @@ import importlib
 import json
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,6 @@ from benchmarks.peers import SortedBatches, read_columns
 from benchmarks.tables import milliseconds, print_ratios, print_table, widest_spread
 from benchmarks.workload import BUDGET, OURS, SPECIALS, SUPAR, dependencies, ewt_blocks, loader_of, with_vocabularies
 
-CHARTS = {
-    'get_labels': ('PHEAD', {}),
-    'get_sibs': ('HEAD', {'use_vocab': False, 'bos': '<bos>'}),
-}
 JSON_KEYS = ('form', 'upos')
 RECORD_COLUMNS = {'label': ('int32', 1), 'dense': ('float32', 13), 'sparse': ('int32', 26)}
 N_RECORDS = 2_000_000
@@ -32,23 +27,6 @@ RECORDS_PER_BATCH = 16_384
 N_FILES = 1000
 # Ours, and then the peer.
 Pair = dict[str, Side]
-
-
-def plain_text(library_name: str, path: str) -> Run:
-    def make_loader() -> Any:
-        # SuPar 1.1.4 reads no plain text, so its users split the lines themselves.
-        source = path if library_name == OURS else list(map(str.split, Path(path).read_text('utf-8').splitlines()))
-        transform = library.CoNLL(FORM=library.Field('words', **SPECIALS, lower=True))
-        return loader_of(with_vocabularies(library.Dataset(transform, source)))
-
-    library = importlib.import_module(library_name)
-    return timed_epochs(make_loader)
-
-
-def plain_text_pair(folder: Path) -> Pair:
-    path = folder / 'ewt.txt'
-    path.write_text(''.join(' '.join(words) + '\n' for words in read_columns(ewt())['form']), encoding='utf-8')
-    return {OURS: Side(plain_text, OURS, str(path)), 'SuPar 1.1.4': Side(plain_text, SUPAR, str(path))}
 
 
 def json_lines(path: str) -> Run:
@@ -83,15 +61,14 @@ def json_lines_pair(folder: Path) -> Pair:
     return {OURS: Side(json_lines, str(path)), 'datasets': Side(json_lines_in_datasets, str(path))}
 
 
-def charts(library_name: str, path: str, function: str) -> Run:
+def charts(library_name: str, path: str) -> Run:
     library = importlib.import_module(library_name)
-    slot, options = CHARTS[function]
-    chart = library.ChartField('chart', fn=getattr(library.CoNLL, function), **options)
-    transform = library.CoNLL(FORM=library.Field('words', **SPECIALS), **{slot: chart})
+    chart = library.ChartField('chart', fn=library.CoNLL.get_labels)
+    transform = library.CoNLL(FORM=library.Field('words', **SPECIALS), PHEAD=chart)
     return timed_epochs(lambda: loader_of(with_vocabularies(library.Dataset(transform, path))))
 
 
-def charts_pair(function: str, folder: Path) -> Pair:
+def charts_pair(folder: Path) -> Pair:
     rows = [line.split('\t') for line in Path(ewt()).read_text(encoding='utf-8').split('\n')]
     for row in rows:
         # SuPar cannot read an edge from an empty node.
@@ -99,7 +76,7 @@ def charts_pair(function: str, folder: Path) -> Pair:
             row[8] = '|'.join(edge for edge in row[8].split('|') if '.' not in edge.partition(':')[0]) or '_'
     path = folder / 'ewt.conllu'
     path.write_text('\n'.join(map('\t'.join, rows)), encoding='utf-8')
-    return {OURS: Side(charts, OURS, str(path), function), 'SuPar 1.1.4': Side(charts, SUPAR, str(path), function)}
+    return {OURS: Side(charts, OURS, str(path)), 'SuPar 1.1.4': Side(charts, SUPAR, str(path))}
 
 
 def small_files_pair(folder: Path) -> Pair:
@@ -137,9 +114,8 @@ def binary_pair(folder: Path) -> Pair:
 
 # Each writes its files to a folder.
 PAIRS: dict[str, Callable[[Path], Pair]] = {
-    'Plain text': plain_text_pair,
     'JSON Lines': json_lines_pair,
-    **{f'Charts of `{function}`': partial(charts_pair, function) for function in CHARTS},
+    'Charts of enhanced dependencies': charts_pair,
     f'The reference workload as {N_FILES:,} files': small_files_pair,
     f'{N_RECORDS:,} binary records': binary_pair,
 }

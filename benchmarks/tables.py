@@ -34,9 +34,10 @@ def spread(runs: list[Run], key: str, scale: float = 1.0) -> str:
 
 
 def widest_spread(sides: Iterable[list[Run]], keys: Sequence[str]) -> str:
-    """How far the farthest run lies from its median, among all these figures."""
-    distances = [abs(run[key] / median(runs, key) - 1) for runs in sides for key in keys for run in runs]
-    return f'{max(distances):.0%}'
+    """How far the farthest run lies from its median, among all these figures. A single run has no spread."""
+    repeated = [runs for runs in sides if len(runs) > 1]
+    distances = [abs(run[key] / median(runs, key) - 1) for runs in repeated for key in keys for run in runs]
+    return f'{max(distances):.0%}' if distances else ''
 
 
 def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

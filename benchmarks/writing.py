@@ -61,7 +61,9 @@ def with_conllu(columns: list[str]) -> Run:
     import conllu
 
     predictions = predicted(columns)
-    sentences = conllu.parse(Path(ewt()).read_text(encoding='utf-8'))
+    # MISC stays text, since `conllu` would cut a value that holds `=`.
+    as_text = {'misc': lambda cells, position: cells[position]}
+    sentences = conllu.parse(Path(ewt()).read_text(encoding='utf-8'), field_parsers=as_text)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, 'predicted.conllu')
         started = time.perf_counter()
