@@ -1,9 +1,11 @@
+import gc
 import random
 
 import nltk
 import pytest
 
 from bucketdata import ChartField, Dataset, Field, FormatError, RawField, Tree
+from bucketdata.formats.tree.constituents import convert
 from tests.helpers import epoch, saved_bytes, with_vocabs, write
 
 TEXT = """\
@@ -110,3 +112,48 @@ def test_a_batchs_trees_are_a_plain_list_of_those_that_were_built(tmp_path, mode
     (batch,) = data.loader
     assert type(batch.fields['trees']) is list
     assert batch.fields['trees'] == [expected[index] for index in batch.indices]
+
+
+def random_brackets(rng, depth=0):
+    """With odd spacing, and with characters that are whitespace only beyond ASCII."""
+
+    def gap(least=0):
+        return ''.join(rng.choices([' ', '\t', '\n ', '\r\n ', '\f', '\v'], k=rng.choice([least, least, 2])))
+
+    if rng.random() < 0.1 + depth / 5:
+        tag = rng.choice(['NN', 'NN-X', '-LRB-', '-NONE-', 'CODE', 'ID', 'N\xa0'])
+        word = rng.choice(['a', 'gé', '0', '*T*-1', 'f-LRB-x-RRB-', '\xa0', 'a\x1cb', '\u2028c'])
+        return f'({gap()}{tag}{gap(1)}{word}{gap()})'
+    children = ''.join(gap() + random_brackets(rng, depth + 1) for _ in range(rng.randint(1, 3)))
+    return f'({gap()}{rng.choice(["", "S", "NP-SBJ=1", "-NONE-", "ID", chr(0x85)])}{children}{gap()})'
+
+
+def spelled_out(tree):
+    return tree if isinstance(tree, str) else (type(tree), vars(tree), list(map(spelled_out, tree)))
+
+
+@pytest.mark.parametrize('seed', range(16))
+def test_trees_are_those_of_the_reader_that_checked_them(seed, tmp_path, mode):
+    rng = random.Random(seed)
+    names = ['keep_empty', 'traces', 'strip_function_tags', 'unescape']
+    options = {name: bool(seed >> bit & 1) for bit, name in enumerate(names)}
+    text = '\n'.join(random_brackets(rng) for _ in range(60))
+    dataset = Dataset(transform(), write(tmp_path / 'x.mrg', text), **options, **mode)
+    format = dataset._rows.first_excerpt().format
+    expected = [convert(tree, nltk.Tree) for _, _, tree, tags in format._trees_in(text, {}) if tags]
+    assert len(expected) > 30
+    assert list(map(spelled_out, dataset.trees)) == list(map(spelled_out, expected))
+
+
+def test_cached_trees_rarely_start_the_garbage_collector(tmp_path):
+    text = f'(S {"(NP (DT a) (NN b))" * 30})\n' * 800
+    dataset = Dataset(Tree(Field('words'), TREE=RawField('trees')), write(tmp_path / 'x.mrg', text), cache=True)
+    loader = with_vocabs(dataset).build(5000, prefetch=0).loader
+
+    def n_collections_in_an_epoch():
+        before = gc.get_stats()[0]['collections']
+        assert sum(len(tree) for _, trees in loader for tree in trees) == 800 * 30
+        return gc.get_stats()[0]['collections'] - before
+
+    n_collections_in_an_epoch()
+    assert n_collections_in_an_epoch() < 20

@@ -13,7 +13,8 @@ from bucketdata.arrays.ragged import narrow
 from bucketdata.files.reading import not_utf8
 from bucketdata.formats import diagnosis
 from bucketdata.formats.lines.line import column_texts
-from bucketdata.formats.tree.constituents import JOIN, MARK, Node, binary_spans, convert, is_tag, is_word
+from bucketdata.formats.tree.constituents import JOIN, MARK, Node, binary_spans, is_tag, is_word
+from bucketdata.formats.tree.nodes import Reading, tree_of
 from bucketdata.formats.tree.regular import MAX_TREE_DEPTH, WHITESPACE, Forest, charts_of, forest_of, renamed
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.format import Format
@@ -108,7 +109,7 @@ class BracketsFormat(Format):
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
         if column != 'TREE':
             return chunk.columns[column].cell(row) if column in chunk.columns else ('_',) * int(chunk.lengths[row])
-        return convert(next(self._trees_in(chunk.sentence_text(row), {}))[2], import_extra('nltk', 'trees').Tree)
+        return tree_of(chunk.sentence_text(row), self._reading(), import_extra('nltk', 'trees').Tree)
 
     def render(self, text: str, edits: Mapping[str, Any]) -> str:
         if 'CHART' in edits:
@@ -208,11 +209,22 @@ class BracketsFormat(Format):
     def _word_matches(self, text: str) -> list[re.Match[str]]:
         return [item for item in _ITEM.finditer(text) if item.lastindex == _TAGGED and self._is_word(item[1], item[2])]
 
+    def _reading(self) -> Reading:
+        return Reading(
+            tags_left_out=self._tags_left_out(),
+            is_trace=None if self.traces is None else self._is_trace,
+            respell_word=unescape if self.unescape else None,
+            respell_phrase=self._phrase_label if self.strip_function_tags else None,
+        )
+
+    def _tags_left_out(self) -> Collection[str]:
+        return _METADATA if self.keep_empty else NOT_WORDS
+
     def _is_word(self, tag: str, word: str) -> bool:
         return self._keeps(tag) and not self._is_trace(word)
 
     def _keeps(self, tag: str) -> bool:
-        return tag not in (_METADATA if self.keep_empty else NOT_WORDS)
+        return tag not in self._tags_left_out()
 
     def _is_trace(self, word: str) -> bool:
         return not self.keep_empty and self.traces is not None and re.fullmatch(self.traces, word) is not None
