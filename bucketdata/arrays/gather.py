@@ -50,7 +50,9 @@ class Gather:
     """
 
     def __init__(self, rows: Array, bounds: Sequence[int], extras: Sequence[int] | None) -> None:
-        self.rows, self.bounds, self.extras = rows, bounds, extras
+        self.rows = rows
+        self.bounds = bounds
+        self.extras = extras
         self._places: dict[bytes, tuple[Array, list[Run]]] = {}
 
     def batches(self) -> Iterator[Gather]:
@@ -74,10 +76,14 @@ class Gather:
         if self.extras is None:
             totals = np.diff(offsets_of(lengths).take(self.bounds)).tolist()
             return spread(starts, lengths), runs_of(totals, zip(totals, strict=True))
-        n_rows, widths = np.diff(self.bounds), max_rows(lengths, self.bounds) + self.extras
+        n_rows = np.diff(self.bounds)
+        widths = max_rows(lengths, self.bounds) + self.extras
         # Each row is a run of its own values, and then one of padding.
-        firsts, sizes = np.full(2 * len(starts), -(2**62)), np.empty(2 * len(starts), np.int64)
-        firsts[::2], sizes[::2], sizes[1::2] = starts, lengths, widths.repeat(n_rows) - lengths
+        firsts = np.full(2 * len(starts), -(2**62))
+        sizes = np.empty(2 * len(starts), np.int64)
+        firsts[::2] = starts
+        sizes[::2] = lengths
+        sizes[1::2] = widths.repeat(n_rows) - lengths
         shapes = zip(n_rows.tolist(), widths.tolist(), strict=True)
         positions = spread(firsts, sizes)
         return np.maximum(positions, 0, out=positions), runs_of((n_rows * widths).tolist(), shapes)

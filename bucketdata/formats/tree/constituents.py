@@ -8,7 +8,8 @@ from typing import Any
 
 Span = tuple[int, int, str]
 # What ends the label of a node that binarizing added, and what joins the labels of a unary chain.
-MARK, JOIN = '|<>', '::'
+MARK = '|<>'
+JOIN = '::'
 
 
 class Node(list[Any]):
@@ -110,9 +111,11 @@ def factorize(
     Phrases in `delete_labels` give no span, and words whose tag is in it are not counted, as in EVALB.
     `equal_labels` renames labels.
     """
-    deleted, renamed = delete_labels or (), equal_labels or {}
+    deleted = delete_labels or ()
+    renamed = equal_labels or {}
     spans: list[list[Any]] = []
-    position, stack = 0, [tree]
+    position = 0
+    stack = [tree]
     while stack:
         node = stack.pop()
         if isinstance(node, int):
@@ -162,7 +165,8 @@ def assemble(
     root: Any, tags: Sequence[Any], spans: Iterable[Sequence[Any]], labels_of: Callable[[Any], Sequence[str]]
 ) -> Any:
     """Hang `tags` below the empty `root`, inside the nodes that `labels_of` gives for each span's label."""
-    make, position = type(root), 0
+    make = type(root)
+    position = 0
     stack = [(root, len(tags))]
 
     def advance(target: int) -> None:

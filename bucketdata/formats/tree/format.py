@@ -28,7 +28,9 @@ USUAL_TRACES = r'(0|\*([^*]+\*)?)(-[0-9]+)*'
 _ITEM = re.compile(r'\(\s*([^\s()]+)\s+([^\s()]+)\s*\)|\(\s*([^\s()]*)|(\))|([^\s()]+)', re.ASCII)
 # A bracket at the start of a line starts a tree. Without this rule, one lost bracket would swallow a file.
 _TREE_START = re.compile(rb'\n(?=\()')
-_TAGGED, _OPEN, _CLOSE = 2, 3, 4
+_TAGGED = 2
+_OPEN = 3
+_CLOSE = 4
 _TREE_SLOT = 2
 _METADATA = ('ID', 'CODE')
 NOT_WORDS = (*_METADATA, '-NONE-')
@@ -49,7 +51,8 @@ def unescape(word: str) -> str:
 
 def to_brackets(tree: Any) -> str:
     """A tree on one line."""
-    parts, stack = [], [tree]
+    parts = []
+    stack = [tree]
     while stack:
         node = stack.pop()
         if node is None:
@@ -97,7 +100,8 @@ class BracketsFormat(Format):
         return isinstance(other, BracketsFormat)  # No option changes how a tree is written.
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        forest, with_charts = forest_of(text), wanted is None or 'CHART' in wanted
+        forest = forest_of(text)
+        with_charts = wanted is None or 'CHART' in wanted
         chunk = None if forest is None else self._chunk_of_forest(text, forest, with_charts)
         chunk = self._chunk_of_trees(text, with_charts) if chunk is None else chunk
         if n_empty := chunk.n_found - chunk.n_faulty - len(chunk):
@@ -118,7 +122,8 @@ class BracketsFormat(Format):
             text = self._replacement(text, edits['TREE'])
         if 'POS' not in edits and 'WORD' not in edits:
             return text
-        items, position = self._word_matches(text), 0
+        items = self._word_matches(text)
+        position = 0
         pieces: list[str] = []
         tags, words = (
             map(escape, column_texts(edits[column], len(items), column, WHITESPACE))
@@ -140,16 +145,20 @@ class BracketsFormat(Format):
         return sentence.values[_TREE_SLOT].pretty_print if name == 'pretty_print' else None
 
     def _chunk_of_forest(self, text: bytes, forest: Forest, with_charts: bool) -> Chunk | None:
-        labels, words = forest.labels.types.tolist(), forest.words.types.tolist()
+        labels = forest.labels.types.tolist()
+        words = forest.words.types.tolist()
         is_kept = np.array([self._keeps(label) for label in labels], bool).take(forest.labels.ids.take(forest.tags))
         if self.traces is not None:
             is_kept &= np.array([not self._is_trace(word) for word in words], bool).take(forest.words.ids)
-        tags, roots = forest.tags[is_kept], np.flatnonzero(forest.parents < 0)
+        tags = forest.tags[is_kept]
+        roots = np.flatnonzero(forest.parents < 0)
         lengths = np.diff(tags.searchsorted(roots), append=len(tags))
         if not len(tags) or lengths.max() > MAX_SENTENCE_TOKENS:
             return None
-        numbers, labels = np.flatnonzero(lengths), list(map(self._phrase_label, labels))
-        lengths, kept = lengths[numbers], roots[numbers]
+        numbers = np.flatnonzero(lengths)
+        labels = list(map(self._phrase_label, labels))
+        lengths = lengths[numbers]
+        kept = roots[numbers]
         columns = {
             'WORD': renamed(forest.words, np.flatnonzero(is_kept), lengths, unescape if self.unescape else str),
             'POS': renamed(forest.labels, tags, lengths),
@@ -157,7 +166,8 @@ class BracketsFormat(Format):
         if with_charts:
             spans, corners = charts_of(forest, labels, tags, self.mark, self.left, self.implicit)
             columns['CHART'] = replace(spans, kind='spans', corners=corners, sides=narrow(lengths + 1))
-        places, root = (forest.starts[kept], forest.stops[kept], numbers, lengths), labels[forest.labels.ids[kept[0]]]
+        places = (forest.starts[kept], forest.stops[kept], numbers, lengths)
+        root = labels[forest.labels.ids[kept[0]]]
         return Chunk(text, *places, columns, len(roots), attributes={'root': root})
 
     def _chunk_of_trees(self, text: bytes, with_charts: bool) -> Chunk:
@@ -166,13 +176,17 @@ class BracketsFormat(Format):
         spans: list[Any] = []
         tags: list[Node] = []
         known: dict[str, Node | None] = {}
-        faults, root, line, n_found = [], None, 0, 0
+        faults = []
+        root = None
+        line = 0
+        n_found = 0
         for start, stop in pairwise([0, *(match.end() for match in _TREE_START.finditer(text)), len(text)]):
             try:
                 trees = self._read_segment(text[start:stop], known)
             except _Malformed as error:
                 faults.append((line + error.line, str(error)))
-                trees, n_found = [], n_found + 1
+                trees = []
+                n_found += 1
             for first, last, tree, own_tags in trees:
                 if own_tags:
                     places += start + first, start + last, n_found, len(own_tags)
@@ -199,7 +213,8 @@ class BracketsFormat(Format):
         if not isinstance(tree, str) and not (isinstance(tree, list) and hasattr(tree, 'label')):
             raise ValueError(f'expected an nltk.Tree or its brackets, found {shorten(repr(tree))}.')
         text = ' '.join(re.split(r'\s+', tree.strip(), flags=re.ASCII)) if isinstance(tree, str) else to_brackets(tree)
-        n_words, expected = len(self._word_matches(text)), len(self._word_matches(old))
+        n_words = len(self._word_matches(text))
+        expected = len(self._word_matches(old))
         if len(list(self._trees_in(text, {}))) != 1 or n_words != expected:
             raise ValueError(f'expected one tree over {expected} words, found {n_words} in {shorten(text)}.')
         # The sentence's identifier is no part of its tree, and outlives it.
@@ -237,12 +252,16 @@ class BracketsFormat(Format):
         if len(segment) > MAX_SENTENCE_BYTES:
             raise _Malformed('', TOO_LONG)
         try:
-            text, found, characters, position = segment.decode(), [], 0, 0
+            text = segment.decode()
+            found = []
+            characters = 0
+            position = 0
         except UnicodeDecodeError as error:
             raise _Malformed(segment[: error.start].decode(), not_utf8(error)) from None
         for first, last, tree, tags in self._trees_in(text, known):
             start = position + len(text[characters:first].encode())
-            characters, position = last, start + len(text[first:last].encode())
+            characters = last
+            position = start + len(text[first:last].encode())
             found.append((start, position, tree, tags))
         return found
 
@@ -260,7 +279,8 @@ class BracketsFormat(Format):
                     markup_end = markup.end()
                 if item.end() <= markup_end:
                     continue
-                start, tags = item.start(), []
+                start = item.start()
+                tags = []
             if kind == _TAGGED:
                 if (tagged := item[0]) not in known:
                     tag, word = item.group(1, 2)

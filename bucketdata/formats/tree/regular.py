@@ -21,7 +21,9 @@ MAX_TREE_DEPTH = 300
 WHITESPACE = ' \t\n\r\f\v'
 _SPACE, _OPEN, _CLOSE, _TEXT = range(4)
 _KINDS = np.full(256, _TEXT, np.uint8)
-_KINDS[list(WHITESPACE.encode())], _KINDS[ord('(')], _KINDS[ord(')')] = _SPACE, _OPEN, _CLOSE
+_KINDS[list(WHITESPACE.encode())] = _SPACE
+_KINDS[ord('(')] = _OPEN
+_KINDS[ord(')')] = _CLOSE
 
 
 class Forest(NamedTuple):
@@ -49,13 +51,16 @@ def forest_of(text: bytes) -> Forest | None:
     starts_item = (by_byte != _SPACE) & ~is_text
     starts_item[edges[::2]] = True
     starts = np.flatnonzero(starts_item)
-    kinds, stops = np.append(by_byte.take(starts), [_SPACE] * 3), starts + 1
+    kinds = np.append(by_byte.take(starts), [_SPACE] * 3)
+    stops = starts + 1
     stops[kinds[:-3] == _TEXT] = edges[1::2]
-    opens, closes = np.flatnonzero(kinds == _OPEN), np.flatnonzero(kinds == _CLOSE)
+    opens = np.flatnonzero(kinds == _OPEN)
+    closes = np.flatnonzero(kinds == _CLOSE)
     depths = np.cumsum((kinds == _OPEN).astype(np.int32) - (kinds == _CLOSE))
     has_label = kinds[opens + 1] == _TEXT
     is_tag = has_label & (kinds[opens + 2] == _TEXT) & (kinds[opens + 3] == _CLOSE)
-    is_root, opens_line = depths[opens] == 1, data.take(starts[opens] - 1, mode='clip') == ord('\n')
+    is_root = depths[opens] == 1
+    opens_line = data.take(starts[opens] - 1, mode='clip') == ord('\n')
     is_regular = (
         depths.min() == depths[-1] == 0
         and depths.max() <= MAX_TREE_DEPTH
@@ -66,13 +71,16 @@ def forest_of(text: bytes) -> Forest | None:
     if not is_regular:
         return None
     # At one depth, nodes open and close in turn. A node's parent is the last that opened before it, one level up.
-    levels, own_closes = depths[opens].astype(np.int16), np.empty_like(closes)
+    levels = depths[opens].astype(np.int16)
+    own_closes = np.empty_like(closes)
     by_level = np.argsort(levels, kind='stable')
     own_closes[by_level] = closes[np.argsort(depths[closes].astype(np.int16), kind='stable')]
-    keys, parents = levels[by_level].astype(np.int64) * len(opens) + by_level, np.empty_like(opens)
+    keys = levels[by_level].astype(np.int64) * len(opens) + by_level
+    parents = np.empty_like(opens)
     parents[by_level] = by_level[keys.searchsorted(keys - len(opens)) - 1]
     parents[is_root] = -1
-    label_starts, words = starts[opens + 1], opens[is_tag] + 2
+    label_starts = starts[opens + 1]
+    words = opens[is_tag] + 2
     labels = TextColumn.of_slices(text, label_starts, np.where(has_label, stops[opens + 1], label_starts), [len(opens)])
     places = starts[opens], stops[own_closes], np.cumsum(kinds == _OPEN)[own_closes], parents
     own_words = TextColumn.of_slices(text, starts[words], stops[words], [len(words)])
@@ -81,7 +89,8 @@ def forest_of(text: bytes) -> Forest | None:
 
 def renamed(column: TextColumn, entries: Array, lengths: Array, rename: Callable[[str], str] = str) -> TextColumn:
     """Some entries of a column, as sentences of these lengths."""
-    ids, used = column.ids.take(entries), np.zeros(len(column.types), bool)
+    ids = column.ids.take(entries)
+    used = np.zeros(len(column.types), bool)
     used[ids] = True
     names = TextColumn.of_tokens(list(map(rename, column.types.take(np.flatnonzero(used)))), [])
     return TextColumn(names.ids.take((np.cumsum(used) - 1).take(ids)), offsets_of(lengths), names.types)
@@ -97,11 +106,14 @@ def charts_of(
     is_tag = np.zeros(len(forest.parents), bool)
     is_tag[tags] = True
     n_before = offsets_of(is_tag)
-    firsts, lasts, parents = n_before[:-1], n_before.take(forest.ends), forest.parents
+    firsts = n_before[:-1]
+    lasts = n_before.take(forest.ends)
+    parents = forest.parents
     children = np.flatnonzero((lasts > firsts) & (parents >= 0))
     roots = np.flatnonzero((lasts > firsts) & (parents < 0))
     n_children = np.bincount(parents[children], minlength=len(parents))
-    names, ids = list(labels), forest.labels.ids.astype(np.int64)
+    names = list(labels)
+    ids = forest.labels.ids.astype(np.int64)
 
     def name_anew(keys: Array, name_of: Callable[[int], str]) -> Array:
         distinct, numbers = np.unique(keys, return_inverse=True)
@@ -113,19 +125,25 @@ def charts_of(
     )
     # A phrase that is an only child takes over its parent's span, and the label too unless that is a root's.
     only = children[~is_tag[children] & (n_children[parents[children]] == 1)]
-    has_span, chains = (lasts > firsts) & ~is_tag, ids.copy()
+    has_span = (lasts > firsts) & ~is_tag
+    chains = ids.copy()
     has_span[parents[only]] = False
     waiting = only[parents[parents[only]] >= 0]
     while len(waiting):
-        is_ready, size = ~np.isin(parents[waiting], waiting), len(names)
-        ready, waiting = waiting[is_ready], waiting[~is_ready]
+        is_ready = ~np.isin(parents[waiting], waiting)
+        size = len(names)
+        ready = waiting[is_ready]
+        waiting = waiting[~is_ready]
         pairs = chains[parents[ready]] * size + ids[ready]
         chains[ready] = name_anew(pairs, partial(_joined, names, size))
     phrases = np.flatnonzero(has_span)
     # Binarizing adds a node over each tag that has sisters, and one for each child beyond the second.
     sisters = children[n_children[parents[children]] > 1]
-    own_firsts, own_lasts, above = firsts[sisters], lasts[sisters], parents[sisters]
-    is_inner, is_word = (own_firsts > firsts[above]) & (own_lasts < lasts[above]), is_tag[sisters]
+    own_firsts = firsts[sisters]
+    own_lasts = lasts[sisters]
+    above = parents[sisters]
+    is_inner = (own_firsts > firsts[above]) & (own_lasts < lasts[above])
+    is_word = is_tag[sisters]
     inner = (firsts[above], own_lasts) if left else (own_firsts, lasts[above])
     added = name_anew(ids[above], lambda key: '' if implicit else names[key].removesuffix(mark) + mark)
     starts = np.concatenate([firsts[phrases], own_firsts[is_word], inner[0][is_inner]])

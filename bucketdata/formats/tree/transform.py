@@ -50,7 +50,10 @@ class Tree(TreebankTransform):
 
     def __init__(self, WORD: Slot = None, POS: Slot = None, TREE: Slot = None, CHART: Slot = None) -> None:
         super().__init__()
-        self.WORD, self.POS, self.TREE, self.CHART = WORD, POS, TREE, CHART
+        self.WORD = WORD
+        self.POS = POS
+        self.TREE = TREE
+        self.CHART = CHART
 
     @property
     def src(self) -> tuple[Any, ...]:
@@ -153,7 +156,8 @@ class Tree(TreebankTransform):
         """A subclass's own `load` can use what the subclass adds. Ours cannot."""
         if overrides(self, 'load'):
             return
-        name, active = type(self).__name__, self.flattened_fields
+        name = type(self).__name__
+        active = self.flattened_fields
         slots = [slot for slot in self.fields if any(field in active for field in fields_in(getattr(self, slot)))]
         if unread := [slot for slot in slots if slot not in Tree.fields]:
             raise TypeError(
