@@ -1,14 +1,11 @@
-"""Arrow and Parquet tables with list columns.
-
-A chunk's `text` is its rows in Arrow's stream format, in small batches. A row's `starts` and `stops` are its batch's.
-"""
+"""Arrow and Parquet tables with list columns."""
 
 import errno
+import io
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import starmap
 from typing import IO, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +16,13 @@ from bucketdata.arrays.interned import TextColumn, is_arrow_list
 from bucketdata.arrays.ragged import Array, offsets_of, sum_rows
 from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
+from bucketdata.formats.arrow_rows import batch_ranges, row_of, table_of
+from bucketdata.formats.arrow_writing import PARQUET_SUFFIXES, write_chunks
 from bucketdata.sources.chunk import Chunk
-from bucketdata.sources.class_labels import agreed_names, class_names_in
+from bucketdata.sources.class_labels import class_names_in
 from bucketdata.sources.format import Doubt, EditedChunk, TableFormat
 from bucketdata.sources.limits import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import IN_MEMORY, Source
-from bucketdata.support.checks import shorten
 from bucketdata.transforms.chunk_transform import instances_of
 from bucketdata.transforms.keyed import KeyedTransform
 
@@ -33,14 +31,11 @@ _BYTES_PER_CHUNK = 1 << 25
 _BYTES_PER_BATCH = 1 << 15
 _ROWS_MEASURED = 16
 _ROWS_PER_READ = 2048
-_PARQUET_SUFFIXES = ('.parquet', '.pq')
-# For each chunk in use, its schema and dictionaries, and the row with which each of its batches starts, by its offset.
-_LAYOUTS: WeakKeyDictionary[Chunk, tuple[bytes, dict[int, int]]] = WeakKeyDictionary()
 
 
 class ArrowFormat(TableFormat):
     name = 'arrow'
-    suffixes = (*_PARQUET_SUFFIXES, '.arrow', '.feather')
+    suffixes = (*PARQUET_SUFFIXES, '.arrow', '.feather')
 
     def cut(self, file: IO[bytes]) -> Iterator[bytes]:
         import pyarrow.parquet as pq
@@ -68,7 +63,8 @@ class ArrowFormat(TableFormat):
         return super().doubts(chunk, opens_file) if chunk.lengths.any() else iter(())
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        whole, columns = _table_of(text), {}
+        whole = table_of(text)
+        columns = {}
         table = whole.select([name for name in whole.column_names if wanted is None or name in wanted])
         lengths, sizes = np.zeros((2, len(whole)), np.int64)
         for array in table.columns:
@@ -76,51 +72,34 @@ class ArrowFormat(TableFormat):
             if is_arrow_list(array):
                 lengths = np.maximum(lengths, pc.list_value_length(array).fill_null(0).to_numpy())
         is_sound = (lengths <= MAX_SENTENCE_TOKENS) & (sizes <= MAX_SENTENCE_BYTES)
-        numbers, faults = np.flatnonzero(is_sound), [(row, TOO_LONG) for row in np.flatnonzero(~is_sound).tolist()]
+        numbers = np.flatnonzero(is_sound)
+        faults = [(row, TOO_LONG) for row in np.flatnonzero(~is_sound).tolist()]
         for name, array in zip(table.column_names, (table.filter(is_sound) if faults else table).columns, strict=True):
             # Values that JSON cannot hold, such as bytes and dates, are read from the table itself.
             with suppress(TypeError, OverflowError):
                 columns[name] = TextColumn.of_cells(array.combine_chunks())
-        starts, stops = _batch_ranges(text)[:, numbers]
+        starts, stops = batch_ranges(text)[:, numbers]
         return Chunk(text, starts, stops, numbers, lengths[numbers], columns, len(whole), len(faults), faults)
 
     def record(self, chunk: Chunk, row: int) -> Any:
-        return _in_python(_row_of(chunk, row))
+        return _in_python(row_of(chunk, row))
 
     def cell(self, chunk: Chunk, row: int, column: str) -> Any:
         if column in chunk.columns:
             return chunk.columns[column].cell(row)
-        found = _row_of(chunk, row)
+        found = row_of(chunk, row)
         return _in_python(found.select([column]))[column] if column in found.schema.names else None
 
     def write(self, file: IO[bytes], suffix: str, chunks: Iterable[EditedChunk], order: Array | None) -> None:
         """Parquet if the suffix says so, and otherwise Arrow's file format."""
-        import pyarrow.parquet as pq
+        write_chunks(file, suffix, chunks, order)
 
-        try:
-            # A column that predictions add, or that was all null, gets its type from every chunk.
-            schemas = [table.schema for table in starmap(_edited, chunks)]
-            classes = list(map(class_names_in, schemas))
-            for column in {column for names in classes for column in names}:
-                agreed_names(classes, column)
-            schema = pa.unify_schemas(schemas, promote_options='permissive')
-            tables: Iterable[Any] = (_conformed(_edited(chunk, edits), schema) for chunk, edits in chunks)
-            if order is not None:
-                sound = [table.take(chunk.numbers) for table, (chunk, _) in zip(tables, chunks, strict=True)]
-                tables = [pa.concat_tables(sound).take(order)]
-            if suffix not in _PARQUET_SUFFIXES and 'dictionary<' in str(schema):
-                # Arrow's file format has one dictionary for a whole column.
-                tables = [pa.concat_tables(tables).unify_dictionaries()]
-            with (pq.ParquetWriter if suffix in _PARQUET_SUFFIXES else pa.ipc.new_file)(file, schema) as writer:
-                for table in tables:
-                    writer.write_table(table.combine_chunks())
-        except FormatError:
-            raise
-        except (ValueError, OverflowError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-            raise FormatError(f"The values do not fit the table's columns: {error}. Assign that type.") from error
+    def _try_writing(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> None:
+        edits = json.loads(self._sentence_patch(chunk, row, cells))
+        self.write(io.BytesIO(), self.suffixes[0], [(chunk, {row: edits})], np.array([row]))
 
     def _content(self, chunk: Chunk) -> Iterator[tuple[str, Any]]:
-        table = _table_of(chunk.text[:])
+        table = table_of(chunk.text[:])
         for name, column in zip(table.column_names, table.columns, strict=True):
             is_plain = 'dictionary<' not in str(column.type)
             # Decoded all at once, a dictionary's long values could fill the memory.
@@ -129,26 +108,6 @@ class ArrowFormat(TableFormat):
 
     def _column_classes(self, chunk: Chunk) -> dict[str, list[str]]:
         return class_names_in(pa.ipc.open_stream(chunk.text[:]).schema)
-
-
-def _table_of(text: bytes) -> Any:
-    table = pa.ipc.open_stream(text).read_all()
-    plain = pa.schema(map(_without_views, table.schema), table.schema.metadata)
-    return table if plain == table.schema else table.cast(plain)
-
-
-def _without_views(field: Any) -> Any:
-    """Arrow cannot take rows from a column of views, such as Polars makes of strings."""
-    kind = field.type
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
-        kind = pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
-    elif pa.types.is_struct(kind):
-        kind = pa.struct(map(_without_views, kind))
-    elif pa.types.is_large_list(kind):
-        kind = pa.large_list(_without_views(kind.value_field))
-    elif is_arrow_list(field):
-        kind = pa.list_(_without_views(kind.value_field), getattr(kind, 'list_size', -1))
-    return field.with_type(kind)
 
 
 def _row_bytes(array: Any) -> Array:
@@ -166,28 +125,6 @@ def _row_bytes(array: Any) -> Array:
     return np.zeros(len(array), np.int64)
 
 
-def _batch_ranges(text: bytes) -> Array:
-    """[2, rows]: where each row's batch starts and stops."""
-    file, ranges, start = pa.BufferReader(text), [], 0
-    for message in pa.ipc.MessageReader.open_stream(file):
-        ranges += [(start, file.tell())] if message.type == 'record batch' else []
-        start = file.tell()
-    return np.repeat(np.array(ranges, np.int64).reshape(-1, 2), list(map(len, pa.ipc.open_stream(text))), axis=0).T
-
-
-def _row_of(chunk: Chunk, row: int) -> Any:
-    """A table of one row, for which only that row's batch is read."""
-    start, stop, number = int(chunk.starts[row]), int(chunk.stops[row]), int(chunk.numbers[row])
-    if not stop:  # The first release stored no ranges.
-        return _table_of(chunk.text[:]).slice(number, 1)
-    if chunk not in _LAYOUTS:
-        text = chunk.text[:]
-        offsets, first_rows = np.unique(_batch_ranges(text)[0], return_index=True)
-        _LAYOUTS[chunk] = text[: offsets[0]], dict(zip(offsets.tolist(), first_rows.tolist(), strict=True))
-    head, first_row_at = _LAYOUTS[chunk]
-    return _table_of(head + chunk.text[start:stop]).slice(number - first_row_at[start], 1)
-
-
 def _in_python(row: Any) -> Any:
     try:
         return row.to_pylist()[0]
@@ -195,42 +132,6 @@ def _in_python(row: Any) -> Any:
         raise FormatError(
             f'A value in {row.column_names} is beyond what Python holds ({error}). Is the file damaged?'
         ) from error
-
-
-def _conformed(table: Any, schema: Any) -> Any:
-    columns = [table[name] if name in table.column_names else pa.nulls(len(table)) for name in schema.names]
-    return pa.table(columns, schema.names).cast(schema)
-
-
-def _edited(chunk: Chunk, edits: Mapping[int, Mapping[str, Any]]) -> Any:
-    table = _table_of(chunk.text[:])
-    for name in dict.fromkeys(name for edit in edits.values() for name in edit):
-        known = name in table.column_names
-        values = table[name].to_pylist() if known else [None] * len(table)
-        for row, edit in edits.items():
-            number = int(chunk.numbers[row])
-            values[number] = edit.get(name, values[number])
-        is_typed = known and table[name].null_count < len(table)
-        array = pa.array(values)
-        if is_typed:
-            kind = table[name].type
-            array = array.cast(kind) if 'dictionary<' not in str(kind) else pa.array(values, kind)
-        for value, stored in zip(values, array.to_pylist(), strict=True):
-            if value != stored and not _is_rounded(stored, value):
-                raise ValueError(f'{shorten(repr(value))} in {name!r} would read back as {shorten(repr(stored))}')
-        table = (
-            table.set_column(table.column_names.index(name), name, array) if known else table.append_column(name, array)
-        )
-    return table
-
-
-def _is_rounded(stored: Any, value: Any) -> bool:
-    """Whether the two differ only as a column of narrower floats makes them."""
-    if isinstance(stored, list) and isinstance(value, list):
-        return all(a == b or _is_rounded(a, b) for a, b in zip(stored, value, strict=True))
-    if isinstance(stored, dict) and isinstance(value, dict):
-        return all(a == b or _is_rounded(a, b) for a, b in ((stored.get(k), value.get(k)) for k in stored | value))
-    return type(stored) is type(value) is float and bool(np.isclose(stored, value, rtol=1e-3, equal_nan=True))
 
 
 def _parquet_batches(file: Any) -> Iterator[Any]:
@@ -258,27 +159,28 @@ def _rows_within(limit: int, n_bytes: int, n_rows: int) -> int:
 
 def _blocks(batches: Iterable[Any], schema: Any) -> Iterator[bytes]:
     def block(group: list[Any]) -> Any:
-        sink, table = (
-            pa.BufferOutputStream(),
-            pa.Table.from_batches(group, schema).unify_dictionaries().combine_chunks(),
-        )
+        sink = pa.BufferOutputStream()
+        table = pa.Table.from_batches(group, schema).unify_dictionaries().combine_chunks()
         with pa.ipc.new_stream(sink, schema) as writer:
             writer.write_table(table, _rows_within(_BYTES_PER_BATCH, table.nbytes, len(table)))
         return sink.getvalue().to_pybytes()
 
     if len(set(schema.names)) < len(schema.names):
         raise ValueError(f'its columns {schema.names} repeat a name')
-    group, n_rows, n_bytes = [], 0, 0
+    group = []
+    n_rows = n_bytes = 0
     for batch in batches:
         # Arrow reads a file without checking it, and a damaged offset would crash Python later.
         batch.validate(full=True)
         step = _rows_within(_BYTES_PER_CHUNK, batch.nbytes, len(batch))
         for start in range(0, len(batch), step):
             group.append(batch.slice(start, step))
-            n_rows, n_bytes = n_rows + len(group[-1]), n_bytes + group[-1].nbytes
+            n_rows += len(group[-1])
+            n_bytes += group[-1].nbytes
             if n_rows >= _ROWS_PER_CHUNK or n_bytes >= _BYTES_PER_CHUNK:
                 yield block(group)
-                group, n_rows, n_bytes = [], 0, 0
+                group = []
+                n_rows = n_bytes = 0
     yield block(group)
 
 
