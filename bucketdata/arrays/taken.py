@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise, repeat
@@ -11,6 +12,7 @@ import numpy as np
 
 from bucketdata.arrays.gather import Gather, Stack
 from bucketdata.arrays.ids import Column, IdColumn
+from bucketdata.arrays.joined import joined, likeness
 from bucketdata.arrays.ragged import Array, by_segment, narrow, offsets_of, promote, spread
 
 
@@ -20,13 +22,13 @@ class Picks:
     Batch `b` has those from `bounds[b]` to `bounds[b + 1]`. By default they are one batch.
     """
 
-    def __init__(self, numbers: Array, starts: Sequence[int], bounds: Sequence[int] | None = None) -> None:
+    def __init__(self, numbers: Array, starts: Sequence[int] | Array, bounds: Sequence[int] | None = None) -> None:
         self.numbers = numbers
         self.bounds = bounds or (0, len(numbers))
         # Each member that has any of the rows, their positions here, and their rows there.
         self.shares: list[tuple[int, Array | slice, Array]] = [(0, slice(None), numbers)]
         if len(starts) > 2 and len(numbers):
-            self.shares = list(by_segment(starts, numbers))
+            self.shares = list(by_segment(cast(Sequence[int], starts), numbers))
         self._starts = starts
         self._gathers: dict[tuple[int, ...] | None, Gather] = {}
 
@@ -114,12 +116,30 @@ class Taken:
 
     def gather(self, extras: tuple[int, ...] | None) -> list[Stack]:
         """The batches, as a `Gather` with these `extras` describes them."""
-        if len(self.picks.shares) == 1:
-            return cast(IdColumn, self.shares()[0][0]).gather(self.picks.gather(extras))
-        return [batch._merged(extras and extras[n : n + 1], n) for n, batch in enumerate(self.batches())]
+        taken = self if len(self.picks.shares) == 1 else self._joined()
+        if len(taken.picks.shares) == 1:
+            return cast(IdColumn, taken.shares()[0][0]).gather(taken.picks.gather(extras))
+        return [batch._merged(extras and extras[n : n + 1], n) for n, batch in enumerate(taken.batches())]
+
+    def _joined(self) -> Taken:
+        """The same ids in as few columns as can hold them, which is mostly one."""
+        alike = defaultdict(list)
+        for share in self.shares():
+            alike[likeness(share[0])].append(share)
+        columns = []
+        starts = [0]
+        numbers = np.empty(len(self.picks.numbers), np.int64)
+        for shares in alike.values():
+            own, places, rows = zip(*shares, strict=True)
+            where = np.concatenate(places)
+            column, local = (own[0], rows[0]) if len(own) == 1 else (joined(own, rows), np.arange(len(where)))
+            numbers[where] = local.astype(np.int64) + starts[-1]
+            columns.append(column)
+            starts.append(starts[-1] + len(column.lengths))
+        return Taken(dict(enumerate(columns)), Picks(numbers, starts, self.picks.bounds))
 
     def _merged(self, extras: tuple[int, ...] | None, number: int) -> Stack:
-        """One batch, whose rows are in several columns."""
+        """One batch, whose rows are in columns that cannot be joined."""
         columns, places, rows = zip(*self.shares(), strict=True)
         if extras is None:
             lengths = self.lengths()

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, cast
 
 import numpy as np
@@ -41,26 +41,54 @@ class Member:
     numericalizer: Numericalizer
     columns: Mapping[str, Any] = field(default_factory=dict)
 
+    def with_ids(self, fields: Sequence[RawField], rows: Array | None, chunk_size: int) -> Member:
+        """With columns for these fields too, which have the ids of some ascending `rows`, or of all."""
+        self.corpus.check_edits(fields, rows)
+        missing = [field for field in fields if field.name not in self.columns]
+        columns = {field.name: self.numericalizer.column(field, rows, chunk_size) for field in missing}
+        self.release()
+        return replace(self, columns={**self.columns, **columns})
+
     def release(self) -> None:
         """Free what the corpus holds only for numericalising, or for builds that are gone."""
         self.numericalizer.forget_types()
         self.corpus.release_ids()
 
 
-@dataclass(frozen=True, eq=False)
+class Members(tuple[Member, ...]):
+    """All the views and batches of some members share this, so that none of them has to go through every member."""
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        return [0, *accumulate(len(member.corpus) for member in self)]
+
+    @cached_property
+    def starts(self) -> Array:
+        """The bounds, for NumPy to search."""
+        return np.array(self.bounds)
+
+    @cached_property
+    def checksum(self) -> str:
+        return ' '.join(member.corpus.checksum() for member in self)
+
+
+@dataclass(frozen=True, eq=False, init=False)
 class Rows:
     """`index` lists rows of the `members`, laid end to end. `None` stands for all of one corpus, in order."""
 
-    members: tuple[Member, ...]
-    index: Array | None = None
+    members: Members
+    index: Array | None
+
+    def __init__(self, members: tuple[Member, ...], index: Array | None = None) -> None:
+        vars(self).update(members=members if isinstance(members, Members) else Members(members), index=index)
 
     def __len__(self) -> int:
         return len(self.members[0].corpus if self.index is None else self.index)
 
-    @cached_property
+    @property
     def bounds(self) -> list[int]:
         """Member `m` has the rows from `bounds[m]`."""
-        return [0, *accumulate(len(member.corpus) for member in self.members)]
+        return self.members.bounds
 
     @property
     def numbers(self) -> Array:
@@ -71,8 +99,9 @@ class Rows:
 
     @staticmethod
     def concat(parts: Sequence[Rows]) -> Rows:
-        members = tuple(dict.fromkeys(member for part in parts for member in part.members))
-        starts = dict(zip(members, Rows(members).bounds, strict=False))
+        distinct = {id(part.members): part.members for part in parts}
+        members = Members(dict.fromkeys(chain.from_iterable(distinct.values())))
+        starts = dict(zip(members, members.bounds, strict=False))
         indexes = [np.zeros(len(part), np.int64) for part in parts]
         for part, index in zip(parts, indexes, strict=True):
             for member, where, rows in part.by_member():
@@ -80,7 +109,7 @@ class Rows:
         return Rows(members, np.concatenate(indexes))
 
     def picks(self, bounds: Sequence[int] | None = None) -> Picks:
-        return Picks(self.numbers, self.bounds, bounds)
+        return Picks(self.numbers, self.members.starts, bounds)
 
     def by_member(self) -> list[tuple[Member, Array | slice, Array]]:
         """Each member that has any of these rows, their positions here, and their rows there."""
@@ -91,12 +120,8 @@ class Rows:
         used = {member: rows for member, _, rows in self.by_member()}
         members = []
         for member in self.members:
-            rows = None if self.index is None else np.flatnonzero(np.bincount(used.get(member, self.index[:0])))
-            member.corpus.check_edits(fields, rows)
-            missing = [field for field in fields if field.name not in member.columns]
-            columns = {field.name: member.numericalizer.column(field, rows, chunk_size) for field in missing}
-            member.release()
-            members.append(replace(member, columns={**member.columns, **columns}))
+            own = None if self.index is None else _distinct(used.get(member, self.index[:0]))
+            members.append(member.with_ids(fields, own, chunk_size))
         return Rows(tuple(members), self.index)
 
     def promote(self, fields: Sequence[RawField]) -> None:
@@ -172,11 +197,10 @@ class Rows:
     def document_numbers(self) -> Array:
         """They count from 0, in the order in which the documents first occur."""
         keys = [document.key for document in self.documents()]
+        positions = np.arange(len(self))
         owners: dict[Any, Corpus] = {}
         for member, where, _ in self.by_member() if len(self.members) > 1 else ():
-            counted = {
-                keys[position] for position in np.arange(len(self))[where].tolist() if is_counted(keys[position])
-            }
+            counted = {keys[position] for position in positions[where].tolist() if is_counted(keys[position])}
             if shared := [key for key in counted if owners.setdefault(key, member.corpus) is not member.corpus]:
                 logger.warning(
                     f'{owners[shared[0]].name} and {member.corpus.name} both have a document {shared[0][0]}, which is '
@@ -192,8 +216,15 @@ class Rows:
 
     def checksum(self) -> str:
         """Tells these rows from others. Loader states store it."""
-        corpora = ' '.join(member.corpus.checksum() for member in self.members)
+        corpora = self.members.checksum
         return corpora if self.index is None else f'{corpora} rows {rows_digest(self.index)[:16]}'
+
+
+def _distinct(rows: Array) -> Array:
+    """In ascending order. Recent versions of `np.unique` hash the numbers, which is many times slower."""
+    rows = np.sort(rows.astype(np.int64))
+    distinct: Array = rows[np.diff(rows, prepend=-1) > 0]
+    return distinct
 
 
 def loose_rows(sentences: Sequence[Sentence], columns: Mapping[str, Any] | None = None) -> Rows:

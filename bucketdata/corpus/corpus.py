@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # A sentence's new cells, under whatever `Corpus.patch_of` takes.
 NewCells = dict[Any, Any]
+# The sentences that a user holds are looked at in turns, or each view would have to go through them all.
+_HELD_AT_ONCE = 1024
 
 
 class Excerpt(NamedTuple):
@@ -63,6 +65,8 @@ class Corpus:
         self.sentences: dict[int, Sentence] = {}
         # The rows among those whose sentences show some build's ids, and so keep that build alive.
         self.with_ids: set[int] = set()
+        # The same, where the user held the sentence when `release_ids` last looked. The longest unseen come first.
+        self._held: dict[int, None] = {}
         # The user's own classes among the sentences.
         self.classes: list[type[Sentence]] = []
         self._adler = 1
@@ -117,10 +121,14 @@ class Corpus:
 
     def release_ids(self) -> None:
         """Free the builds that only this corpus's sentences hold. Whoever gives one out next links it anew."""
-        for row in list(self.with_ids):
+        rows = {*self.with_ids, *islice(self._held, _HELD_AT_ONCE)}
+        self.with_ids -= rows
+        for row in rows:
+            self._held.pop(row, None)
             if _n_references(self.sentences, row) == _UNHELD:
                 cast(Link, self.sentences[row].fields).holder = None
-                self.with_ids.discard(row)
+            else:
+                self._held[row] = None
 
     def values(self, name: str, rows: Array) -> list[Any]:
         """A field's raw values as its sentences show them."""
@@ -150,7 +158,7 @@ class Corpus:
 
     def promote(self, name: str, rows: Array) -> None:
         """Turn the predictions that a field reads into edits."""
-        self.overlay.settle()
+        self._settle(rows)
         if not self.overlay.predictions or name not in slots_of(self.transform):
             return
         slots = slots_read(self.transform, kind_of(field_named(self.transform, name)))
@@ -175,15 +183,15 @@ class Corpus:
 
     def check_edits(self, fields: Sequence[RawField], rows: Array | None) -> set[int]:
         """Raise for edits of which these fields cannot be built. Returns the rows that have any."""
-        self.overlay.settle()
+        self._settle(None if any(map(_reads_context, fields)) else rows)
         slots = slots_of(self.transform)
-        edits = [self.overlay.edits.get(slots.get(field.name, -1), {}) for field in fields]
-        edited = set[int]().union(*edits)
-        if edited and rows is not None:
-            edited.intersection_update(rows.tolist())
-        for by_row in edits:
-            for row in sorted(edited.intersection(by_row)):
+        edited = set[int]()
+        for field in fields:
+            by_row = self.overlay.edits.get(slots.get(field.name, -1), {})
+            own = by_row.keys() if rows is None or not by_row else by_row.keys() & rows.tolist()
+            for row in sorted(own):
                 self.require_one_value(row, by_row[row])
+            edited.update(own)
         return edited
 
     def column_key(self, slot: int) -> Any:
@@ -265,6 +273,13 @@ class Corpus:
             restore(sentence, address, value)
         return str(sentence).encode()
 
+    def _settle(self, rows: Array | None) -> None:
+        """Record what was changed in place in these rows, or in all if that is less work."""
+        if rows is not None and len(rows) < len(self.overlay.watches):
+            self.overlay.settle(rows.tolist())
+        else:
+            self.overlay.settle()
+
     def _has_copies(self) -> bool:
         return not {ChunkSentence, DetachedSentence}.isdisjoint(self.classes)
 
@@ -307,6 +322,12 @@ class Corpus:
     def _cells_with(self, kind: Kind, edits: Mapping[Address, Mapping[int, Assigned]], row: int) -> tuple[Any, ...]:
         own = {address: by_row[row] for address, by_row in edits.items() if row in by_row}
         return cells_for(self._with(row, own), kind)
+
+
+def _reads_context(field: RawField) -> bool:
+    """Whether a row's ids depend on other rows."""
+    windows = kind_of(field).windows
+    return windows is not None and bool(windows.context)
 
 
 def _n_references(sentences: Mapping[int, Any], row: int) -> tuple[int, int]:

@@ -73,7 +73,9 @@ class MixedPlanner(Planner):
         return self._laps[settings]
 
     def replan(self, indices: Array, settings: PlanSettings, epoch: int, leg: int) -> Plan:
-        drawn = [indices[np.isin(indices, members)] for members in self._members]
+        places = np.concatenate(self._members).searchsorted(indices)
+        corpora = offsets_of(list(map(len, self._members))).searchsorted(places, 'right') - 1
+        drawn = [indices[where] for where in _places_of_each(corpora, len(self._members))]
         return self._arrange(drawn, settings, (epoch, leg, 0), fill=False)
 
     def _draw(self, number: int, settings: PlanSettings, stretch: int) -> Array:
@@ -96,10 +98,17 @@ class MixedPlanner(Planner):
             # To keep both the pattern and the proportions, a corpus that would run out gets smaller batches.
             layouts = [self.lay_out(indices, settings, rounds * turns[n]) for n, indices in enumerate(drawn)]
         plans = [layout.draw(*key, number) for number, layout in enumerate(layouts)]
-        corpus_at = np.tile(pattern, rounds)
-        places = np.concatenate([np.flatnonzero(corpus_at == number)[: len(plan)] for number, plan in enumerate(plans)])
+        offered = _places_of_each(np.tile(pattern, rounds), len(plans))
+        places = np.concatenate([own[: len(plan)] for own, plan in zip(offered, plans, strict=True)])
         plan = Plan.join(plans).select(np.argsort(places))
         return plan if settings.even else plan.compacted()
+
+
+def _places_of_each(corpora: Array, n_corpora: int) -> list[Array]:
+    """For each corpus, where its number is among these, in ascending order."""
+    order = np.argsort(corpora, kind='stable')
+    bounds = corpora[order].searchsorted(np.arange(n_corpora + 1))
+    return [order[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
 @dataclass(frozen=True)
