@@ -100,7 +100,7 @@ class Build(DillFallback):
 
     def prepare(self, fields: Sequence[RawField]) -> None:
         """Numericalise those of the fields that were not active before, as targets are not in eval mode."""
-        if any(field.name not in member.columns for member in self.rows.members for field in fields):
+        if not self.rows.has_ids(fields):
             self.all_rows = self.all_rows.with_ids(fields, self.chunk_size)
             self.rows = Rows(self.all_rows.members, self.rows.index)
 

@@ -63,7 +63,7 @@ def warn_of_drift(rows: Rows, kinds: Mapping[str, IdKind]) -> None:
     lengths = {
         name: rows.taken(name).lengths() + (n_roots(kinds.values()) if kind.is_label else 0)
         for name, kind in kinds.items()
-        if kind.is_packable and all(member.columns[name].has_tokens for member in rows.members)
+        if kind.is_packable and all(member.columns[name].has_tokens for member in rows.members_in_use)
     }
     for first, second in combinations(lengths, 2):
         if len(rows) > 2 and (gap := constant_gap(lengths[first], lengths[second])):
@@ -118,7 +118,7 @@ def unserved_predictions(rows: Rows) -> Iterator[str]:
 
 def warn_of_own_ids(rows: Rows) -> None:
     """A loader gathers from the columns, and so does not see the ids that were put in a sentence's `fields`."""
-    for member in rows.members:
+    for member in rows.members_in_use:
         own_ids = member.corpus.overlay.own_ids
         for name in own_ids.keys() & member.columns.keys():
             row, ids = own_ids.pop(name)

@@ -115,13 +115,27 @@ class Rows:
         """Each member that has any of these rows, their positions here, and their rows there."""
         return [(self.members[number], where, rows) for number, where, rows in self.picks().shares]
 
+    @cached_property
+    def members_in_use(self) -> list[Member]:
+        """Those that have any of these rows. Without rows, that is the first."""
+        return [member for member, _, _ in self.by_member()]
+
+    def has_ids(self, fields: Sequence[RawField]) -> bool:
+        """Whether all the rows have a column for each of these fields."""
+        return self._names_with_ids.issuperset(field.name for field in fields)
+
+    @cached_property
+    def _names_with_ids(self) -> set[str]:
+        return set.intersection(*(set(member.columns) for member in self.members_in_use))
+
     def with_ids(self, fields: Sequence[RawField], chunk_size: int) -> Rows:
-        """The same rows, with id columns for these fields too."""
-        used = {member: rows for member, _, rows in self.by_member()}
-        members = []
-        for member in self.members:
-            own = None if self.index is None else _distinct(used.get(member, self.index[:0]))
-            members.append(member.with_ids(fields, own, chunk_size))
+        """The same rows, with id columns for these fields too, in the members that have any of the rows."""
+        # The first also stands for an empty selection of them.
+        used = {0: self.numbers[:0]} | {number: rows for number, _, rows in self.picks().shares}
+        members = list(self.members)
+        for number, rows in used.items():
+            own = None if self.index is None else _distinct(rows)
+            members[number] = members[number].with_ids(fields, own, chunk_size)
         return Rows(tuple(members), self.index)
 
     def promote(self, fields: Sequence[RawField]) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,22 @@ _MOST_COMPARED = 64
 
 
 class Neighbours:
-    """The sound `layers` with that label, or some of them where there are many."""
+    """The layers with that label. They are read only if a question needs them."""
 
     def __init__(self, folders: Sequence[Path], label: str) -> None:
-        self.layers: list[Layer] = []
-        for folder in folders:
-            for layer in _labelled(folder, label)[:_MOST_COMPARED]:
+        self._folders = folders
+        self._label = label
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """The sound ones, or some of them where there are many."""
+        layers = []
+        for folder in self._folders:
+            for layer in _labelled(folder, self._label)[:_MOST_COMPARED]:
                 with suppress(CacheError):
                     _ = layer.manifest
-                    self.layers.append(layer)
+                    layers.append(layer)
+        return layers
 
     def fewest_differences(self, description: dict[str, Any]) -> list[str]:
         """The entries in which the most alike of them differs."""
@@ -34,7 +42,7 @@ class Neighbours:
         Its `cache_key` and its answers on a sample are the same, so those attributes may well decide nothing.
         """
         own = content.get('reached', {})
-        for layer in self.layers:
+        for layer in self.layers if own else ():
             other = layer.manifest.get('reached', {})
             entries = _differing(content['description'], layer.manifest['description'])
             attributes = [_differing(own[entry], other[entry]) for entry in entries if entry in own and entry in other]

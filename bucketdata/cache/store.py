@@ -194,7 +194,7 @@ class DiskStore(Store):
                 'earlier run had otherwise. If that decides nothing, give the code just the values that it needs, '
                 'in place of the whole object, or give that object a cache_key attribute.'
             )
-        changed = neighbours.fewest_differences(content['description'])
+        changed = neighbours.fewest_differences(content['description']) if logger.isEnabledFor(logging.INFO) else []
         return f'it differs from the closest cached one in {", ".join(changed)}' if changed else 'it is not cached yet'
 
 

@@ -216,7 +216,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         is_ours = self.collate_fn is collate_fn and isinstance(self.dataset, Build)
         if not depth or not is_ours:
             return 1
-        members = cast(Build, self.dataset).rows.members
+        members = cast(Build, self.dataset).rows.members_in_use
         if not all(kind.is_cheap(member.columns[field.name]) for member in members for field, kind in kinds):
             return 1
         return min(_TOKENS_AT_ONCE // sampler.max_tokens, _BATCHES_AT_ONCE)

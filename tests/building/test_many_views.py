@@ -147,3 +147,31 @@ def test_saving_a_view_of_a_table_reads_only_the_batches_of_its_rows(tmp_path, m
     monkeypatch.setattr(pa.ipc, 'open_stream', lambda text: sizes.append(len(text)) or original(text))
     view.save(tmp_path / 'out.parquet')
     assert 0 < sum(sizes) < 10_000
+
+
+def test_a_view_of_many_corpora_builds_and_serves_only_its_own(tmp_path):
+    def costs(n_corpora):
+        view = concatenated(n_corpora, tmp_path).select([-1, -2]).build(99, prefetch=0)
+        serving = n_calls(lambda: list(view.loader))
+        return sum(bool(member.columns) for member in view._current_rows().members), serving
+
+    assert costs(20) == costs(3)
+
+
+def test_a_view_of_a_later_corpus_gets_its_targets_and_may_keep_nothing(tmp_path):
+    data = concatenated(3, tmp_path)
+    expected = epoch(data.select([1, 2]).build(99, packed=True).loader)
+    data.transform.eval()
+    view = data.select([9, 10]).build(99, packed=True)
+    data.transform.train()
+    assert epoch(view.loader) == expected
+    view.max_len = 1
+    assert epoch(view.build(99).loader) == []
+
+
+def test_saving_a_view_of_a_table_does_not_go_through_the_other_rows(tmp_path):
+    def cost(n_rows):
+        view = table_dataset(n_rows, tmp_path).select([3, 1])
+        return n_calls(lambda: view.save(tmp_path / 'out.parquet'))
+
+    assert cost(500) < 1.1 * cost(5)
