@@ -32,6 +32,11 @@ class Picks:
         self._starts = starts
         self._gathers: dict[tuple[int, ...] | None, Gather] = {}
 
+    @property
+    def members(self) -> list[int]:
+        """Those that have any of the rows. Without rows, that is the first."""
+        return [member for member, _, _ in self.shares]
+
     def gather(self, extras: tuple[int, ...] | None) -> Gather:
         """For rows of one member. It is kept, since fields of like lengths share its work."""
         if extras not in self._gathers:
@@ -48,6 +53,27 @@ class Picks:
         for (_, where, _), own in zip(self.shares, by_share, strict=True):
             values[where] = np.fromiter(own, object)
         return values.tolist()
+
+
+class EveryRow(Picks):
+    """All the rows of one member. Their numbers are made only if they are used, since there may be many millions."""
+
+    def __init__(self, n_rows: int, bounds: Sequence[int] | None = None) -> None:
+        self.bounds = bounds or (0, n_rows)
+        self._starts = (0, n_rows)
+        self._gathers = {}
+
+    @property
+    def members(self) -> list[int]:
+        return [0]
+
+    @property
+    def numbers(self) -> Array:  # type: ignore[override]
+        return np.arange(self._starts[-1])
+
+    @property
+    def shares(self) -> list[tuple[int, Array | slice, Array]]:  # type: ignore[override]
+        return [(0, slice(None), self.numbers)]
 
 
 class Taken:

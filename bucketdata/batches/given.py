@@ -66,7 +66,7 @@ class Given(Selection):
         return count(self._transform, loose_rows(self.sentences, self._columns), (), None).lens
 
     def composed(self) -> dict[str, Any]:
-        beside = Beside(self.positions, self._lens_beside, self._with_ids, self._encoders, self._cells, _locate)
+        beside = Beside(lambda: self.positions, self._lens_beside, self._with_ids, self._encoders, self._cells, _locate)
         for name, column in self._with_ids.items():
             cast(IdKind, self._kinds[name]).check(column, beside)
         return {name: kind.assemble(*self._place(name, kind))[0] for name, kind in self._kinds.items()}

@@ -184,13 +184,14 @@ def build_rows(
     require_counted(transform, 'tokens_by', [tokens_by])
     rows = rows.with_ids(transform.flattened_fields, chunk_size)
     counts = count(transform, rows, shaping.size_by, tokens_by)
-    is_kept = counts.lens < (max_len or np.inf)
+    is_kept = counts.lens < max_len if max_len else np.ones(len(rows), bool)
     if left_out := np.count_nonzero(~is_kept):
         name = rows.members[0].corpus.name
         logger.warning('%s: max_len=%d left out %d of %d sentences.', name, max_len, left_out, len(rows))
-    lens = narrow(counts.lens[is_kept])
-    others = (lens if np.array_equal(each, counts.lens) else narrow(each[is_kept]) for each in counts[1:])
-    build = Build(rows, is_kept, Counts(lens, *others), shaping, chunk_size)
+        counts = Counts(*(narrow(each[is_kept]) for each in counts))
+    # Equal counts share their memory.
+    others = (counts.lens if np.array_equal(each, counts.lens) else each for each in counts[1:])
+    build = Build(rows, is_kept, Counts(counts.lens, *others), shaping, chunk_size)
     kinds = {field.name: id_kind_of(field) for field in transform.flattened_fields if kind_of(field).has_ids}
     check_fields(build.rows, build.lens, kinds)
     if shaping.packed:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -22,13 +22,22 @@ _HUGE = 1 << 30
 
 
 def check_fields(rows: Rows, lens: Array, kinds: Mapping[str, IdKind]) -> None:
-    for member, where, own in rows.by_member():
+    shares = cache(rows.by_member)
+
+    def check_member(number: int, member: Member) -> None:
+        def lens_beside(name: str) -> Array:
+            _, where, own = shares()[number]
+            return _lens_beside(member, own, lens[where], kinds, name)
+
         encoders = {name: (kind, member.columns[name]) for name, kind in kinds.items() if kind.windows}
-        lens_beside = partial(_lens_beside, member, own, lens[where], kinds)
         columns = {name: member.columns[name] for name in kinds}
-        beside = Beside(own, lens_beside, columns, encoders, member.corpus.cells, member.corpus.locate)
+        corpus = member.corpus
+        beside = Beside(lambda: shares()[number][2], lens_beside, columns, encoders, corpus.cells, corpus.locate)
         for name, kind in kinds.items():
-            kind.check(member.columns[name], beside)
+            kind.check(columns[name], beside)
+
+    for number, member in enumerate(rows.members_in_use):
+        check_member(number, member)
 
 
 def _lens_beside(member: Member, rows: Array, lens: Array, kinds: Mapping[str, IdKind], name: str) -> Array:
@@ -80,7 +89,7 @@ def warn_of_drift(rows: Rows, kinds: Mapping[str, IdKind]) -> None:
 def warn_of_huge_batches(rows: Rows, lens: Array, batch_size: int, is_packed: bool) -> None:
     """The budget counts words, so it does not see one long word, or a long sentence's chart."""
     longest = int(lens.max(initial=0))
-    for member, _, own in rows.by_member() if len(rows) else ():
+    for number, member in enumerate(rows.members_in_use if len(rows) else ()):
         fields = (field for field in length_fields(member.corpus.transform) if field.name in member.columns)
         by_name = {field.name: id_kind_of(field).padded_columns(member.columns[field.name]) for field in fields}
         for name, column in ((name, column) for name, columns in by_name.items() for column in columns):
@@ -90,6 +99,7 @@ def warn_of_huge_batches(rows: Rows, lens: Array, batch_size: int, is_packed: bo
             shapes = column.arrays['shapes']
             if shapes.shape[1] < 2 or 8 * most_words * float(shapes.max()) ** (shapes.shape[1] - 1) < _HUGE:
                 continue
+            _, _, own = rows.by_member()[number]
             widths = shapes[own, 1:].prod(axis=1, dtype=np.float64)
             if (size := 8 * most_words * widths.max()) >= _HUGE:
                 logger.warning(

@@ -14,7 +14,7 @@ import numpy as np
 
 from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
-from bucketdata.arrays.taken import Picks, Taken
+from bucketdata.arrays.taken import EveryRow, Picks, Taken
 from bucketdata.building.numericalizer import Numericalizer, rows_digest
 from bucketdata.corpus.corpus import Corpus, Excerpt
 from bucketdata.corpus.own_documents import is_counted
@@ -48,6 +48,10 @@ class Member:
         columns = {field.name: self.numericalizer.column(field, rows, chunk_size) for field in missing}
         self.release()
         return replace(self, columns={**self.columns, **columns})
+
+    def token_counts(self, field: RawField, rows: Array | None) -> TokenCounts:
+        self.corpus.transform._after_counting(field, self.corpus, rows)
+        return self.numericalizer.count(field, rows)
 
     def release(self) -> None:
         """Free what the corpus holds only for numericalising, or for builds that are gone."""
@@ -109,7 +113,7 @@ class Rows:
         return Rows(members, np.concatenate(indexes))
 
     def picks(self, bounds: Sequence[int] | None = None) -> Picks:
-        return Picks(self.numbers, self.members.starts, bounds)
+        return EveryRow(len(self), bounds) if self.index is None else Picks(self.index, self.members.starts, bounds)
 
     def by_member(self) -> list[tuple[Member, Array | slice, Array]]:
         """Each member that has any of these rows, their positions here, and their rows there."""
@@ -118,7 +122,7 @@ class Rows:
     @cached_property
     def members_in_use(self) -> list[Member]:
         """Those that have any of these rows. Without rows, that is the first."""
-        return [member for member, _, _ in self.by_member()]
+        return [self.members[number] for number in self.picks().members]
 
     def has_ids(self, fields: Sequence[RawField]) -> bool:
         """Whether all the rows have a column for each of these fields."""
@@ -130,27 +134,29 @@ class Rows:
 
     def with_ids(self, fields: Sequence[RawField], chunk_size: int) -> Rows:
         """The same rows, with id columns for these fields too, in the members that have any of the rows."""
+        if self.index is None:
+            return Rows((self.members[0].with_ids(fields, None, chunk_size),))
         # The first also stands for an empty selection of them.
-        used = {0: self.numbers[:0]} | {number: rows for number, _, rows in self.picks().shares}
+        used = {0: self.index[:0]} | {number: rows for number, _, rows in self.picks().shares}
         members = list(self.members)
         for number, rows in used.items():
-            own = None if self.index is None else _distinct(rows)
-            members[number] = members[number].with_ids(fields, own, chunk_size)
+            members[number] = members[number].with_ids(fields, _distinct(rows), chunk_size)
         return Rows(tuple(members), self.index)
 
     def promote(self, fields: Sequence[RawField]) -> None:
         """Turn the predictions that these fields read into edits."""
+        overlays = [member.corpus.overlay for member in self.members_in_use]
+        if not any(overlay.predictions or overlay.watches for overlay in overlays):
+            return
         for member, _, rows in self.by_member():
             for each in fields:
                 member.corpus.promote(each.name, rows)
 
     def token_counts(self, field: RawField) -> TokenCounts:
         self.promote([field])
-        for member, _, rows in self.by_member():
-            member.corpus.transform._after_counting(field, member.corpus, rows)
         if self.index is None:
-            return self.members[0].numericalizer.count(field, None)
-        results = [member.numericalizer.count(field, np.sort(rows)) for member, _, rows in self.by_member()]
+            return self.members[0].token_counts(field, None)
+        results = [member.token_counts(field, np.sort(rows)) for member, _, rows in self.by_member()]
         return results[0] if len(results) == 1 else sorted_counts(field, summed(results))
 
     def place(self, number: int) -> tuple[int, int]:
@@ -226,7 +232,7 @@ class Rows:
     def taken(self, name: str, picks: Picks | None = None) -> Taken:
         """A field's ids. Several fields may share their `picks`."""
         picks = picks or self.picks()
-        return Taken({number: self.members[number].columns[name] for number, _, _ in picks.shares}, picks)
+        return Taken({number: self.members[number].columns[name] for number in picks.members}, picks)
 
     def checksum(self) -> str:
         """Tells these rows from others. Loader states store it."""

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.ragged import Array, narrow
 from bucketdata.building.rows import Rows
 from bucketdata.fields.id_kind import id_kind_of
 from bucketdata.fields.kind import Counts, Kind, kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.transforms.transform import Transform, length_fields
+
+_ROWS_AT_ONCE = 1 << 18
 
 
 def constant_gap(first: Array, second: Array) -> int | None:
@@ -34,6 +36,17 @@ def counted_fields(fields: Sequence[RawField], size_by: Sequence[str]) -> list[R
 
 
 def count(transform: Transform, rows: Rows, size_by: Sequence[str], tokens_by: str | None) -> Counts:
+    """In narrow types. A large corpus is measured some rows at a time, since wide arrays of all are slow to make."""
+    blocks = [
+        _count_block(
+            transform, rows.select(np.arange(start, min(start + _ROWS_AT_ONCE, len(rows)))), size_by, tokens_by
+        )
+        for start in range(0, max(len(rows), 1), _ROWS_AT_ONCE)
+    ]
+    return Counts(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def _count_block(transform: Transform, rows: Rows, size_by: Sequence[str], tokens_by: str | None) -> Counts:
     lens, sizes, tokens = np.zeros((3, len(rows)), np.int32)
     kinds = {field.name: id_kind_of(field) for field in length_fields(transform)}
     counted = [field.name for field in counted_fields(transform.flattened_fields, size_by)]
@@ -53,7 +66,8 @@ def count(transform: Transform, rows: Rows, size_by: Sequence[str], tokens_by: s
             sizes[where] = lens[where]
         if tokens_by is not None:
             tokens[where] = kinds[tokens_by].measure(columns[tokens_by], own).tokens
-    return Counts(lens, sizes, lens if tokens_by is None else tokens)
+    lens = narrow(lens)
+    return Counts(lens, narrow(sizes), lens if tokens_by is None else narrow(tokens))
 
 
 def n_roots(kinds: Iterable[Kind]) -> int:

@@ -76,7 +76,8 @@ class Counts(NamedTuple):
 class Beside(NamedTuple):
     """What a field's `check` is given: some `rows` of a corpus, and what the build has of them in other fields."""
 
-    rows: Array
+    # Most checks never ask for the rows, which may be many millions.
+    get_rows: Callable[[], Array]
     # Given a field's name, the sentences' lengths that it should agree with.
     lens: Callable[[str], Array]
     # The column of each active field that has ids, and each active encoder's kind and its column, by name.
@@ -86,6 +87,10 @@ class Beside(NamedTuple):
     cells: Callable[[Any, Array], list[tuple[Any, ...]]]
     # Gives the place of a row, for a message.
     locate: Callable[[int], str]
+
+    @property
+    def rows(self) -> Array:
+        return self.get_rows()
 
     def warn(self, name: str, are_concerned: Array, problem: str) -> None:
         """Count the rows that have a problem in a field, and name the first."""

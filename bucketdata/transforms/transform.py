@@ -152,7 +152,7 @@ class Transform:
         """Raise if another dataset's sentence does not have the values of these slots."""
 
     def _after_counting(self, field: RawField, corpus: Any, rows: Any) -> None:
-        """Take note that a field's vocabulary is being built on these rows of a corpus."""
+        """Take note that a field's vocabulary is being built on these rows of a corpus, or on all."""
 
     def _converted(self, sentences: Iterable[bytes], name: str) -> Iterator[bytes] | None:
         """The pieces of the file `name`, if that is not in the format in which the sentences are held."""

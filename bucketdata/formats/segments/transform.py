@@ -117,7 +117,8 @@ class Segments(ChunkTransform):
             self._lexicon = _multiwords_in(readers, np.arange(sum(len(reader.chunk) for reader in readers)))
         return ()
 
-    def _after_counting(self, field: RawField, corpus: Any, rows: Array) -> None:
+    def _after_counting(self, field: RawField, corpus: Any, rows: Array | None) -> None:
+        rows = np.arange(len(corpus)) if rows is None else rows
         found = _multiwords_in(getattr(corpus, 'readers', ()), rows) if self._built_by in (None, field.name) else None
         if found is not None:
             self._lexicon = found + self._lexicon if self._built_by and self._lexicon else found
