@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows, zipped
-from bucketdata.arrays.ragged import Array, Shard, by_segment
+from bucketdata.arrays.ragged import Array, Shard, by_segment, narrow
+from bucketdata.arrays.strings import Strings
 from bucketdata.cache.layer import ChunkAddress, MappedChunks, read_chunks_at
 from bucketdata.cache.spool import Spool
 from bucketdata.cache.stage import Stage
@@ -23,8 +24,11 @@ from bucketdata.sources.source import ChunkInfo
 from bucketdata.support.parallel import Workers
 
 Result = TypeVar('Result')
-# The caller merges each task's types, so fewer and larger tasks leave less to it.
 _SENTENCES_PER_TASK = 1 << 17
+# The caller merges each task's types, so larger tasks leave less to it. They grow by up to this factor, for as long
+# as each worker of a pool still gets several.
+_MOST_GROWTH = 4
+_TASKS_PER_WORKER = 3
 
 
 class ChunkRows(NamedTuple):
@@ -72,7 +76,7 @@ class ColumnJob:
             for info, local, count in found
         ]
         self._tasks: list[_Task] = []
-        if isinstance(readers, MappedChunks) and len(runs := _in_runs(self._chunks)) > 1:
+        if isinstance(readers, MappedChunks) and len(runs := _in_runs(self._chunks, workers)) > 1:
             self._tasks = [[(wanted, readers.address(wanted.number)) for wanted in run] for run in runs]
 
     def require_column(self, field_name: str) -> None:
@@ -145,11 +149,14 @@ class ColumnJob:
         return filter(None, starmap(ChunkRows.column_in, self._opened()))
 
 
-def _in_runs(chunks: Sequence[ChunkRows]) -> list[list[ChunkRows]]:
+def _in_runs(chunks: Sequence[ChunkRows], workers: Workers) -> list[list[ChunkRows]]:
+    # Nothing tells how many workers an executor has.
+    share = 0 if workers.executor else sum(each.n_rows for each in chunks) // (_TASKS_PER_WORKER * workers.size)
+    size = min(max(share, _SENTENCES_PER_TASK), _MOST_GROWTH * _SENTENCES_PER_TASK)
     runs: list[list[ChunkRows]] = []
-    n_rows = _SENTENCES_PER_TASK
+    n_rows = size
     for wanted in chunks:
-        if n_rows >= _SENTENCES_PER_TASK:
+        if n_rows >= size:
             runs.append([])
             n_rows = 0
         runs[-1].append(wanted)
@@ -167,7 +174,11 @@ def _run(function: Callable[[_Opened], Result], task: _Task) -> Result:
 
 
 def _census(opened: _Opened) -> Census | None:
-    return Census.of(list(starmap(ChunkRows.column_in, opened)))
+    """In narrow types, since all of it is sent to the caller."""
+    census = Census.of(list(starmap(ChunkRows.column_in, opened)))
+    if census is None:
+        return None
+    return census._replace(types=Strings(census.types.data, narrow(census.types.offsets)), counts=narrow(census.counts))
 
 
 def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:

@@ -75,6 +75,8 @@ def _digest_of(facts: str, numbers: Any, text: Any) -> str:
 
 def lookup_table(vocab: Any) -> Any:
     """Flat lists are quick to digest. A tokenizer's dict has another order in every process, so it is sorted."""
+    if unspelled := unspelled_of(vocab):
+        return [[*unspelled.specials, *unspelled.tokens], list(range(len(vocab))), unspelled.unk_index]
     if type(vocab) is Vocab:
         return [list(vocab.stoi), list(vocab.stoi.values()), vocab.unk_index]
     if isinstance(vocab, dict):
