@@ -17,13 +17,14 @@ from bucketdata.batches.composer import Composer, Kinds, kinds_of
 from bucketdata.batches.device import default_device, map_tensors, move, pinned
 from bucketdata.batches.given import Given
 from bucketdata.batches.pieces import OnHost, flatten_pieces
+from bucketdata.batches.predictions import predict
 from bucketdata.building.build import Selection
 from bucketdata.fields.field import GivesKnownPieces
 from bucketdata.fields.kind import kind_of
 from bucketdata.fields.raw import RawField
 from bucketdata.sampling.planner import Totals
 from bucketdata.support.checks import never_stopping, reraise_from_property
-from bucketdata.transforms.sentence import Sentence, predict
+from bucketdata.transforms.sentence import Sentence
 from bucketdata.transforms.transform import Transform, require_own_fields
 
 # Every sentence has these. Trainers probe a batch for such names, and must not find lists.
@@ -112,7 +113,7 @@ class Batch(HoldsTensors):
         values = list(values)
         if len(values) != len(self):
             raise ValueError(f'batch.{name} needs a value for each of {len(self)} sentences, and got {len(values)}.')
-        predict(self._selection.sentences, name, values)
+        predict(self._selection, name, values)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker sends the fields' names only, since fields hold whole vocabularies.

@@ -8,8 +8,8 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,11 +31,10 @@ class Parts:
     """
 
     def __init__(self, folder: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> None:
-        self._is_remote = is_url(folder)
-        self._url = Url(str(folder), storage_options) if self._is_remote else Url('file:///', None)
-        self._folder = self._url.path if self._is_remote else os.path.abspath(local_name(folder))
+        self._url = Url(str(folder), storage_options) if is_url(folder) else None
+        self._folder = self._url.path if self._url else os.path.abspath(local_name(folder))
         self._storage_options = storage_options
-        self._paths = posixpath if self._is_remote else os.path
+        self._paths = posixpath if self._url else os.path
 
     @staticmethod
     def beside(output: Output, run: str, world_size: int) -> Parts:
@@ -48,20 +47,20 @@ class Parts:
 
     @property
     def name(self) -> str:
-        return self._url.name if self._is_remote else self._folder
+        return self._url.name if self._url else self._folder
 
     @property
     def scratch(self) -> str | None:
         """A local folder with room for all the parts."""
-        return None if self._is_remote else self._folder
+        return None if self._url else self._folder
 
     def begin(self, rank: int) -> AbstractContextManager[IO[bytes]]:
         """A rank's part, which appears once it is complete."""
         marks = self._marks()
         attempt = _latest(marks)
         self._mark(attempt + any(mark[:2] == (attempt, rank) for mark in marks), rank, 'begun')
-        with suppress(FileNotFoundError), self._url.explaining('written'):
-            self._url.fs.rm_file(f'{self._folder}/{rank}')
+        with suppress(FileNotFoundError):
+            self._remove_file(f'{self._folder}/{rank}')
         return self._output(str(rank)).create()
 
     def finish(self, rank: int) -> tuple[set[int], set[int]]:
@@ -81,7 +80,7 @@ class Parts:
     def claim(self) -> bool:
         """Whether this process is to merge the parts."""
         # An object store has no rename, so there two ranks that finish at once both write the same file.
-        if self._is_remote:
+        if self._url:
             return True
         # Under another name, the parts are out of the way of the next launch.
         claimed = f'{self._folder}.{uuid.uuid4().hex[:8]}'
@@ -118,7 +117,7 @@ class Parts:
     def append_to(self, file: IO[bytes], rank: int) -> None:
         """Copy a rank's part to the end of `file`."""
         try:
-            with self._url.explaining('read', self.name), self._url.fs.open(f'{self._folder}/{rank}') as part:
+            with self._reading(f'{self._folder}/{rank}') as part:
                 shutil.copyfileobj(part, file)
         except FileNotFoundError as error:
             raise FileNotFoundError(
@@ -126,18 +125,34 @@ class Parts:
             ) from error
 
     def remove(self) -> None:
-        if not self._is_remote:
+        if self._url is None:
             shutil.rmtree(self._folder, ignore_errors=True)
             return
         with suppress(OSError), self._url.explaining('removed'):
             self._url.fs.rm(self._folder, recursive=True)
 
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[IO[bytes]]:
+        if self._url is None:
+            with open(path, 'rb') as file:
+                yield file
+            return
+        with self._url.explaining('read', self.name), self._url.fs.open(path) as file:
+            yield file
+
+    def _remove_file(self, path: str) -> None:
+        if self._url is None:
+            os.remove(path)
+            return
+        with self._url.explaining('written'):
+            self._url.fs.rm_file(path)
+
     def _output(self, name: str) -> Output:
-        return Output(f'{self._url.url if self._is_remote else self._folder}/{name}', self._storage_options)
+        return Output(f'{self._url.url if self._url else self._folder}/{name}', self._storage_options)
 
     def _names(self, folder: str | None = None) -> list[str]:
         folder = folder or self._folder
-        if not self._is_remote:
+        if self._url is None:
             return names_in(folder)
         self._url.fs.invalidate_cache()
         with suppress(FileNotFoundError), self._url.explaining('read', self.name):

@@ -96,7 +96,7 @@ class Chunk:
 
     def sentence_text(self, row: int) -> str:
         """Return one sentence as it is in the source."""
-        return self.text[int(self.starts[row]) : int(self.stops[row])].decode()
+        return self._sentence_bytes(row).decode()
 
     def without(self, rows: Collection[int]) -> Chunk:
         """Return this chunk with those sentences left out."""
@@ -105,6 +105,9 @@ class Chunk:
         kept = np.delete(np.arange(len(self)), list(rows))
         columns = {name: select_rows(column, kept) for name, column in self.columns.items()}
         return replace(self, **{name: getattr(self, name)[kept] for name in _PER_SENTENCE}, columns=columns)
+
+    def _sentence_bytes(self, row: int) -> bytes:
+        return self.text[int(self.starts[row]) : int(self.stops[row])]
 
 
 def to_shard(chunk: Chunk) -> Shard:

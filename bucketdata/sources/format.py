@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -12,12 +11,14 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from bucketdata.arrays.interned import WHOLE_CELLS, TextColumn
 from bucketdata.arrays.ragged import Array
+from bucketdata.errors import StateError
 from bucketdata.files.outputs import Output
+from bucketdata.sources import cell_checks
 from bucketdata.sources.by_sentence import chunk_of_records, holds_boundary
 from bucketdata.sources.chunk import Chunk
-from bucketdata.support.checks import read_numbers, shorten
+from bucketdata.sources.new_columns import CellRule, NewColumn, Spans
+from bucketdata.support.checks import shorten
 
 # What a field needs of a column, such as ('heads', 'HEAD').
 Check = Sequence[str]
@@ -27,10 +28,6 @@ Failure = tuple[int, int, str]
 Doubt = tuple[int, int, str | None, str]
 # A chunk, and the new cells of some of its rows by column.
 EditedChunk = tuple[Chunk, Mapping[int, Mapping[str, Any]]]
-NO_TOKENS = (
-    'a sentence has no tokens, and would be a row of length 0. '
-    "Remove such sentences, or leave them out by a field's name, as in dataset.filter(lambda s: s.words)."
-)
 _KEY_AND_VALUE = re.compile(r'^#+ *([^\s=][^\t\n=]*?) *= *(.*?)[ \t\r]*$', re.MULTILINE)
 
 
@@ -155,17 +152,12 @@ class Format:
     def check(self, chunk: Chunk, check: Check) -> Iterator[Failure]:
         """Yield the sentences that lack what a field needs. It knows 'present', 'list', 'numbers' and 'aligned'."""
         kind, name, *other = check
-        column = chunk.columns.get(name)
         if kind == 'aligned':
-            lengths = _list_lengths(chunk, name)
-            expected = _list_lengths(chunk, other[0])
-            for row in np.flatnonzero((lengths != expected) & (lengths >= 0) & (expected >= 0)).tolist():
-                message = f'{name!r} has {lengths[row]} items and {other[0]!r} has {expected[row]}.'
-                yield row, 0, f'{message} If that is intended, pass aligned=False to the transform.'
-            return
-        for row in range(len(chunk)) if column is None else _suspects(column, kind):
-            if fault := fault_in(self.cell(chunk, row, name), kind, name):
-                yield row, 0, fault
+            found = cell_checks.misaligned(chunk, name, other[0])
+        else:
+            found = cell_checks.faulty(chunk, name, kind, lambda row: self.cell(chunk, row, name))
+        for row, message in found:
+            yield row, 0, message
 
     def losses(self, chunk: Chunk, check: Check) -> Mapping[str, Array]:
         """Count for each sentence what a field with this check cannot represent, by the phrase that reports it."""
@@ -173,10 +165,8 @@ class Format:
 
     def doubts(self, chunk: Chunk, opens_file: bool) -> Iterator[Doubt]:
         """Find what was read, but perhaps not as it was meant, to be warned of. By default that is empty sentences."""
-        rows = np.flatnonzero(chunk.lengths == 0)
-        firsts = {name: rows[_list_lengths(chunk, name)[rows] == 0][:1] for name in chunk.columns} if len(rows) else {}
-        for name, own in firsts.items():
-            yield from ((row, 0, name, NO_TOKENS) for row in own.tolist())
+        for row, name in cell_checks.first_empty_lists(chunk):
+            yield row, 0, name, cell_checks.NO_TOKENS
 
     def _guess_foreign(self, head: bytes) -> str | None:
         """What other kind of file this head looks like. It only words an error or a warning."""
@@ -216,8 +206,12 @@ class Format:
         """A sentence with `_` for all that a model has neither read nor been assigned, if the format `_can_blank`."""
         raise NotImplementedError
 
-    def _kept_beside(self, patch: bytes, columns: Collection[str]) -> Sequence[str]:
-        """What a sentence keeps of its source's annotation in these columns, whatever is assigned to them."""
+    def _may_keep_beside(self, columns: Collection[str]) -> bool:
+        """Whether a sentence may keep some of its source's annotation in these columns, whatever they are assigned."""
+        return False
+
+    def _kept_beside(self, patch: bytes) -> Sequence[str]:
+        """What this sentence then keeps."""
         return ()
 
     def _completed(self, text: str, number: int, spaces: Sequence[str]) -> str:
@@ -231,6 +225,14 @@ class Format:
     def _sentence_patch(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> str:
         """What is kept of a sentence with new cells until its file is written."""
         return self.render(chunk.sentence_text(row), cells)
+
+    def _cell_rule(self, column: str) -> CellRule | None:
+        """Which of a column's new values `_spliced` can write, if it can write any."""
+        return None
+
+    def _spliced(self, spans: Spans, columns: Sequence[NewColumn]) -> Spans:
+        """These sentences as `render` would give them, where the new cells meet their `_cell_rule`."""
+        raise StateError(f'The predictions are for lines of tokens, not for {self.name}. Read the file as it was then.')
 
     def _try_writing(self, chunk: Chunk, row: int, cells: Mapping[str, Any]) -> None:
         """Raise now what these cells would raise only when the whole file is written."""
@@ -316,7 +318,7 @@ def spell_faithfully(format: Format, cells: Mapping[str, Any]) -> str:
     is_cut = not text.strip() or holds_boundary(format, text.encode())
     found = {} if is_cut else format.parse(text.rstrip(' \t\r\n')) or {}
     for name, cell in cells.items():
-        if _as_strings(found.get(name)) != _as_strings(cell):
+        if as_strings(found.get(name)) != as_strings(cell):
             raise ValueError(f'{name!r} would not read back from {shorten(text)}. Does a value hold a separator?')
     return text
 
@@ -346,53 +348,8 @@ def with_options(kind: type[Format], options: Mapping[str, Any]) -> Format:
     return format
 
 
-def fault_in(cell: Any, kind: str, name: str) -> str | None:
-    """Why a cell fails a check of that kind."""
-    if cell is None:
-        return f'{name!r} is missing or null. Correct the name or, to predict it, call transform.eval().'
-    if kind == 'numbers':
-        try:
-            cell = read_numbers(cell)
-        except ValueError as error:
-            return f"in {name!r}, {error}, or leave such sentences out with on_error='skip'."
-        if isinstance(cell, float) and not math.isfinite(cell):
-            return f"{name!r} is {cell}. Leave such sentences out with on_error='skip', or serve it with fn=float."
-    is_list = isinstance(cell, list | tuple) and None not in cell
-    if kind not in ('list', 'numbers') or is_list or (kind == 'numbers' and isinstance(cell, int | float)):
-        return None
-    message = f'{name!r} must be a list without nulls, found {shorten(json.dumps(cell, default=str))}.'
-    if isinstance(cell, str | int | float):
-        return f'{message} Make one of it with fn=. For a class use a LabelField, and for a score use_vocab=False.'
-    return f'{message} Make one of it with fn=.'
-
-
-def _suspects(column: TextColumn, kind: str) -> list[int]:
-    """The rows that may fail a check, found once for each type."""
-    if column.kind not in WHOLE_CELLS:
-        return []
-    if kind in ('list', 'numbers'):
-        cells = column.types.tolist() if column.kind == 'string' else map(json.loads, column.types.tolist())
-        is_odd = np.array([fault_in(cell, kind, '') is not None for cell in cells], bool)
-    else:
-        is_odd = (column.types.first_bytes() == ord('n')) & (column.kind == 'value')
-    return np.flatnonzero(is_odd[column.ids]).tolist()
-
-
-def _list_lengths(chunk: Chunk, name: str) -> Array:
-    """Each sentence's number of items in a column, or -1 where that is not a list without nulls."""
-    column = chunk.columns.get(name)
-    if column is None or column.kind == 'string':
-        return np.full(len(chunk), -1)
-    if column.kind != 'value':
-        return np.diff(column.offsets)
-    lists = np.flatnonzero(column.types.first_bytes() == ord('['))
-    lengths = np.full(len(column.types), -1)
-    lengths[lists] = [-1 if None in items else len(items) for items in map(json.loads, column.types.take(lists))]
-    return lengths[column.ids]
-
-
-def _as_strings(cell: Any) -> Any:
-    return list(map(_as_strings, cell)) if isinstance(cell, list | tuple) else str(cell)
+def as_strings(cell: Any) -> Any:
+    return list(map(as_strings, cell)) if isinstance(cell, list | tuple) else str(cell)
 
 
 def miscounted(n_values: int, n_tokens: int) -> str:

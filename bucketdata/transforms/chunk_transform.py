@@ -16,9 +16,10 @@ from bucketdata.fields.raw import RawField
 from bucketdata.files.paths import find_files, local_copies
 from bucketdata.files.reading import File
 from bucketdata.files.remote import Remote
+from bucketdata.sources.cell_checks import NO_TOKENS
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.documents import Documents
-from bucketdata.sources.format import NO_TOKENS, Check, Format
+from bucketdata.sources.format import Check, Format
 from bucketdata.sources.limits import MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import FAULTS_SHOWN, IN_MEMORY, Block, ChunkInfo, Source
 from bucketdata.support.checks import overrides, shorten, skips_faults

@@ -7,7 +7,8 @@ from bucketdata.arrays.tensors import as_lists
 from bucketdata.errors import FormatError
 from bucketdata.fields.kind import Kind, is_field, kind_of
 from bucketdata.fields.raw import RawField
-from bucketdata.sources.format import Check, fault_in, miscounted
+from bucketdata.sources.cell_checks import fault_in
+from bucketdata.sources.format import Check, miscounted
 from bucketdata.sources.limits import MAX_SENTENCE_BYTES, MAX_SENTENCE_TOKENS, TOO_LONG
 from bucketdata.sources.source import IN_MEMORY
 from bucketdata.support.checks import overrides

@@ -5,18 +5,20 @@ from __future__ import annotations
 import copy
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
+from bucketdata.transforms.assigned import ABSENT as ABSENT
+from bucketdata.transforms.assigned import Assigned as Assigned
+from bucketdata.transforms.assigned import Predictions
 from bucketdata.transforms.watch import Watch
 
 # A slot, a format's annotation such as '<ranges>', or the name of an attribute that no slot has.
 Address = int | str
-ABSENT: Any = object()
 
 # A cached corpus watches at least so many of the rows that it gave out last.
 _LEAST_WATCHED = 1024
@@ -27,18 +29,15 @@ def is_cell(address: Address) -> bool:
     return isinstance(address, int) or address.startswith('<')
 
 
-class Assigned(NamedTuple):
-    value: Any
-    # How many edits the overlay had once this was assigned.
-    time: int
-    # The same by the wall clock, which orders the predictions of several ranks.
-    clock: int
-    # What each field of the slot was assigned, since several may share it.
-    by_field: Mapping[str, Any]
-    # In a user's own sentence, which holds its values itself, what a prediction took the place of.
-    replaced: Any = ABSENT
-    # The places on the value's last axis that were predicted, unless all were.
-    places: frozenset[int] | None = None
+class AssignedColumn(NamedTuple):
+    """The edits, or the predictions, at one address. Among some rows, number `where[i]` has `cells[i]`."""
+
+    address: Address
+    are_edits: bool
+    where: Array
+    cells: list[Any]
+    # How each was assigned. They may lack the values.
+    records: list[Assigned]
 
 
 class Overlay:
@@ -50,7 +49,7 @@ class Overlay:
     def __init__(self, is_cached: bool = False) -> None:
         self.is_cached = is_cached
         self.edits: dict[Address, dict[int, Assigned]] = {}
-        self.predictions: dict[Address, dict[int, Assigned]] = {}
+        self.predictions: dict[Address, Predictions] = {}
         self.n_edits: Counter[Address] = Counter()
         # A flag for each row whose prediction was left to a batch's overlay.
         self.on_batches: dict[Address, bytearray] = {}
@@ -85,6 +84,23 @@ class Overlay:
             self.watch(row, {}).note(address, value)
         self._record(row, address, value, is_prediction, name, replaced)
 
+    def predict(self, rows: Sequence[int], slot: int, values: Iterable[Any], name: str) -> None:
+        """Assign a column of predictions to the field `name` of a format's sentences."""
+        (self.parent or self).settle(rows)
+        predictions = self.predictions.setdefault(slot, Predictions())
+        cells = predictions.cells
+        records = predictions.records
+        shared = Assigned(None, self.n_edits.total(), time.time_ns(), {name: None}, is_shared=True)
+        try:
+            for row, value in zip(rows, values, strict=True):
+                if row in self.watches or (row in records and records[row].by_field.keys() != {name}):
+                    self.assign(row, slot, value, is_prediction=True, name=name)
+                else:
+                    cells[row] = value
+                    records[row] = shared
+        finally:
+            self._flag(slot, [row for row in rows if row in records])
+
     def confine(self, row: int, slot: int, place: int, earlier: Assigned | None) -> None:
         """Note that a cell's new prediction is only for one place of its last axis, beside the `earlier` ones."""
         if earlier is None or earlier.places is not None:
@@ -110,6 +126,20 @@ class Overlay:
         """All that a sentence shows in place of its source, with what was changed in place."""
         self.settle([row])
         return self.edited(row) | self.predicted(row)
+
+    def columns(self, rows: Sequence[int]) -> Iterator[AssignedColumn]:
+        """What `assigned` gives for each of these rows, by address."""
+        self.settle(rows)
+        for address, edits in self.edits.items():
+            if where := self._latest_among(rows, address, edits):
+                records = [edits[rows[n]] for n in where]
+                yield AssignedColumn(address, True, np.array(where), [each.value for each in records], records)
+        for address, predictions in self.predictions.items():
+            if where := self._latest_among(rows, address, predictions):
+                own = [rows[n] for n in where]
+                cells = list(map(predictions.cells.__getitem__, own))
+                records = list(map(predictions.records.__getitem__, own))
+                yield AssignedColumn(address, False, np.array(where), cells, records)
 
     def addresses(self) -> set[Address]:
         """All that were assigned to, here or on a batch."""
@@ -150,7 +180,7 @@ class Overlay:
 
     def settle(self, rows: Iterable[int] | None = None) -> None:
         """Record what was changed in place in these rows, or in all."""
-        for row in list(self.watches) if rows is None else rows:
+        for row in list(self.watches) if rows is None else filter(self.watches.__contains__, rows):
             watch = self.watches.get(row)
             for slot, value, before, is_same_object in watch.changes() if watch else ():
                 is_prediction = self.is_lent(row) or (is_same_object and slot in self.predicted(row))
@@ -183,22 +213,38 @@ class Overlay:
             if not loans:
                 del self.loans[row]
 
+    def _latest_among(self, rows: Sequence[int], address: Address, by_row: Mapping[int, Assigned]) -> list[int]:
+        """The places of those rows whose `latest` value is the one in `by_row`."""
+        known = by_row.keys()
+        where = [n for n, row in enumerate(rows) if row in known]
+        if address in self.edits and address in self.predictions:
+            return [n for n in where if by_row[rows[n]] is self.latest(rows[n], address)]
+        return where
+
     def _record(
         self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
     ) -> None:
-        is_on_batch = self.parent is not None
-        by_row = (self.predictions if is_prediction else self.edits).setdefault(address, {})
-        if not is_prediction:
+        by_row: MutableMapping[int, Assigned]
+        if is_prediction:
+            by_row = self.predictions.setdefault(address, Predictions())
+        else:
+            by_row = self.edits.setdefault(address, {})
             self.n_edits[address] += 1
             self.predictions.get(address, {}).pop(row, None)
         earlier = by_row.get(row)
         by_field = {**(earlier.by_field if earlier else {}), name: value} if name else {}
         replaced = earlier.replaced if earlier else replaced
         by_row[row] = Assigned(value, self.n_edits.total(), time.time_ns(), by_field, replaced)
-        if is_on_batch or address in self.on_batches:
+        self._flag(address, [row])
+
+    def _flag(self, address: Address, rows: Sequence[int]) -> None:
+        """Note whether the latest values of these rows are on a batch."""
+        is_on_batch = self.parent is not None
+        if rows and (is_on_batch or address in self.on_batches):
             flags = self.on_batches.setdefault(address, bytearray())
-            flags += bytes(max(row + 1 - len(flags), 0))
-            flags[row] = is_on_batch
+            flags += bytes(max(max(rows) + 1 - len(flags), 0))
+            for row in rows:
+                flags[row] = is_on_batch
 
     def _forget_unheld(self) -> None:
         """So that going through a cached corpus takes bounded memory."""

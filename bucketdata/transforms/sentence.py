@@ -129,7 +129,7 @@ def cells_for(sentence: Sentence, kind: Kind, filled: bool = False) -> tuple[Any
     return own, *(sentence.values[slot_read(sentence.transform, column)] for column in kind.reads)
 
 
-def predict(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> None:
+def predict_each(sentences: Sequence[Sentence], name: str, values: Sequence[Any]) -> None:
     """Assign a prediction to each sentence, whoever holds it."""
     loan = Loan()
     # Finding a name's slot and kind takes longer than assigning, so it is done once for each transform.

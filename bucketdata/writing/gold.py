@@ -72,12 +72,17 @@ class Gold:
         self._kept = Counter[str]()
         self._has_blanked_edits = False
 
+    @property
+    def needs_all(self) -> bool:
+        """Whether a sentence that has new columns must be `treated` too."""
+        return self._request.blank or self._has_places or self._format._may_keep_beside(self._predicted_columns)
+
     def treated(self, number: int, patch: bytes | None) -> bytes | None:
         """The output of the sentence with one of `Rows.numbers`, given its patch."""
         if self._request.blank:
             return self._blanked(number, patch)
-        if patch is not None and self._predicted_columns:
-            self._kept.update(self._format._kept_beside(patch, self._predicted_columns))
+        if patch is not None and self._format._may_keep_beside(self._predicted_columns):
+            self._kept.update(self._format._kept_beside(patch))
         if patch is not None and self._has_places and any(map(NewCell.keeps_labels, self._new_cells(number).values())):
             self._kept['roles for the predicates that got no prediction'] += 1
         return patch

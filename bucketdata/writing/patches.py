@@ -4,14 +4,15 @@ import logging
 from collections.abc import Collection
 from typing import Any, cast
 
+from bucketdata.arrays.ragged import Array
 from bucketdata.building.rows import Rows
 from bucketdata.corpus.chunks import ChunkCorpus
 from bucketdata.corpus.corpus import Corpus, NewCells
 from bucketdata.fields.kind import kind_of
-from bucketdata.transforms.overlay import Link
+from bucketdata.transforms.overlay import Link, Overlay
 from bucketdata.transforms.sentence import OWN_ATTRIBUTES, Sentence
 from bucketdata.transforms.transform import all_fields, slots_of
-from bucketdata.writing.new_cell import NewCell
+from bucketdata.writing.columns import Plain, PlainFinder
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,13 @@ class Patcher:
         # By field, where a special token was first written as a label, and all the sentences in which one was.
         self._misused: dict[str, tuple[str, set[tuple[Corpus, int]]]] = {}
         self._columns_tried: set[str] = set()
+        self._finders: dict[Corpus, PlainFinder] = {}
+
+    def plain(self, corpus: Corpus, overlay: Overlay, rows: Array) -> Plain:
+        """What these rows were assigned, as columns. The sentences that this leaves out each need a `patch`."""
+        if corpus not in self._finders:
+            self._finders[corpus] = PlainFinder(corpus, self._specials)
+        return self._finders[corpus].find(overlay, rows)
 
     def patch(self, corpus: Corpus, sentence: Sentence) -> tuple[NewCells, bytes | None]:
         """A sentence's new cells and its output, which is `None` if it is as in the source."""
@@ -46,23 +54,6 @@ class Patcher:
             reader.format._try_writing(reader.chunk, row, cells)
             self._columns_tried.update(cells)
         return cells, patch
-
-    def kept_patch(self, number: int, placeholders: NewCells) -> bytes | None:
-        """The patch of one of the rows, from what its corpus's overlay keeps."""
-        corpus, row = self._rows.corpus_of(number)
-        if not corpus.overlay.assigned(row):
-            return None
-        cells, patch = self.patch(corpus, corpus.sentence(row))
-        return patch if placeholders.keys() <= cells.keys() else corpus.patch_of(row, placeholders | cells)
-
-    def kept_cells(self, number: int) -> dict[Any, NewCell]:
-        """The new cells of one of the rows, from what its corpus's overlay keeps."""
-        corpus, row = self._rows.corpus_of(number)
-        assigned = ((at, each) for at, each in corpus.overlay.assigned(row).items() if corpus.writes(at))
-        predicted = corpus.overlay.predicted(row)
-        return {
-            corpus.cell_key(row, at): NewCell(each.value, each.places, at not in predicted) for at, each in assigned
-        }
 
     def report(self) -> None:
         corpora = [member.corpus for member in self._rows.members]

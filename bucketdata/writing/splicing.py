@@ -5,26 +5,28 @@ import json
 import logging
 import shutil
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import IO, NamedTuple, cast
 
 import numpy as np
 
-from bucketdata.arrays.tensors import as_lists
+from bucketdata.arrays.ragged import Array, by_segment
 from bucketdata.building.rows import Rows
 from bucketdata.corpus.chunks import ChunkCorpus
-from bucketdata.corpus.corpus import Excerpt, NewCells
+from bucketdata.corpus.corpus import Excerpt
 from bucketdata.errors import FormatError
 from bucketdata.files.archives import ARCHIVES
 from bucketdata.files.outputs import Output, create_together
 from bucketdata.files.reading import HEAD_BYTES, content_suffix, file_signature, open_bytes
 from bucketdata.sources.format import EditedChunk, Format, TableFormat, known_formats
+from bucketdata.sources.new_columns import Spans, are_covered
 from bucketdata.sources.source import ChunkInfo, Origin
 from bucketdata.transforms.cells import DetachedSentence
 from bucketdata.transforms.reader import ChunkReader
+from bucketdata.writing.changes import Changes, Patches, Unchanged
 from bucketdata.writing.document_marks import documents_to_mark, with_marks
 from bucketdata.writing.gold import Gold, require_blankable
 from bucketdata.writing.request import Request
@@ -33,10 +35,10 @@ logger = logging.getLogger(__name__)
 
 # No format of ours has these, but nobody would look for a table in such a file.
 _TEXT_SUFFIXES = ('.csv', '.tab', '.txt', '.xls', '.xlsx', '.xml')
-# Takes a number from `Rows.numbers`, and returns that sentence's output, or `None` if it is as in the source.
-Patches = Callable[[int], bytes | None]
-# The same, where a sentence that has a patch also gets these cells unless they were assigned.
-PatchesWith = Callable[[int, NewCells], bytes | None]
+# So many sentences of a whole corpus are spliced at a time.
+_RUN = 512
+# A view's sentences are held in memory while they wait for their turn.
+_SPLICED_AT_ONCE = 1 << 13
 
 
 class _ChunkAt(NamedTuple):
@@ -50,12 +52,16 @@ class _ChunkAt(NamedTuple):
     def info(self) -> ChunkInfo:
         return self.corpus.infos[self.number]
 
-    def patched(self, patches: Patches) -> tuple[ChunkReader, dict[int, bytes]]:
-        found = ((row, patches(self.start + row)) for row in range(self.info.n_sentences))
-        return self.corpus.readers[self.number], {row: patch for row, patch in found if patch is not None}
+    @property
+    def reader(self) -> ChunkReader:
+        return self.corpus.readers[self.number]
+
+    @property
+    def numbers(self) -> Array:
+        return np.arange(self.start, self.start + self.info.n_sentences)
 
 
-def write_rows(request: Request, patch_with: PatchesWith, slots: Collection[int], gold: Gold) -> None:
+def write_rows(request: Request, changes: Changes, slots: Collection[int], gold: Gold) -> None:
     """`slots` are those that the patches may assign to."""
     rows = request.rows
     output = request.output
@@ -66,15 +72,7 @@ def write_rows(request: Request, patch_with: PatchesWith, slots: Collection[int]
     assigned = {slot: names[slot] for slot in slots if slot in names}
     known = format.column_names()
     added = {slot: name for slot, name in assigned.items() if known is not None and name not in known}
-    first = rows.first_excerpt()
-    is_strict = first is not None and first.format._strict_suffix == content_suffix(output.name)
-    is_plain = is_strict and any(member.corpus.may_be_plain() for member in rows.members)
-
-    def patches(number: int) -> bytes | None:
-        patch = _with_placeholders(rows, patch_with, list(added), number)
-        patch = _completed(rows, number, patch) if is_plain else patch
-        return gold.treated(number, patch)
-
+    patches = Patches(request, changes, list(added), gold)
     outputs = format._outputs_by_key(output, assigned.values())
     with create_together(list(outputs.values())) as files:
         for (key, target), file in zip(outputs.items(), files, strict=True):
@@ -84,7 +82,7 @@ def write_rows(request: Request, patch_with: PatchesWith, slots: Collection[int]
             else:
                 edited = _EditedChunks(chunks, patches)
                 _write_table(file, content_suffix(target.name), cast(TableFormat, format), rows, edited)
-    is_joined = rows.index is None and not _is_spliced(rows, chunks) and format._is_text
+    is_joined = rows.index is None and not _is_copy(rows, chunks) and format._is_text
     if is_joined and (n_lost := sum(place.info.n_found - place.info.n_sentences for place in chunks)):
         logger.warning(
             '%s lacks the %d sentence(s) that were skipped. To keep them, save each file alone.', output.name, n_lost
@@ -108,8 +106,8 @@ def _texts(request: Request, chunks: list[_ChunkAt], patches: Patches, added: li
     head = first.chunk.text[:HEAD_BYTES]
     format = first.format
     header = head[: _header_size(first)]
-    if _is_spliced(rows, chunks):
-        pieces = _spliced(chunks, patches)
+    if _is_copy(rows, chunks):
+        pieces = _with_patches(chunks, patches)
         pieces = chain([next(pieces)[len(header) :]], pieces)
     else:
         newline = b'\r\n' if head.partition(b'\n')[0].endswith(b'\r') else b'\n'
@@ -128,31 +126,11 @@ def _marked(request: Request, format: Format, pieces: Iterator[bytes], newline: 
     return with_marks(pieces, documents, newline) if documents else pieces
 
 
-def _completed(rows: Rows, number: int, patch: bytes | None) -> bytes | None:
-    corpus, row = rows.corpus_of(number)
-    excerpt = corpus.excerpt(row)
-    if excerpt is None or excerpt.spaces is None:
-        return patch
-    return excerpt.format._completed(excerpt.with_patch(patch), number + 1, excerpt.spaces).encode()
-
-
-def _is_spliced(rows: Rows, chunks: list[_ChunkAt]) -> bool:
+def _is_copy(rows: Rows, chunks: list[_ChunkAt]) -> bool:
     """Whether the output is a copy of the source with patches, and not its sentences joined anew."""
     if rows.index is not None or not chunks:
         return False
     return chunks[0].info.origin.format._splices_files or chunks[-1].info.origin.file == chunks[0].info.origin.file
-
-
-def _with_placeholders(rows: Rows, patch_with: PatchesWith, added: list[int], number: int) -> bytes | None:
-    """Where assigned values add a column, every sentence needs it, or the file could not be read."""
-    if not added:
-        return patch_with(number, {})
-    corpus, row = rows.corpus_of(number)
-    if not isinstance(corpus, ChunkCorpus):
-        return patch_with(number, {})
-    reader, local = corpus.place(row)
-    placeholders = {reader.names[slot]: as_lists(reader.cell(local, slot)) for slot in added}
-    return patch_with(number, placeholders) or corpus.patch_of(row, placeholders)
 
 
 def require_writable(request: Request) -> None:
@@ -160,8 +138,9 @@ def require_writable(request: Request) -> None:
     if request.blank:
         require_blankable(request)
     if _checked_origin(request.rows, request.output).format.boundary is None:
-        unmarked = request._replace(by_document=False)
-        deque(_texts(unmarked, _chunks_of(request.rows), lambda number: None, []), maxlen=0)
+        bare = request._replace(by_document=False, blank=False)
+        patches = Patches(bare, Unchanged(), [], Gold(bare, (), (), lambda number: {}, has_places=False))
+        deque(_texts(bare, _chunks_of(request.rows), patches, []), maxlen=0)
 
 
 def _checked_origin(rows: Rows, output: Output) -> Origin:
@@ -207,43 +186,85 @@ def _chunks_of(rows: Rows) -> list[_ChunkAt]:
     return [place for place, count in zip(chunks, counts, strict=True) if count] or chunks[:1]
 
 
-def _spliced(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
+def _with_patches(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
     """The source, but for patched sentences. Several files become one."""
     previous_file = 0
     tail = last_sentence = b''
     for place in chunks:
-        reader, patched = place.patched(patches)
-        text = reader.chunk.text[:]
-        position = 0
-        starts = reader.chunk.starts.tolist()
-        stops = reader.chunk.stops.tolist()
-        texts: list[bytes] = []
-        for row, patch in patched.items():
-            texts += text[position : starts[row]], patch
-            position = stops[row]
-        data = b''.join([*texts, text[position:]])
+        reader = place.reader
+        pieces = (_patched(reader.format, numbers, spans, patches) for numbers, spans in _runs(place))
+        first = next(pieces)
         if place.info.origin.file != previous_file and tail.strip():
             gap = b'\n' * reader.format.gap
             if len(reader.chunk) and last_sentence:
                 gap = reader.format._gap_between_files(last_sentence, reader.text(0).encode())
-            data = gap[tail[len(tail.rstrip()) :].count(b'\n') :] + data[_header_size(reader) :]
-        yield data
+            first = gap[tail[len(tail.rstrip()) :].count(b'\n') :] + first[_header_size(reader) :]
+        for piece in chain([first], pieces):
+            yield piece
+            tail = (tail + piece[-256:])[-256:]
         previous_file = place.info.origin.file
-        tail = (tail + data[-256:])[-256:]
-        last_sentence = text[starts[-1] : stops[-1]] if starts else last_sentence
+        if len(reader.chunk):
+            last_sentence = reader.chunk._sentence_bytes(-1)
+
+
+def _runs(place: _ChunkAt) -> Iterator[tuple[Array, Spans]]:
+    """All of a chunk's text, in one piece or more. Small ones stay in the processor's cache while they are spliced."""
+    chunk = place.reader.chunk
+    numbers = place.numbers
+    edges = [0, *chunk.starts[_RUN::_RUN].tolist(), len(chunk.text)]
+    for number, (start, stop) in enumerate(pairwise(edges)):
+        rows = slice(number * _RUN, (number + 1) * _RUN)
+        starts = chunk.starts[rows].astype(np.int64) - start
+        stops = chunk.stops[rows].astype(np.int64) - start
+        yield numbers[rows], Spans(chunk.text[start:stop], starts, stops)
+
+
+def _patched(format: Format, numbers: Array, spans: Spans, patches: Patches) -> bytes:
+    columns = patches.columns(numbers)
+    spans = format._spliced(spans, columns) if columns else spans
+    is_spliced = are_covered(columns, len(numbers))
+    position = 0
+    texts: list[bytes] = []
+    for place in np.flatnonzero(~is_spliced | patches.needs_all).tolist():
+        patch = patches.patch(int(numbers[place]), spans.sentence(place) if is_spliced[place] else None)
+        if patch is not None:
+            texts += spans.text[position : spans.starts[place]], patch
+            position = spans.stops[place]
+    return b''.join([*texts, spans.text[position:]])
 
 
 def _sentences(rows: Rows, patches: Patches) -> Iterator[bytes]:
-    for number in rows.numbers.tolist():
-        owner, row = rows.corpus_of(number)
-        patch = patches(number)
-        if isinstance(owner, ChunkCorpus):
-            reader, local = owner.place(row)
-            # A first sentence may have the header among its comments.
-            start = max(_header_size(reader) - int(reader.chunk.starts[0]), 0) if local == 0 else 0
-            yield (reader.text(local).encode() if patch is None else patch)[start:]
-        else:
-            yield str(owner.sentence(row)).encode() if patch is None else patch
+    all_numbers = rows.numbers.astype(np.int64)
+    for first in range(0, len(all_numbers), _SPLICED_AT_ONCE):
+        numbers = all_numbers[first : first + _SPLICED_AT_ONCE]
+        spliced = dict(_spliced_among(rows, numbers, patches))
+        for number in numbers.tolist():
+            yield _sentence(rows, number, patches.patch(number, spliced.get(number)))
+
+
+def _spliced_among(rows: Rows, numbers: Array, patches: Patches) -> Iterator[tuple[int, bytes]]:
+    """The number and the new text of each of these sentences that has new columns."""
+    for member, in_member, own in by_segment(rows.bounds, numbers):
+        corpus = rows.members[member].corpus
+        if not isinstance(corpus, ChunkCorpus):
+            continue
+        for chunk_number, in_chunk, local in by_segment(corpus.bounds, own):
+            share = numbers[in_member[in_chunk]]
+            if columns := patches.columns(share):
+                reader = corpus.readers[chunk_number]
+                spans = reader.format._spliced(Spans.of(list(map(reader.chunk._sentence_bytes, local))), columns)
+                for place in np.flatnonzero(are_covered(columns, len(share))).tolist():
+                    yield int(share[place]), spans.sentence(place)
+
+
+def _sentence(rows: Rows, number: int, patch: bytes | None) -> bytes:
+    owner, row = rows.corpus_of(number)
+    if not isinstance(owner, ChunkCorpus):
+        return str(owner.sentence(row)).encode() if patch is None else patch
+    reader, local = owner.place(row)
+    # A first sentence may have the header among its comments.
+    start = max(_header_size(reader) - int(reader.chunk.starts[0]), 0) if local == 0 else 0
+    return (reader.text(local).encode() if patch is None else patch)[start:]
 
 
 def _header_size(reader: ChunkReader) -> int:
@@ -277,8 +298,9 @@ class _EditedChunks(Iterable[EditedChunk]):
     patches: Patches
 
     def __iter__(self) -> Iterator[EditedChunk]:
-        for reader, patched in (place.patched(self.patches) for place in self.chunks):
-            yield reader.chunk, {row: json.loads(patch) for row, patch in patched.items()}
+        for place in self.chunks:
+            patches = enumerate(self.patches.patch(number, None) for number in place.numbers.tolist())
+            yield place.reader.chunk, {row: json.loads(patch) for row, patch in patches if patch is not None}
 
 
 def _write_table(file: IO[bytes], suffix: str, format: TableFormat, rows: Rows, edited: _EditedChunks) -> None:

@@ -9,18 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from bucketdata.arrays.ragged import Array
 from bucketdata.batches.batch import Batch
+from bucketdata.batches.predictions import shares_of
+from bucketdata.building.build import Selection
 from bucketdata.cache.digests import json_digest
 from bucketdata.errors import BucketDataError, StateError
 from bucketdata.files.nfs import wait_for
 from bucketdata.files.parts import Parts
 from bucketdata.support.ranks import announce, exchange, group_size, launch_name
-from bucketdata.transforms.sentence import link_of
-from bucketdata.writing.merging import PartWriter, merge
+from bucketdata.transforms.overlay import Overlay
+from bucketdata.transforms.sentence import Sentence, link_of
+from bucketdata.writing.merging import merge
+from bucketdata.writing.part import PartWriter
 from bucketdata.writing.request import Request
 from bucketdata.writing.splicing import require_writable
 
 logger = logging.getLogger(__name__)
+
+_FOREIGN = "The batch is from another dataset. Write it through that dataset's writer."
 
 
 class _Passes:
@@ -55,12 +62,13 @@ _passes: dict[tuple[str, int], _Passes] = {}
 class Writer:
     """Takes batches in any order, and makes one file of the rows when the `with` block ends without an error.
 
-    Each rank appends its sentences' output to a part. The file also has all that `save` would write.
+    Each rank appends its predictions to a part. The file also has all that `save` would write.
     """
 
     def __init__(self, request: Request, rank: int, world_size: int) -> None:
         self._request = request
-        self._rows = rows = request.rows
+        rows = request.rows
+        self._rows = rows
         self._output = request.output
         self._rank = rank
         self._world_size = world_size
@@ -120,15 +128,14 @@ class Writer:
                 f'{self._world_size}. Before writer(), build this dataset for those ranks or open its pipeline. '
                 "For a view's batches, you can also use the view's writer."
             )
-        for sentence in (source for each in selection.sentences for source in each._stands_for()):
-            link = link_of(sentence)
-            start = None if link is None else self._starts.get(link.overlay.parent or link.overlay)
-            if link is None or start is None:
-                raise ValueError("The batch is from another dataset. Write it through that dataset's writer.")
-            if not self._is_own[start + link.row]:
+        for overlay, rows, sentences in _by_overlay(selection):
+            start = self._starts.get(overlay.parent or overlay)
+            if start is None:
+                raise ValueError(_FOREIGN)
+            if not self._is_own[start + rows].all():
                 raise ValueError('The batch holds a sentence that is not in this view. Write it through its own.')
-            self._part.write(start + link.row, sentence)
-            if link.overlay.is_cached or self._world_size > 1:
+            self._part.write(overlay, start, rows, sentences)
+            if overlay.is_cached or self._world_size > 1:
                 self._part.has_repeats |= selection.served_by is not None and selection.served_by.has_repeats
 
     def _give_up(self) -> None:
@@ -205,3 +212,16 @@ class Writer:
                 self._output.name,
                 ', '.join(others),
             )
+
+
+def _by_overlay(selection: Selection) -> list[tuple[Overlay, Array, list[Sentence]]]:
+    """The rows of files that a batch stands for, with their sentences if the batch is made of objects."""
+    if shares := shares_of(selection):
+        return [(share.overlay, share.rows, []) for share in shares]
+    found: dict[Overlay, list[tuple[int, Sentence]]] = {}
+    for sentence in (source for each in selection.sentences for source in each._stands_for()):
+        link = link_of(sentence)
+        if link is None:
+            raise ValueError(_FOREIGN)
+        found.setdefault(link.overlay, []).append((link.row, sentence))
+    return [(overlay, np.array([row for row, _ in own]), [each for _, each in own]) for overlay, own in found.items()]

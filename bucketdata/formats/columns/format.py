@@ -1,5 +1,6 @@
 """The format of token-a-line files, whose columns are known by their positions or by a header's names."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -25,9 +26,11 @@ from bucketdata.formats.lines.delimited import (
 )
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs, SpacedGrid
 from bucketdata.formats.lines.line import Line, chart_rows, token_values, with_plain_cells
+from bucketdata.formats.lines.splice import as_word, spliced
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.format import Blanks, Doubt, Format
 from bucketdata.sources.limits import TOO_LONG
+from bucketdata.sources.new_columns import CellRule, NewColumn, Spans
 from bucketdata.support.checks import shorten
 
 DOCUMENT_START = re.compile(rb'"?-DOCSTART-"?($|[ \t,;|])')
@@ -107,9 +110,7 @@ class ColumnsFormat(Format):
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         grid = self._grid(text)
         is_edge = self._edges(grid)
-        is_token = ~grid.is_blank & ~is_edge
-        is_token[self._comment_lines(grid, is_token)] = False
-        lines = np.flatnonzero(is_token)
+        lines = self._tokens_among(grid, ~grid.is_blank & ~is_edge)
         paragraphs = self._sentences(grid, is_edge, lines)
         if isinstance(grid, DelimitedGrid):
             grid.reject(lines[grid.is_unbalanced[lines]], partial(_unbalanced, grid))
@@ -173,6 +174,19 @@ class ColumnsFormat(Format):
                     )
                 previous = own
             yield sentence + newline * (self.gap if self.sentence_by is None else 1)
+
+    def _cell_rule(self, column: str) -> CellRule | None:
+        # A new value must not need quotes, or make its line a comment, as one in the first column may.
+        if self.sep not in ('\t', ' ') or self.comment_pattern or len(str(self.comments).split()) > 1:
+            return None
+        fixed = self.column_names()[: self.n_leading if self.varies else self.width]
+        if column not in fixed[1:] or (self.sentence_by is not None and fixed.index(column) == self._id_position):
+            return None
+        return CellRule(fixed.index(column), _as_spaced_word if self.sep == ' ' else as_word)
+
+    def _spliced(self, spans: Spans, columns: Sequence[NewColumn]) -> Spans:
+        grid = self._grid(spans.text)
+        return spliced(spans, grid, self._tokens_among(grid, ~grid.is_blank), columns)
 
     def _guess_foreign(self, head: bytes) -> str | None:
         guess = diagnosis.guess_foreign(head) if self.sep is None and self._infers_comments else None
@@ -316,10 +330,14 @@ class ColumnsFormat(Format):
             return self.comments is not False and (self._infers_comments or not self._is_comment(line))
         return DOCUMENT_START.match(line) is not None
 
-    def _comment_lines(self, grid: Grid, among: Array) -> list[int]:
+    def _tokens_among(self, grid: Grid, among: Array) -> Array:
+        """The lines that are flagged in `among`, and are no comments."""
+        suspects = among
         if not self.comment_pattern:
-            among = among & (grid.first_bytes == (self.comments if type(self.comments) is str else '#').encode()[0])
-        return [line for line in np.flatnonzero(among).tolist() if self._is_comment(grid.line(line))]
+            suspects = among & (grid.first_bytes == (self.comments if type(self.comments) is str else '#').encode()[0])
+        is_token = among.copy()
+        is_token[[line for line in np.flatnonzero(suspects).tolist() if self._is_comment(grid.line(line))]] = False
+        return np.flatnonzero(is_token)
 
     def _is_comment(self, line: bytes) -> bool:
         if self.comment_pattern:
@@ -386,6 +404,11 @@ class ColumnsFormat(Format):
 
 
 _compiled = cache(re.compile)
+
+
+def _as_spaced_word(value: str) -> float:
+    """After some words these would make a comment, as in `# id =`, or an edge, as in `#end document`."""
+    return math.inf if value.startswith(('=', 'document')) else as_word(value)
 
 
 def _starts_with_hash(line: bytes) -> bool:

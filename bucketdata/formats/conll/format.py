@@ -18,6 +18,8 @@ from bucketdata.formats.conll.attributes import attribute_in, set_attribute
 from bucketdata.formats.conll.comments import comment_in, set_comment
 from bucketdata.formats.conll.heads import (
     INVALID,
+    as_edges,
+    as_head,
     by_token,
     checked_heads,
     head_number,
@@ -29,8 +31,10 @@ from bucketdata.formats.conll.lines import COLUMNS, DEPS, MISC, STANDARD_NAMES, 
 from bucketdata.formats.conll.made_columns import made_from, with_made_columns
 from bucketdata.formats.lines.grid import BLANK_LINE, REST, TRAILING, Grid, Paragraphs
 from bucketdata.formats.lines.line import Line, chart_rows, column_texts, token_values, with_plain_cells
+from bucketdata.formats.lines.splice import as_word, spliced
 from bucketdata.sources.chunk import Chunk
 from bucketdata.sources.format import Annotation, Blanks, Check, Doubt, Failure, Format
+from bucketdata.sources.new_columns import CellRule, NewColumn, Spans
 from bucketdata.support.checks import shorten
 from bucketdata.transforms.sentence import Sentence, scratch_copy
 
@@ -86,7 +90,7 @@ class CoNLLFormat(Format):
         return [*self.columns, *([REST] if self._varies else []), *self.made]
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
-        grid = Grid(text, len(self.columns) if self._varies else 0)
+        grid = self._grid(text)
         paragraphs, is_comment = Paragraphs.between(grid.is_blank), grid.first_bytes == ord('#')
         if self.columns[0] != 'ID':
             # A token may start with '#' here, so a comment is told by its shape.
@@ -213,6 +217,23 @@ class CoNLLFormat(Format):
                 raise ValueError(f'{shorten(texts[number])} would read back as a comment.')
         return '\n'.join(texts)
 
+    def _cell_rule(self, column: str) -> CellRule | None:
+        may_become_comment = self.columns[0] != 'ID'
+        depends_on_empty_nodes = self.empty_nodes and column in ('HEAD', 'DEPREL', DEPS)
+        if may_become_comment or depends_on_empty_nodes or column not in self.columns[1:]:
+            return None
+        return CellRule(self.columns.index(column), {'HEAD': as_head, DEPS: as_edges}.get(column, as_word))
+
+    def _spliced(self, spans: Spans, columns: Sequence[NewColumn]) -> Spans:
+        grid = self._grid(spans.text)
+        rows = np.flatnonzero(~grid.is_blank & (grid.first_bytes != ord('#')))
+        starts, stops = grid.cell_bounds(rows, 0)
+        # The id of a range or of an empty node has at least three bytes, and few others do.
+        long = np.flatnonzero(stops - starts > 2)
+        ids = (spans.text[start:stop] for start, stop in zip(starts[long].tolist(), stops[long].tolist(), strict=True))
+        are_others = [b'-' in each or (b'.' in each and not self.empty_nodes) for each in ids]
+        return spliced(spans, grid, np.delete(rows, long[are_others]), columns)
+
     def _guess_foreign(self, head: bytes) -> str | None:
         if self.ragged and not _HEADER.match(head) and _CONLL_2009.search(head[:4096]):
             return 'looks like CoNLL-2009, whose columns are others. Read it with Columns.'
@@ -235,9 +256,10 @@ class CoNLLFormat(Format):
         blanking.blank(lines, blanks, self.empty_nodes)
         return str(lines)
 
-    def _kept_beside(self, patch: bytes, columns: Collection[str]) -> Sequence[str]:
-        if DEPS not in columns or self.empty_nodes:
-            return ()
+    def _may_keep_beside(self, columns: Collection[str]) -> bool:
+        return DEPS in columns and not self.empty_nodes
+
+    def _kept_beside(self, patch: bytes) -> Sequence[str]:
         if any(entry.is_empty_node for entry in self._lines(patch.decode()).entries):
             return ['empty nodes and their edges, which a model can predict only with empty_nodes=True']
         return ()
@@ -246,6 +268,9 @@ class CoNLLFormat(Format):
         lines = self._lines(text)
         surface.complete(lines, number, spaces)
         return str(lines)
+
+    def _grid(self, text: bytes) -> Grid:
+        return Grid(text, len(self.columns) if self._varies else 0)
 
     def _lines(self, text: str) -> Lines:
         return Lines(text, [*self.columns, *self.absent], self._is_comment)

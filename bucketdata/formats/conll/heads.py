@@ -1,5 +1,6 @@
 """Checks on the cells of HEAD and DEPS."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
@@ -10,7 +11,9 @@ import numpy as np
 from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import Array
 from bucketdata.formats.conll import dependencies
+from bucketdata.formats.conll.empty_nodes import EMPTY_HEAD
 from bucketdata.formats.lines.line import column_texts
+from bucketdata.formats.lines.splice import as_word
 
 INVALID = -2
 
@@ -23,6 +26,17 @@ def checked_heads(values: Any, length: int) -> list[Any]:
     if not all(-1 <= head_number(head) <= length for head in texts):
         raise ValueError(f'heads must be numbers from 0 to {length}, found {values}.')
     return texts
+
+
+def as_head(value: str) -> float:
+    """The `least_length` of HEAD."""
+    number = head_number(value)
+    return math.inf if number == INVALID else number
+
+
+def as_edges(value: str) -> float:
+    """The `least_length` of DEPS. Only its sentence can tell whether an empty node is there."""
+    return math.inf if EMPTY_HEAD.search(value) else as_word(value)
 
 
 def head_number(text: str) -> int:
