@@ -32,7 +32,9 @@ def shares_of(selection: Selection) -> list[Share]:
     for member, where, rows in selection.build.rows.select(selection.positions).by_member():
         if not isinstance(member.corpus, ChunkCorpus):
             return []
-        overlay = selection.overlays.setdefault(member.corpus, member.corpus.overlay.for_batch())
+        if member.corpus not in selection.overlays:
+            selection.overlays[member.corpus] = member.corpus.overlay.for_batch()
+        overlay = selection.overlays[member.corpus]
         shares.append(Share(member.corpus, overlay, np.arange(len(selection))[where], rows.astype(np.int64)))
     return shares
 

@@ -63,7 +63,8 @@ class Output:
         self.by_key: dict[str, Output] = {}
         self.file: Any = target if is_open_file(target) else None
         if self.url is not None:
-            self.name, self.path = self.url.name, self.url.path
+            self.name = self.url.name
+            self.path = self.url.path
         elif storage_options:
             raise ValueError(f'storage_options is for URLs, and {target} is not one. Leave it out.')
         elif self.file is not None:

@@ -23,7 +23,7 @@ class Assigned(NamedTuple):
 
 
 class Predictions(MutableMapping[int, Assigned]):
-    """Those at one address, by row. A batch's stay a column, and a row gets its own `Assigned` once it is asked for."""
+    """Those at one address, by row. A batch's stay a column, and a row gets an `Assigned` only when it is read."""
 
     def __init__(self) -> None:
         self.cells: dict[int, Any] = {}
@@ -32,19 +32,18 @@ class Predictions(MutableMapping[int, Assigned]):
 
     def __getitem__(self, row: int) -> Assigned:
         record = self.records[row]
-        if record.is_shared:
-            value = self.cells[row]
-            record = Assigned(value, record.time, record.clock, dict.fromkeys(record.by_field, value))
-            self.records[row] = record
-        return record
+        if not record.is_shared:
+            return record
+        value = self.cells[row]
+        return Assigned(value, record.time, record.clock, dict.fromkeys(record.by_field, value))
 
     def __setitem__(self, row: int, assigned: Assigned) -> None:
         self.cells[row] = assigned.value
         self.records[row] = assigned
 
     def __delitem__(self, row: int) -> None:
-        del self.cells[row]
         del self.records[row]
+        del self.cells[row]
 
     def __contains__(self, row: object) -> bool:
         return row in self.records

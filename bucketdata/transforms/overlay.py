@@ -108,19 +108,15 @@ class Overlay:
             self.predictions[slot][row] = self.predictions[slot][row]._replace(places=places)
 
     def latest(self, row: int, address: Address) -> Assigned | None:
-        edit = self.edits.get(address, {}).get(row)
-        prediction = self.predictions.get(address, {}).get(row)
-        # An edit cannot reach the overlays of batches to drop their predictions, so it outdates those.
-        return edit if prediction is None or (edit is not None and edit.time > prediction.time) else prediction
+        if self._is_predicted(row, address):
+            return self.predictions[address][row]
+        return self.edits.get(address, {}).get(row)
 
     def edited(self, row: int) -> dict[Address, Assigned]:
         return {address: by_row[row] for address, by_row in self.edits.items() if row in by_row}
 
     def predicted(self, row: int) -> dict[Address, Assigned]:
-        found = {address: by_row[row] for address, by_row in self.predictions.items() if row in by_row}
-        if self.parent is None or not self.edits:
-            return found
-        return {address: each for address, each in found.items() if each is self.latest(row, address)}
+        return {at: by_row[row] for at, by_row in self.predictions.items() if self._is_predicted(row, at)}
 
     def assigned(self, row: int) -> dict[Address, Assigned]:
         """All that a sentence shows in place of its source, with what was changed in place."""
@@ -131,14 +127,16 @@ class Overlay:
         """What `assigned` gives for each of these rows, by address."""
         self.settle(rows)
         for address, edits in self.edits.items():
-            if where := self._latest_among(rows, address, edits):
+            if where := [n for n, row in enumerate(rows) if row in edits and not self._is_predicted(row, address)]:
                 records = [edits[rows[n]] for n in where]
                 yield AssignedColumn(address, True, np.array(where), [each.value for each in records], records)
         for address, predictions in self.predictions.items():
-            if where := self._latest_among(rows, address, predictions):
-                own = [rows[n] for n in where]
-                cells = list(map(predictions.cells.__getitem__, own))
-                records = list(map(predictions.records.__getitem__, own))
+            where = [n for n, row in enumerate(rows) if row in predictions.records]
+            if address in self.edits:
+                where = [n for n in where if self._is_predicted(rows[n], address)]
+            if where:
+                cells = [predictions.cells[rows[n]] for n in where]
+                records = [predictions.records[rows[n]] for n in where]
                 yield AssignedColumn(address, False, np.array(where), cells, records)
 
     def addresses(self) -> set[Address]:
@@ -213,13 +211,11 @@ class Overlay:
             if not loans:
                 del self.loans[row]
 
-    def _latest_among(self, rows: Sequence[int], address: Address, by_row: Mapping[int, Assigned]) -> list[int]:
-        """The places of those rows whose `latest` value is the one in `by_row`."""
-        known = by_row.keys()
-        where = [n for n, row in enumerate(rows) if row in known]
-        if address in self.edits and address in self.predictions:
-            return [n for n in where if by_row[rows[n]] is self.latest(rows[n], address)]
-        return where
+    def _is_predicted(self, row: int, address: Address) -> bool:
+        """An edit cannot reach the overlays of batches to drop their predictions, so it outdates those."""
+        prediction = self.predictions[address].records.get(row) if address in self.predictions else None
+        edit = self.edits[address].get(row) if address in self.edits else None
+        return prediction is not None and (edit is None or edit.time <= prediction.time)
 
     def _record(
         self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
@@ -230,7 +226,8 @@ class Overlay:
         else:
             by_row = self.edits.setdefault(address, {})
             self.n_edits[address] += 1
-            self.predictions.get(address, {}).pop(row, None)
+            if row in self.predictions.get(address, ()):
+                del self.predictions[address][row]
         earlier = by_row.get(row)
         by_field = {**(earlier.by_field if earlier else {}), name: value} if name else {}
         replaced = earlier.replaced if earlier else replaced

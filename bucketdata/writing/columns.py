@@ -59,9 +59,8 @@ class PlainFinder:
                 is_plain[column.where] &= sizes > 0
                 n_bytes[column.where] += sizes
                 found.append((column, cells))
-        # Below that, no line of the sentence can be too long to read back.
-        for column, _ in found:
-            is_plain[column.where] &= n_bytes[column.where] <= MAX_LINE_BYTES
+        # In a smaller sentence, no line can be too long to read back.
+        is_plain &= n_bytes <= MAX_LINE_BYTES
         columns = [self._among(column, cells, is_plain) for column, cells in found if is_plain[column.where].any()]
         return Plain(columns, np.flatnonzero(~is_plain))
 

@@ -47,7 +47,8 @@ def header_doubt(tokens: Sequence[Token], header: Sequence[str], text: bytes) ->
 
     A label ends many lines of the chunk's `text`, and its column's name only lines that are alike.
     """
-    first, below = tokens[0].cells, {token.cells[-1] for token in tokens[1:]}
+    first = tokens[0].cells
+    below = {token.cells[-1] for token in tokens[1:]}
     is_closed = len(first) > 1 and len(tokens) > max(100, 10 * len(below)) and not header
     is_named = any(map(_COLUMN_NAME.fullmatch, first)) or (is_closed and not _LABEL.fullmatch(first[-1]))
     if is_named and not any(map(str.isdigit, first)) and first[-1] not in below and not _ends_other_lines(first, text):

@@ -305,7 +305,8 @@ class ColumnsFormat(Format):
     def _with_rest(self, most_cells: int) -> 'ColumnsFormat':
         keys = [key for key in (*self.keys, self.sentence_by) if key is not None]
         positions = [self._fixed_position(key) if isinstance(key, str) else key for key in keys]
-        n_leading, n_trailing = max(0, *positions) + 1, -min(0, *positions)
+        n_leading = max(0, *positions) + 1
+        n_trailing = -min(0, *positions)
         # A file that is yet to be labelled may stop short of the fixed columns.
         if most_cells < n_leading and not n_trailing:
             return replace(self, n_leading=n_leading)
@@ -313,7 +314,8 @@ class ColumnsFormat(Format):
 
     def _edges(self, grid: Grid) -> Array:
         """Whether each line is a document's edge, or a header, or a title above that."""
-        is_edge, sizes = np.zeros(len(grid.starts), bool), grid.stops - grid.starts
+        is_edge = np.zeros(len(grid.starts), bool)
+        sizes = grid.stops - grid.starts
         suspects = np.isin(grid.first_bytes, list(b'-#"')) & (sizes >= len('-DOCSTART-'))
         is_edge[[line for line in np.flatnonzero(suspects).tolist() if self._is_edge(grid.line(line))]] = True
         if self.header_size:
@@ -370,7 +372,8 @@ class ColumnsFormat(Format):
         return paragraphs.cut_after(tokens[counts % self.split_at == 0], grid.is_blank)
 
     def _misfit(self, grid: Grid, line: int, is_like_its_sentence: bool) -> str:
-        text, found = grid.line(line), int(grid.n_cells[line])
+        text = grid.line(line)
+        found = int(grid.n_cells[line])
         message = diagnosis.wrong_width(text, found, self.width, str(self.sep))
         if text.startswith(b'#'):
             return f'{message} If it is a comment, pass {diagnosis.comments_option(text, self.sep)}.'
@@ -381,7 +384,8 @@ class ColumnsFormat(Format):
         return f'{message} {diagnosis.MAY_BE_RAGGED}' if is_like_its_sentence and not self.ragged else message
 
     def _first_doubts(self, chunk: Chunk) -> Iterator[Doubt]:
-        text, tokens = chunk.text[:HEAD_BYTES], list[first_tokens.Token]()
+        text = chunk.text[:HEAD_BYTES]
+        tokens = list[first_tokens.Token]()
         for row in range(len(chunk)):
             sentence = text[chunk.starts[row] : chunk.stops[row]].decode(errors='replace')
             lines = with_breaks_hidden(sentence, self.sep).split('\n')[:_LINES_LOOKED_AT]

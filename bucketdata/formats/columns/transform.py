@@ -50,7 +50,8 @@ class Columns(KeyedTransform):
     ) -> None:
         if rest is not None and columns:
             named = [targets] if isinstance(targets, str) else targets or ()
-            columns, targets = {**columns, REST: rest}, [*named, REST]
+            columns = {**columns, REST: rest}
+            targets = [*named, REST]
         super().__init__(columns, targets=targets)  # type: ignore[arg-type]
 
     def checks_for(self, field: RawField) -> list[Check]:
@@ -67,10 +68,12 @@ class Columns(KeyedTransform):
 
     def _column_names(self, format: Format) -> list[str]:
         assert isinstance(format, ColumnsFormat)
-        names, width = format.column_names(), format.width
+        names = format.column_names()
+        width = format.width
         taken = [names.index(key) if key in names else key for key in self._keys]
         # In a file without tags, counting from the end would land on the words.
-        negative, end = [key for key in taken if type(key) is int and key < 0], width
+        negative = [key for key in taken if type(key) is int and key < 0]
+        end = width
         while any(key + end in taken for key in negative):
             end += 1
         from_end = {key: key + end for key in negative}
@@ -96,7 +99,8 @@ class Columns(KeyedTransform):
         check_split_at(split_at)
         if sentence_by is not None and type(sentence_by) not in (int, str):
             raise ValueError(f"sentence_by must be a column's position or name, got {sentence_by!r}.")
-        keys, is_ragged = self._fixed_keys(), bool(ragged) or REST in self._keys
+        keys = self._fixed_keys()
+        is_ragged = bool(ragged) or REST in self._keys
         has_names = any(isinstance(key, str) for key in keys)
         format = ColumnsFormat(
             '\t', False, split_at=split_at and int(split_at), has_header=has_names or None, ragged=is_ragged
@@ -154,7 +158,8 @@ class Columns(KeyedTransform):
         yield from super()._spell_all(data)
 
     def _spell(self, instance: Any) -> str:
-        positions, lines = self._positions(), []
+        positions = self._positions()
+        lines = []
         for row in token_rows(instance):
             # A token's cells go to the keys in order. A longer tuple is a whole line.
             cells = list(row) if len(row) > len(positions) else [None] * _width(positions)

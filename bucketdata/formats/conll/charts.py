@@ -54,7 +54,8 @@ def _edges(sequence: Sequence[str]) -> SparseChart:
 
 
 def _labels(sequence: Sequence[str]) -> SparseChart:
-    side, labels = len(sequence) + 1, {}
+    side = len(sequence) + 1
+    labels = {}
     for word, cell in enumerate(sequence, 1):
         for head, label in _labels_by_head(cell).items():
             if head >= side:
@@ -74,27 +75,33 @@ def _labels_by_head(cell: str) -> dict[int, str]:
 def _sibs_of_column(column: MergedColumn) -> Iterator[SparseCharts]:
     for chunk, heads in column.translate(np.array(get_arcs(column.types.tolist()), np.int64)):
         lengths = np.diff(chunk.offsets)
-        sentences, words = np.repeat(np.arange(len(lengths)), lengths), spread(1, lengths)
+        sentences = np.repeat(np.arange(len(lengths)), lengths)
+        words = spread(1, lengths)
         _require_within(heads, lengths.take(sentences))
         # The dependents on one side of one head become neighbours, in the order of the sentence.
         sides = 2 * (chunk.offsets.take(sentences) + sentences + heads) + (words > heads)
         tokens = np.flatnonzero((heads >= 0) & (heads != words))
         tokens = tokens[np.argsort(sides[tokens], kind='stable')]
         are_sibs = np.diff(sides[tokens]) == 0
-        left, right = tokens[:-1][are_sibs], tokens[1:][are_sibs]
+        left = tokens[:-1][are_sibs]
+        right = tokens[1:][are_sibs]
         outer, inner = np.where(words[right] > heads[right], [right, left], [left, right])
-        corners, shapes = np.stack([words[outer] - 1, heads[outer]], 1), np.stack([lengths, lengths + 1], 1)
+        corners = np.stack([words[outer] - 1, heads[outer]], 1)
+        shapes = np.stack([lengths, lengths + 1], 1)
         yield SparseCharts(shapes, 0, sentences[outer], corners, words[inner])
 
 
 def _graphs(column: MergedColumn, with_labels: bool) -> Iterator[SparseCharts]:
-    by_type, labels = list(map(_labels_by_head, column.types.tolist())), dict[str, int]()
+    by_type = list(map(_labels_by_head, column.types.tolist()))
+    labels = dict[str, int]()
     heads = np.array([head for edges in by_type for head in edges], np.int64)
     values = np.array([labels.setdefault(each, len(labels)) for edges in by_type for each in edges.values()], np.int64)
     n_edges = np.array(list(map(len, by_type)), np.int64)
     for chunk, types in column.translate(np.arange(len(by_type))):
-        lengths, counts = np.diff(chunk.offsets), n_edges.take(types)
-        edges, sentences = spread(offsets_of(n_edges).take(types), counts), np.arange(len(lengths)).repeat(lengths)
+        lengths = np.diff(chunk.offsets)
+        counts = n_edges.take(types)
+        edges = spread(offsets_of(n_edges).take(types), counts)
+        sentences = np.arange(len(lengths)).repeat(lengths)
         corners = np.stack([spread(1, lengths).repeat(counts), heads.take(edges)], 1)
         places = np.stack([lengths + 1] * 2, 1), -1 if with_labels else 0, sentences.repeat(counts), corners
         _require_within(corners[:, 1], lengths.take(places[2]))

@@ -40,7 +40,8 @@ def isprojective(sequence: Sequence[int]) -> bool:
     spans = []
     for word, head in enumerate(heads):
         if head >= 0:
-            left, right = min(word, head), max(word, head)
+            left = min(word, head)
+            right = max(word, head)
             if head < len(heads) and head != word and left <= heads[head] <= right:
                 return False
             spans.append((left, -right))

@@ -91,7 +91,8 @@ class CoNLLFormat(Format):
 
     def parse_chunk(self, text: bytes, wanted: Collection[str] | None) -> Chunk:
         grid = self._grid(text)
-        paragraphs, is_comment = Paragraphs.between(grid.is_blank), grid.first_bytes == ord('#')
+        paragraphs = Paragraphs.between(grid.is_blank)
+        is_comment = grid.first_bytes == ord('#')
         if self.columns[0] != 'ID':
             # A token may start with '#' here, so a comment is told by its shape.
             for line in np.flatnonzero(is_comment).tolist():
@@ -198,7 +199,8 @@ class CoNLLFormat(Format):
             }
             if (edited := with_plain_cells(text, words, '\t', new)) is not None:
                 return edited
-        texts, columns = text.split('\n'), [*self.columns, *self.absent]
+        texts = text.split('\n')
+        columns = [*self.columns, *self.absent]
         lines = [Line(texts[number], '\t', len(self.columns)) for number in words]
         for line in lines if self.absent and not edits.keys() <= set(self.columns) else ():
             line.splice(len(line), len(line), [None] * len(self.absent), 'extra')

@@ -52,7 +52,9 @@ class CoNLL(TreebankTransform):
     `sentence.ranges` lists the multiword tokens as `(first word, last word, form)`, and can be assigned.
     """
 
-    _format, _own_text, _has_rest = CoNLLFormat(), STARTS_AS_CONLL, False
+    _format = CoNLLFormat()
+    _own_text = STARTS_AS_CONLL
+    _has_rest = False
     _targets: list[str] | None = None
     fields = list(COLUMNS)
     UPOS, XPOS, DEPS, MISC = map(_alias, UD_NAMES.values())
@@ -87,8 +89,16 @@ class CoNLL(TreebankTransform):
         targets: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
-        self.ID, self.FORM, self.LEMMA, self.CPOS, self.POS = ID, FORM, LEMMA, CPOS, POS
-        self.FEATS, self.HEAD, self.DEPREL, self.PHEAD, self.PDEPREL = FEATS, HEAD, DEPREL, PHEAD, PDEPREL
+        self.ID = ID
+        self.FORM = FORM
+        self.LEMMA = LEMMA
+        self.CPOS = CPOS
+        self.POS = POS
+        self.FEATS = FEATS
+        self.HEAD = HEAD
+        self.DEPREL = DEPREL
+        self.PHEAD = PHEAD
+        self.PDEPREL = PDEPREL
         for (ud_name, name), slot in zip(UD_NAMES.items(), (UPOS, XPOS, DEPS, MISC), strict=True):
             if slot is not None:
                 if getattr(self, name) is not None:
@@ -106,7 +116,8 @@ class CoNLL(TreebankTransform):
             self.fields = [*COLUMNS, *extra]
             vars(self).update(extra)
         if rest is not None:
-            self.fields, self._has_rest = [*self.fields, REST], True
+            self.fields = [*self.fields, REST]
+            self._has_rest = True
             vars(self)[REST] = rest
         if targets is not None:
             self._targets = [UD_NAMES.get(name, name) for name in ([targets] if isinstance(targets, str) else targets)]
@@ -256,11 +267,13 @@ def _check_extra(extra: Mapping[str, Slot]) -> None:
 
 def _lines_from_template(tokens: Sequence[Any]) -> str | None:
     """The lines of the usual sentence, whose tokens are all alike and whose cells are plain strings, in one step."""
-    width, cells = 1, tokens
+    width = 1
+    cells = tokens
     if tokens and type(tokens[0]) is not str:
         if not {list, tuple}.issuperset(map(type, tokens)) or set(map(len, tokens)) not in ({2}, {3}):
             return None
-        width, cells = len(tokens[0]), list(chain.from_iterable(tokens))
+        width = len(tokens[0])
+        cells = list(chain.from_iterable(tokens))
     if set(map(type, cells)) != {str}:
         return None
     joined = ''.join(cells)

@@ -100,7 +100,8 @@ class DelimitedGrid(Grid):
             doubtful = [start for start, _, is_doubtful in broken if is_doubtful]
             self.is_unbalanced[self.ends.searchsorted(doubtful)] = True
             is_outside = (np.searchsorted(quotes, marks) - before[lines]) % 2 == 0
-            marks, lines = marks[is_outside], lines[is_outside]
+            marks = marks[is_outside]
+            lines = lines[is_outside]
         self.n_written = np.bincount(lines, minlength=len(self.starts)) + 1
         marks_before = offsets_of(self.n_written - 1)
         self._starts = np.insert(marks + len(mark), marks_before[:-1], self.starts)

@@ -40,14 +40,17 @@ class Grid:
         marks = np.flatnonzero(self.bytes <= _LF)
         kinds = self.bytes.take(marks)
         if len(kinds) and kinds.min() < _TAB:
-            marks, kinds = marks[kinds >= _TAB], kinds[kinds >= _TAB]
+            marks = marks[kinds >= _TAB]
+            kinds = kinds[kinds >= _TAB]
         line_ends = np.flatnonzero(kinds == _LF)
         if self.bytes[-1] != _LF:
-            marks, line_ends = np.append(marks, len(text)), np.append(line_ends, len(marks))
+            line_ends = np.append(line_ends, len(marks))
+            marks = np.append(marks, len(text))
         self._marks = marks
         self._first_marks = np.concatenate(([0], line_ends[:-1] + 1))
         self.ends = marks.take(line_ends)
-        self.starts, self.stops = np.concatenate(([0], self.ends[:-1] + 1)), self.ends.copy()
+        self.starts = np.concatenate(([0], self.ends[:-1] + 1))
+        self.stops = self.ends.copy()
         self.n_cells = line_ends - self._first_marks + 1
         self._trim()
         self._is_trimmed = not np.array_equal(self.stops, self.ends)
@@ -59,7 +62,8 @@ class Grid:
             )
             stops = self.stops[short] + width - self.n_cells[short]
             are_tabs = marks[self._first_marks[short] + width - 2] == stops - 1
-            self.stops[short[are_tabs]], self.n_cells[short[are_tabs]] = stops[are_tabs], width
+            self.stops[short[are_tabs]] = stops[are_tabs]
+            self.n_cells[short[are_tabs]] = width
         self.is_faulty = np.zeros(len(self.starts), bool)
         self.faults: list[tuple[int, str]] = []
         self._check_bytes()
@@ -112,11 +116,13 @@ class Grid:
         A slice gives a chart, from its `start` to a `stop` that counts from each line's end.
         """
         lengths = np.bincount(paragraphs.of_line[tokens], minlength=len(paragraphs))
-        starts, stops = self.starts[paragraphs.firsts], self.stops[paragraphs.lasts]
+        starts = self.starts[paragraphs.firsts]
+        stops = self.stops[paragraphs.lasts]
         is_long = (lengths > MAX_SENTENCE_TOKENS) | (stops - starts > MAX_SENTENCE_BYTES)
         self.reject(paragraphs.firsts[is_long], lambda line: too_long)
         faulty = self.faulty_among(paragraphs.of_line, len(paragraphs))
-        found, sound = faulty | (lengths > 0), ~faulty & (lengths > 0)
+        found = faulty | (lengths > 0)
+        sound = ~faulty & (lengths > 0)
         if faulty.any():
             tokens = tokens[sound[paragraphs.of_line[tokens]]]
         interned = {
@@ -135,7 +141,8 @@ class Grid:
 
     def _chart(self, lines: Array, columns: slice, lengths: Array) -> TextColumn:
         widths = self.n_cells.take(lines) + columns.stop - columns.start
-        rows, across = np.repeat(spread(0, lengths), widths), spread(0, widths)
+        rows = np.repeat(spread(0, lengths), widths)
+        across = spread(0, widths)
         sizes = lengths * widths.take(offsets_of(lengths)[:-1])
         cells = self.column(np.repeat(lines, widths), across + columns.start, sizes)
         return replace(cells, kind='rows', corners=narrow(np.stack([rows, across], 1)), sides=narrow(lengths))
@@ -185,7 +192,8 @@ class SpacedGrid(Grid):
         short = short[self.cell_starts[self.first_cells[short]] == self.starts[short] + 2]
         # Where whole lines are indented too, the short ones have lost a cell.
         if len(short) and not (indented & (self.n_cells == width)).any():
-            cells, starts = self.first_cells[short], self.starts[short]
+            cells = self.first_cells[short]
+            starts = self.starts[short]
             self._set_cells(np.insert(self.cell_starts, cells, starts), np.insert(self.cell_stops, cells, starts + 1))
 
     def cell_bounds(self, lines: Array, column: Array | int) -> tuple[Array, Array]:
@@ -193,7 +201,8 @@ class SpacedGrid(Grid):
         return self.cell_starts.take(cells), self.cell_stops.take(cells)
 
     def _set_cells(self, starts: Array, stops: Array) -> None:
-        self.cell_starts, self.cell_stops = starts, stops
+        self.cell_starts = starts
+        self.cell_stops = stops
         self.first_cells = np.searchsorted(starts, self.starts)
         self.n_cells = np.diff(self.first_cells, append=len(starts))
 
@@ -202,7 +211,8 @@ class Paragraphs:
     """Runs of lines, each from one of `firsts` to one of `lasts`. A line between two counts with the one before it."""
 
     def __init__(self, firsts: Array, lasts: Array, n_lines: int) -> None:
-        self.firsts, self.lasts = firsts, lasts
+        self.firsts = firsts
+        self.lasts = lasts
         sizes = np.diff(firsts, prepend=0, append=n_lines)
         self.of_line = np.repeat(np.arange(-1, len(firsts)).clip(0), sizes)
 
@@ -220,7 +230,8 @@ class Paragraphs:
         inside = spread(self.firsts, self.lasts + 1 - self.firsts)
         inside = inside[~is_blank[inside]]
         labels = self.of_line[inside] + np.searchsorted(lines, inside)
-        firsts, lasts = np.diff(labels, prepend=-1) > 0, np.diff(labels, append=2 * n_lines) > 0
+        firsts = np.diff(labels, prepend=-1) > 0
+        lasts = np.diff(labels, append=2 * n_lines) > 0
         return Paragraphs(inside[firsts], inside[lasts], n_lines)
 
 

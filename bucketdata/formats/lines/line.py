@@ -17,7 +17,8 @@ class Line:
     """A line's cells and what stands between them. It is split as a grid of that `sep` and `width` splits it."""
 
     def __init__(self, text: str, sep: str, width: int = 0) -> None:
-        self._sep, self._is_quoting = sep, sep in QUOTED_SEPARATORS
+        self._sep = sep
+        self._is_quoting = sep in QUOTED_SEPARATORS
         body = text.rstrip(TRAILING)
         if sep == '\t' and text.startswith(padded := body + '\t' * (width - 1 - body.count('\t'))):
             body = padded
@@ -26,7 +27,8 @@ class Line:
             spans.pop()
         stops = [0, *(stop for _, stop in spans)]
         self._gaps = [body[previous:start] for previous, (start, _) in zip(stops, spans, strict=False)]
-        self._cells, self._end = [body[start:stop] for start, stop in spans], text[stops[-1] :]
+        self._cells = [body[start:stop] for start, stop in spans]
+        self._end = text[stops[-1] :]
 
     def __len__(self) -> int:
         return len(self._cells)
@@ -75,9 +77,13 @@ class Line:
             spans = [match.span() for match in _SPACED_CELL.finditer(body)]
             is_space_token = 0 < len(spans) == width - 1 and spans[0][0] == 2 and body[0] == ' '
             return [(0, 1), *spans] if is_space_token else spans
-        spans, start, stop, n_quotes = [], 0, -1, 0
+        spans = []
+        start = 0
+        stop = -1
+        n_quotes = 0
         for part in body.split(self._sep):
-            stop, n_quotes = stop + len(part) + 1, n_quotes + part.count('"')
+            stop = stop + len(part) + 1
+            n_quotes = n_quotes + part.count('"')
             if not self._is_quoting or n_quotes % 2 == 0 or stop == len(body):
                 spans.append((start, stop))
                 start = stop + 1
