@@ -5,18 +5,20 @@ from __future__ import annotations
 import copy
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from bucketdata.arrays.ids import Column
 from bucketdata.arrays.ragged import Array
+from bucketdata.transforms.assigned import ABSENT as ABSENT
+from bucketdata.transforms.assigned import Assigned as Assigned
+from bucketdata.transforms.assigned import Predictions
 from bucketdata.transforms.watch import Watch
 
 # A slot, a format's annotation such as '<ranges>', or the name of an attribute that no slot has.
 Address = int | str
-ABSENT: Any = object()
 
 # A cached corpus watches at least so many of the rows that it gave out last.
 _LEAST_WATCHED = 1024
@@ -27,18 +29,15 @@ def is_cell(address: Address) -> bool:
     return isinstance(address, int) or address.startswith('<')
 
 
-class Assigned(NamedTuple):
-    value: Any
-    # How many edits the overlay had once this was assigned.
-    time: int
-    # The same by the wall clock, which orders the predictions of several ranks.
-    clock: int
-    # What each field of the slot was assigned, since several may share it.
-    by_field: Mapping[str, Any]
-    # In a user's own sentence, which holds its values itself, what a prediction took the place of.
-    replaced: Any = ABSENT
-    # The places on the value's last axis that were predicted, unless all were.
-    places: frozenset[int] | None = None
+class AssignedColumn(NamedTuple):
+    """The edits, or the predictions, at one address. Among some rows, number `where[i]` has `cells[i]`."""
+
+    address: Address
+    are_edits: bool
+    where: Array
+    cells: list[Any]
+    # How each was assigned. They may lack the values.
+    records: list[Assigned]
 
 
 class Overlay:
@@ -50,7 +49,7 @@ class Overlay:
     def __init__(self, is_cached: bool = False) -> None:
         self.is_cached = is_cached
         self.edits: dict[Address, dict[int, Assigned]] = {}
-        self.predictions: dict[Address, dict[int, Assigned]] = {}
+        self.predictions: dict[Address, Predictions] = {}
         self.n_edits: Counter[Address] = Counter()
         # A flag for each row whose prediction was left to a batch's overlay.
         self.on_batches: dict[Address, bytearray] = {}
@@ -85,6 +84,23 @@ class Overlay:
             self.watch(row, {}).note(address, value)
         self._record(row, address, value, is_prediction, name, replaced)
 
+    def predict(self, rows: Sequence[int], slot: int, values: Iterable[Any], name: str) -> None:
+        """Assign a column of predictions to the field `name` of a format's sentences."""
+        (self.parent or self).settle(rows)
+        predictions = self.predictions.setdefault(slot, Predictions())
+        cells = predictions.cells
+        records = predictions.records
+        shared = Assigned(None, self.n_edits.total(), time.time_ns(), {name: None}, is_shared=True)
+        try:
+            for row, value in zip(rows, values, strict=True):
+                if row in self.watches or (row in records and records[row].by_field.keys() != {name}):
+                    self.assign(row, slot, value, is_prediction=True, name=name)
+                else:
+                    cells[row] = value
+                    records[row] = shared
+        finally:
+            self._flag(slot, [row for row in rows if row in records])
+
     def confine(self, row: int, slot: int, place: int, earlier: Assigned | None) -> None:
         """Note that a cell's new prediction is only for one place of its last axis, beside the `earlier` ones."""
         if earlier is None or earlier.places is not None:
@@ -92,24 +108,36 @@ class Overlay:
             self.predictions[slot][row] = self.predictions[slot][row]._replace(places=places)
 
     def latest(self, row: int, address: Address) -> Assigned | None:
-        edit = self.edits.get(address, {}).get(row)
-        prediction = self.predictions.get(address, {}).get(row)
-        # An edit cannot reach the overlays of batches to drop their predictions, so it outdates those.
-        return edit if prediction is None or (edit is not None and edit.time > prediction.time) else prediction
+        if self._is_predicted(row, address):
+            return self.predictions[address][row]
+        return self.edits.get(address, {}).get(row)
 
     def edited(self, row: int) -> dict[Address, Assigned]:
         return {address: by_row[row] for address, by_row in self.edits.items() if row in by_row}
 
     def predicted(self, row: int) -> dict[Address, Assigned]:
-        found = {address: by_row[row] for address, by_row in self.predictions.items() if row in by_row}
-        if self.parent is None or not self.edits:
-            return found
-        return {address: each for address, each in found.items() if each is self.latest(row, address)}
+        return {at: by_row[row] for at, by_row in self.predictions.items() if self._is_predicted(row, at)}
 
     def assigned(self, row: int) -> dict[Address, Assigned]:
         """All that a sentence shows in place of its source, with what was changed in place."""
         self.settle([row])
         return self.edited(row) | self.predicted(row)
+
+    def columns(self, rows: Sequence[int]) -> Iterator[AssignedColumn]:
+        """What `assigned` gives for each of these rows, by address."""
+        self.settle(rows)
+        for address, edits in self.edits.items():
+            if where := [n for n, row in enumerate(rows) if row in edits and not self._is_predicted(row, address)]:
+                records = [edits[rows[n]] for n in where]
+                yield AssignedColumn(address, True, np.array(where), [each.value for each in records], records)
+        for address, predictions in self.predictions.items():
+            where = [n for n, row in enumerate(rows) if row in predictions.records]
+            if address in self.edits:
+                where = [n for n in where if self._is_predicted(rows[n], address)]
+            if where:
+                cells = [predictions.cells[rows[n]] for n in where]
+                records = [predictions.records[rows[n]] for n in where]
+                yield AssignedColumn(address, False, np.array(where), cells, records)
 
     def addresses(self) -> set[Address]:
         """All that were assigned to, here or on a batch."""
@@ -150,7 +178,7 @@ class Overlay:
 
     def settle(self, rows: Iterable[int] | None = None) -> None:
         """Record what was changed in place in these rows, or in all."""
-        for row in list(self.watches) if rows is None else rows:
+        for row in list(self.watches) if rows is None else filter(self.watches.__contains__, rows):
             watch = self.watches.get(row)
             for slot, value, before, is_same_object in watch.changes() if watch else ():
                 is_prediction = self.is_lent(row) or (is_same_object and slot in self.predicted(row))
@@ -183,22 +211,37 @@ class Overlay:
             if not loans:
                 del self.loans[row]
 
+    def _is_predicted(self, row: int, address: Address) -> bool:
+        """An edit cannot reach the overlays of batches to drop their predictions, so it outdates those."""
+        prediction = self.predictions[address].records.get(row) if address in self.predictions else None
+        edit = self.edits[address].get(row) if address in self.edits else None
+        return prediction is not None and (edit is None or edit.time <= prediction.time)
+
     def _record(
         self, row: int, address: Address, value: Any, is_prediction: bool, name: str = '', replaced: Any = ABSENT
     ) -> None:
-        is_on_batch = self.parent is not None
-        by_row = (self.predictions if is_prediction else self.edits).setdefault(address, {})
-        if not is_prediction:
+        by_row: MutableMapping[int, Assigned]
+        if is_prediction:
+            by_row = self.predictions.setdefault(address, Predictions())
+        else:
+            by_row = self.edits.setdefault(address, {})
             self.n_edits[address] += 1
-            self.predictions.get(address, {}).pop(row, None)
+            if row in self.predictions.get(address, ()):
+                del self.predictions[address][row]
         earlier = by_row.get(row)
         by_field = {**(earlier.by_field if earlier else {}), name: value} if name else {}
         replaced = earlier.replaced if earlier else replaced
         by_row[row] = Assigned(value, self.n_edits.total(), time.time_ns(), by_field, replaced)
-        if is_on_batch or address in self.on_batches:
+        self._flag(address, [row])
+
+    def _flag(self, address: Address, rows: Sequence[int]) -> None:
+        """Note whether the latest values of these rows are on a batch."""
+        is_on_batch = self.parent is not None
+        if rows and (is_on_batch or address in self.on_batches):
             flags = self.on_batches.setdefault(address, bytearray())
-            flags += bytes(max(row + 1 - len(flags), 0))
-            flags[row] = is_on_batch
+            flags += bytes(max(max(rows) + 1 - len(flags), 0))
+            for row in rows:
+                flags[row] = is_on_batch
 
     def _forget_unheld(self) -> None:
         """So that going through a cached corpus takes bounded memory."""
