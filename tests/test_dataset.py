@@ -7,7 +7,7 @@ import dill
 import pytest
 import torch
 
-from bucketdata import Batch, CoNLL, Dataset, Field, FormatError, RawField, StateError, per_token
+from bucketdata import Batch, Columns, CoNLL, Dataset, Field, FormatError, RawField, StateError, Tree, per_token
 from tests.helpers import (
     Pairs,
     PairSentence,
@@ -261,3 +261,12 @@ def test_a_subclasss_getitem_is_used(small):
 
     (batch,) = with_vocabs(Muted(reference_transform(), small)).build(99).loader
     assert (batch.fields['arcs'].any(), batch.step_tokens, batch.indices.tolist()) == (False, 9, [0, 1, 2])
+
+
+@pytest.mark.parametrize('sentence', [{'FORM': ['a', 'b', 'c']}, {'a', 'b'}, b'ab'], ids=['dict', 'set', 'bytes'])
+def test_a_sentence_that_only_iterates_like_tokens_is_refused(sentence):
+    words = RawField('words')
+    for transform in (CoNLL(FORM=words), Columns({0: words}), Tree(WORD=words)):
+        for read in (Dataset, Batch.of):
+            with pytest.raises((FormatError, TypeError), match='expected a list of tokens'):
+                read(transform, [['fine'], sentence])

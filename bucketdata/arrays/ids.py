@@ -112,7 +112,8 @@ class Pieces(Sequences):
         return self._pieces(super().row(row), int(self.arrays['shapes'][row, 1]))
 
     def gather(self, gather: Gather) -> list[Stack]:
-        ((types, _, _, runs),), by_width = super().gather(gather), defaultdict(list)
+        ((types, _, _, runs),) = super().gather(gather)
+        by_width = defaultdict(list)
         widths = max_rows(self.arrays['shapes'].take(gather.rows, axis=0)[:, 1], gather.bounds)
         for number, width in enumerate(widths.tolist()):
             by_width[width].append(number)
@@ -126,7 +127,8 @@ class Pieces(Sequences):
 
     def unpadded(self, rows: Array) -> tuple[Array, Array]:
         """The pieces of some sentences end to end, and each token's number of them. No piece may equal the padding."""
-        types, (pieces, starts, sizes) = self.flat(rows).astype(np.intp), self._table
+        types = self.flat(rows).astype(np.intp)
+        (pieces, starts, sizes) = self._table
         sizes = sizes.take(types)
         return pieces.take(spread(starts.take(types), sizes)), sizes
 
@@ -150,7 +152,8 @@ class Pieces(Sequences):
         head_width = head.shape[-1]
         if width <= head_width:
             return head[..., :width]
-        tail, long_types = self.arrays['tail'], self.arrays['long_types']
+        tail = self.arrays['tail']
+        long_types = self.arrays['long_types']
         pieces = np.full((types.size, width), self.meta['pad'], np.result_type(head, tail))
         pieces[:, :head_width] = head.reshape(types.size, head_width)
         found = np.searchsorted(long_types, types.ravel()).clip(max=len(long_types) - 1)
@@ -175,7 +178,8 @@ class Dense(IdColumn):
         return [Stack.of_one(self._batch(batch), self.dtype, n) for n, batch in enumerate(gather.batches())]
 
     def _batch(self, gather: Gather) -> Array:
-        shapes, pad = self.arrays['shapes'][gather.rows], self.arrays['values'][0]
+        shapes = self.arrays['shapes'][gather.rows]
+        pad = self.arrays['values'][0]
         length, *rest = shapes.max(axis=0, initial=0).tolist()
         if gather.extras is None:
             starts = offsets_of(shapes[:, 0]).tolist()
@@ -205,8 +209,11 @@ class Charts(IdColumn):
         return [Stack.of_one(array, self.dtype, number) for number, array in enumerate(charts)]
 
     def _padded(self, rows: Array, extra: int) -> Array:
-        values, pad = self.arrays['values'], self.meta['pad']
-        shapes, fills, counts = self.arrays['shapes'][rows], self.arrays['fills'][rows], self.arrays['counts'][rows]
+        values = self.arrays['values']
+        pad = self.meta['pad']
+        shapes = self.arrays['shapes'][rows]
+        fills = self.arrays['fills'][rows]
+        counts = self.arrays['counts'][rows]
         height, width = (side + extra for side in shapes.max(axis=0, initial=0).tolist())
         dtype = np.result_type(values, fills, narrow(np.array([pad])))
         # A chart has two kinds of row: one of fills that ends in padding, and one of padding alone.

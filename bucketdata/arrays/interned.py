@@ -15,9 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bucketdata.arrays.ragged import Array, narrow, narrowest, offsets_of, spread
-from bucketdata.arrays.strings import Strings as Strings
-from bucketdata.arrays.strings import dictionary_ids, numbers_of_arrow, numbers_to_arrow
-from bucketdata.arrays.strings import merge_tables as merge_tables
+from bucketdata.arrays.strings import Strings, dictionary_ids, merge_tables, numbers_of_arrow, numbers_to_arrow
 
 TextKind = Literal['text', 'json', 'value', 'string', 'spans', 'rows']
 # The kinds that have one entry for each sentence.
@@ -53,7 +51,8 @@ class TextColumn:
         if isinstance(cells, pa.Array):
             return _of_arrow_lists(cells) or cls.of_cells(cells.to_pylist())
         if all(type(cell) in (list, tuple) for cell in cells):
-            tokens, lengths = list(chain.from_iterable(cells)), list(map(len, cells))
+            tokens = list(chain.from_iterable(cells))
+            lengths = list(map(len, cells))
             kinds = set(map(type, tokens))
             if kinds <= {str}:
                 with suppress(UnicodeEncodeError):  # UTF-8 has no lone surrogates, and JSON has.
@@ -137,7 +136,7 @@ def zipped(columns: Sequence[TextColumn | None]) -> TextColumn | None:
 
 
 class Census(NamedTuple):
-    """The types of some chunks and their counts. `remaps[c]` gives the place there of each of chunk `c`'s types."""
+    """The types of some groups of chunks, and their counts. `remaps[g]` has the place there of group `g`'s types."""
 
     kind: TextKind
     types: Strings
@@ -146,7 +145,7 @@ class Census(NamedTuple):
 
     @staticmethod
     def of(columns: Sequence[TextColumn | None]) -> Census | None:
-        """`None` unless every chunk has the column, and all are of one kind."""
+        """Each chunk is a group. `None` unless every one has the column, and all are of one kind."""
         found = list(filter(None, columns))
         if len(found) < len(columns) or len({column.kind for column in found}) != 1:
             return None
@@ -155,13 +154,11 @@ class Census(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence[Census | None]) -> Census | None:
-        """What `of` gives for the chunks of all the parts."""
+        """Each part is the census of a group."""
         found = list(filter(None, parts))
         if len(found) < len(parts) or len({part.kind for part in found}) != 1:
             return None
-        types, counts, outer = _summed([part.types for part in found], (part.counts for part in found))
-        remaps = [remap.take(inner) for remap, part in zip(outer, found, strict=True) for inner in part.remaps]
-        return Census(found[0].kind, types, counts, remaps)
+        return Census(found[0].kind, *_summed([part.types for part in found], (part.counts for part in found)))
 
 
 def _summed(tables: Sequence[Strings], counts: Iterable[Array]) -> tuple[Strings, Array, list[Array]]:
@@ -173,11 +170,11 @@ def _summed(tables: Sequence[Strings], counts: Iterable[Array]) -> tuple[Strings
 
 
 class MergedColumn:
-    """One column of several chunks, under one table of types. `chunks` gives them, each time that it is called."""
+    """One column of several chunks, under one table of types. `groups()` gives them as the census has them."""
 
-    def __init__(self, census: Census, chunks: Callable[[], Iterable[TextColumn]]) -> None:
+    def __init__(self, census: Census, groups: Callable[[], Iterable[Sequence[TextColumn]]]) -> None:
         self.kind, self.types, self.counts, self._remaps = census
-        self.chunks = chunks
+        self._groups = groups
 
     def decoded_types(self) -> Iterator[tuple[int, Strings | list[Any]]]:
         """The types, some at a time to bound memory, each lot with its first type id. JSON becomes Python's values."""
@@ -186,12 +183,16 @@ class MergedColumn:
             yield start, json.loads(f'[{",".join(types)}]') if self.kind in ('json', 'value') else types
 
     def tables(self, by_type: Array) -> Iterator[Array]:
-        """For each chunk, `by_type` looked up for each of its types."""
+        """For each group, `by_type` looked up for each of its types."""
         return (by_type.take(remap, axis=0) for remap in self._remaps)
+
+    def chunks(self, by_type: Array) -> Iterator[tuple[TextColumn, Array]]:
+        """Each chunk, with `by_type` looked up for each of its types."""
+        return chain.from_iterable(map(with_own_tables, self._groups(), self.tables(by_type)))
 
     def translate(self, by_type: Array) -> Iterator[tuple[TextColumn, Array]]:
         """Each chunk, with `by_type` looked up for each of its tokens."""
-        for chunk, table in zip(self.chunks(), self.tables(by_type), strict=True):
+        for chunk, table in self.chunks(by_type):
             yield chunk, table.take(chunk.ids)
 
     def first_place(self, type_ids: Sequence[int]) -> tuple[int, int]:
@@ -203,6 +204,16 @@ class MergedColumn:
                 return first + row, token
             first += len(chunk.offsets) - 1
         return 0, 0
+
+
+def with_own_tables(group: Sequence[TextColumn], table: Array) -> Iterator[tuple[TextColumn, Array]]:
+    """Each chunk of a group, with the rows for its own types, given a `table` with one for each of the group's."""
+    if len(group) == 1:
+        yield group[0], table
+        return
+    _, remaps = merge_tables([chunk.types for chunk in group])
+    for chunk, remap in zip(group, remaps, strict=True):
+        yield chunk, table.take(remap, axis=0)
 
 
 def place_of(column: TextColumn, entry: int) -> tuple[int, int]:
@@ -254,7 +265,8 @@ def _of_arrow_lists(array: Any) -> TextColumn | None:
 def _intern(text: bytes, starts: Array, stops: Array) -> tuple[Array, Strings]:
     # An Arrow array over the text's own bytes: the cells are its even elements, and the gaps its odd ones.
     bounds = np.empty(2 * len(starts), np.int32)
-    bounds[0::2], bounds[1::2] = starts, stops
+    bounds[0::2] = starts
+    bounds[1::2] = stops
     slices = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(text)])
     even = numbers_to_arrow(np.arange(0, len(bounds), 2, dtype=np.int32))
     encoded = pc.dictionary_encode(pc.take(slices, even, boundscheck=False))

@@ -59,8 +59,10 @@ class Packing(HoldsTensors):
 
 def packing_of(lengths: Array, size: int, widen: Widen, fields: Mapping[str, Packing | None] | None = None) -> Packing:
     """Of sentences with these lengths, padded to `size` tokens."""
-    offsets, longest = offsets_of(lengths), int(lengths.max(initial=0))
-    n_tokens, int64 = int(offsets[-1]), np.dtype(np.int64)
+    offsets = offsets_of(lengths)
+    longest = int(lengths.max(initial=0))
+    n_tokens = int(offsets[-1])
+    int64 = np.dtype(np.int64)
     positions = np.zeros(size, narrowest(0, longest))
     positions[:n_tokens] = spread(0, lengths)
     numbers = np.arange(len(offsets), dtype=narrowest(0, len(lengths)))

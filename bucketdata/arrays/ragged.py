@@ -98,7 +98,9 @@ def distinct_rows(array: Array) -> tuple[Array, Array]:
     rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
     # `np.unique` with an axis compares rows as records, which is many times slower than a radix sort by columns.
     order = np.lexsort(np.ascontiguousarray(rows.T[::-1])) if rows.size else np.arange(len(rows))
-    rows, is_new, index = rows.take(order, axis=0), np.ones(len(rows), bool), np.empty(len(rows), np.int32)
+    rows = rows.take(order, axis=0)
+    is_new = np.ones(len(rows), bool)
+    index = np.empty(len(rows), np.int32)
     is_new[1:] = (rows[1:] != rows[:-1]).any(axis=1)
     index[order] = np.cumsum(is_new) - 1
     return rows[is_new], index.reshape(array.shape[:-1])

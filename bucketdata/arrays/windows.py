@@ -245,7 +245,8 @@ class Windows:
 
     def _with_context(self, offsets: Array, bounds: Array, starts: Array, stops: Array) -> tuple[Array, Array]:
         """Each row's range of pieces, with whole words of context. The sides share what room there is."""
-        first, last = offsets.take(starts), offsets.take(stops)
+        first = offsets.take(starts)
+        last = offsets.take(stops)
         if not self.context:
             return first, last
         spare = self.room - (last - first)

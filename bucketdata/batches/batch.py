@@ -164,8 +164,8 @@ class Batch(HoldsTensors):
     def of(transform: Transform, sentences: Iterable[Any], device: torch.device | str | int | None = None) -> Batch:
         """Make one batch of the transform's active fields at once, with no plan, thread or cache: for serving.
 
-        Each sentence is a mapping by key, a list of tokens or, for a format of records, a string. The default `device`
-        is the current CUDA device, or else the CPU.
+        Each sentence is a list of tokens. For a format of records, it may also be a mapping by key, or a string. The
+        default `device` is the current CUDA device, or else the CPU.
         """
         require_own_fields(transform)
         if isinstance(sentences, str | bytes | Mapping) or not (instances := list(sentences)):

@@ -253,10 +253,13 @@ class Selection(Sequence[Sentence]):
         return _rejoined, (self.served_by.token, self.indices, planned, assigned)
 
     @cached_property
+    def overlays(self) -> dict[Corpus, Overlay]:
+        """Shared by a batch and its moved copies, since a cached corpus keeps predictions in these alone."""
+        return {}
+
+    @cached_property
     def sentences(self) -> list[Sentence]:
-        """Made once for a batch and its moved copies, since a cached corpus keeps predictions on these alone."""
-        overlays: dict[Corpus, Overlay] = {}
-        return [self.build.rows.sentence(position, self.build, overlays) for position in self.positions.tolist()]
+        return [self.build.rows.sentence(position, self.build, self.overlays) for position in self.positions.tolist()]
 
     def lend(self) -> list[Sentence]:
         """The sentences, for a user. What is assigned to them is a prediction for as long as the loan lasts."""
@@ -301,6 +304,7 @@ class Selection(Sequence[Sentence]):
     def take(self, chosen: Array) -> Selection:
         selection = Selection(self.build, self.positions[chosen], PlannedBatch(), self.indices[chosen])
         selection.sentences = [self.sentences[position] for position in chosen]
+        selection.overlays = self.overlays
         selection.served_by = self.served_by
         return selection
 

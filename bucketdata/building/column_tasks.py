@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice, starmap
+from itertools import starmap
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows, zipped
+from bucketdata.arrays.interned import Census, MergedColumn, TextColumn, select_rows, with_own_tables, zipped
 from bucketdata.arrays.ragged import Array, Shard, by_segment, narrow
 from bucketdata.arrays.strings import Strings
 from bucketdata.cache.layer import ChunkAddress, MappedChunks, read_chunks_at
@@ -94,10 +94,10 @@ class ColumnJob:
         """`None` unless every chunk has the column, and all are of one kind."""
         if self._tasks:
             census = Census.joined(list(self._on_workers(_census, 'Counting')))
-            return census and MergedColumn(census, self._columns)
+            return census and MergedColumn(census, lambda: map(_columns_of, self._tasks))
         columns = [wanted.column_in(chunk) for wanted, chunk in self._opened()]
         census = Census.of(columns)
-        return census and MergedColumn(census, partial(filter, None, columns))
+        return census and MergedColumn(census, lambda: ([column] for column in columns if column))
 
     def check(self, checks: Sequence[Check]) -> Counter[str]:
         """Raise `FormatError` for the first sentence that fails. Returns the counts of what is left out."""
@@ -118,15 +118,14 @@ class ColumnJob:
             stage.spool.append(arrays)
         if type_ids.ids is None or type_ids.of_chunk is None:
             return
-        tables = column.tables(type_ids.ids)
         if not self._tasks:
-            for arrays in map(type_ids.of_chunk, column.chunks(), tables):
+            for arrays in starmap(type_ids.of_chunk, column.chunks(type_ids.ids)):
                 stage.spool.append(arrays)
             return
         # A task is named by its chunks, so that a successor adopts it only for the same ones.
         named = (
-            (f'chunks-{task[0][0].number}-to-{task[-1][0].number}', (task, list(islice(tables, len(task)))))
-            for task in self._tasks
+            (f'chunks-{task[0][0].number}-to-{task[-1][0].number}', (task, table))
+            for task, table in zip(self._tasks, column.tables(type_ids.ids), strict=True)
         )
         make = partial(_ids, type_ids.of_chunk)
         label = f'Numericalising {self._chunks[0].names[0]}'
@@ -144,9 +143,6 @@ class ColumnJob:
             for slot in self._slots:
                 reader.column(slot)  # In memory, this parses a column that had no field.
             yield wanted, reader.chunk
-
-    def _columns(self) -> Iterator[TextColumn]:
-        return filter(None, starmap(ChunkRows.column_in, self._opened()))
 
 
 def _in_runs(chunks: Sequence[ChunkRows], workers: Workers) -> list[list[ChunkRows]]:
@@ -174,11 +170,11 @@ def _run(function: Callable[[_Opened], Result], task: _Task) -> Result:
 
 
 def _census(opened: _Opened) -> Census | None:
-    """In narrow types, since all of it is sent to the caller."""
+    """In narrow types, and without the remaps, since all of it is sent to the caller."""
     census = Census.of(list(starmap(ChunkRows.column_in, opened)))
     if census is None:
         return None
-    return census._replace(types=Strings(census.types.data, narrow(census.types.offsets)), counts=narrow(census.counts))
+    return Census(census.kind, Strings(census.types.data, narrow(census.types.offsets)), narrow(census.counts), [])
 
 
 def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
@@ -193,9 +189,13 @@ def _verdict(checks: Sequence[Check], opened: _Opened) -> _Verdict:
     return _Verdict(None, losses)
 
 
-def _ids(of_chunk: Callable[[TextColumn, Array], dict[str, Array]], work: tuple[_Task, list[Array]]) -> Shard:
-    task, tables = work
+def _columns_of(task: _Task) -> list[TextColumn]:
+    return list(filter(None, starmap(ChunkRows.column_in, _open(task))))
+
+
+def _ids(of_chunk: Callable[[TextColumn, Array], dict[str, Array]], work: tuple[_Task, Array]) -> Shard:
+    task, table = work
     spool = Spool()
-    for column, table in zip(filter(None, starmap(ChunkRows.column_in, _open(task))), tables, strict=True):
-        spool.append(of_chunk(column, table))
+    for arrays in starmap(of_chunk, with_own_tables(_columns_of(task), table)):
+        spool.append(arrays)
     return spool.finish(), {}

@@ -10,8 +10,9 @@ from typing import Any, cast
 import numpy as np
 
 from bucketdata.arrays.ids import Column, NamedArrays, is_by_row
-from bucketdata.arrays.interned import MergedColumn, Strings
+from bucketdata.arrays.interned import MergedColumn
 from bucketdata.arrays.ragged import Array, narrow
+from bucketdata.arrays.strings import Strings
 from bucketdata.building.column_tasks import ColumnJob
 from bucketdata.building.sentence_tasks import SentenceJob, Unseen, sample_of
 from bucketdata.cache.probe import ANSWERS, probed

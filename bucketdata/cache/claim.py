@@ -75,7 +75,8 @@ class Claim:
     def take(target: Path, attempt: int) -> Claim | None:
         """Make that attempt ours, unless another process has."""
         token = uuid.uuid4().hex
-        draft, claim = Path(f'{target}.new-{token}'), Claim(Path(f'{target}.build-{attempt}'))
+        draft = Path(f'{target}.new-{token}')
+        claim = Claim(Path(f'{target}.build-{attempt}'))
         draft.mkdir()
         try:
             owner = {'host': socket.gethostname(), 'space': _pid_space(), 'pid': os.getpid(), 'token': token}
@@ -134,7 +135,9 @@ class Claim:
         if is_rerunning_script() and owner.get('space') == _pid_space() and owner['pid'] in _ancestors():
             raise RuntimeError(f'This worker runs the main script again, and would wait for its parent: {MAIN_GUARD}.')
         logger.info('Waiting for process %s on %s to build %s.', owner.get('pid'), owner.get('host'), target)
-        pulse, heard, pause = self.pulse(), time.monotonic(), 0.005
+        pulse = self.pulse()
+        heard = time.monotonic()
+        pause = 0.005
         with progress_bar(f'Waiting for {target.name.rsplit("-", 2)[0]}') as show:
             while self._is_pending(target):
                 if self.is_over():
@@ -142,7 +145,8 @@ class Claim:
                         raise failure
                     return True
                 if (latest := self.pulse()) != pulse:
-                    pulse, heard = latest, time.monotonic()
+                    pulse = latest
+                    heard = time.monotonic()
                     show(*pulse.get('progress', (0, None)))
                 if time.monotonic() - heard > lease_seconds():
                     logger.warning('The builder of %s was silent for %g s. Replacing it.', target, lease_seconds())

@@ -30,7 +30,8 @@ def probed(key: Key, answer: Callable[[], Any], containers: Sequence[Any], is_ca
 
     Raises `Unfingerprintable` if the answer depends on more than the sample.
     """
-    sizes, started = list(map(len, containers)), time.perf_counter()
+    sizes = list(map(len, containers))
+    started = time.perf_counter()
     digest = fingerprint(first := attempt(answer), lenient=True)
     seconds = time.perf_counter() - started
     grown = [(each, size) for each, size in zip(containers, sizes, strict=True) if len(each) > size]

@@ -114,7 +114,7 @@ class Corpus:
 
     def in_source(self, row: int, slot: int) -> Any:
         """A cell as it was before anything was assigned to it."""
-        first = self.overlay.edits.get(slot, {}).get(row) or self.overlay.predictions.get(slot, {}).get(row)
+        first = self.overlay.edited(row).get(slot) or self.overlay.predicted(row).get(slot)
         if first is not None and first.replaced is not ABSENT:
             return first.replaced
         return (self.read(row) if first else self.served(row)).values[slot]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.interned import Strings
 from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.strings import Strings
 from bucketdata.errors import FormatError
 from bucketdata.fields.kind import kind_of
 

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bucketdata.arrays.interned import Strings
 from bucketdata.arrays.ragged import INT64, Array
+from bucketdata.arrays.strings import Strings
 from bucketdata.errors import StateError
 from bucketdata.fields.counting import token_counts
 from bucketdata.fields.id_kind import no_vocab_error

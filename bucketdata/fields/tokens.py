@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from bucketdata.arrays.ids import Column, IdColumn, NamedArrays, Sequences
-from bucketdata.arrays.interned import WHOLE_CELLS, MergedColumn, Strings, TextColumn
+from bucketdata.arrays.interned import WHOLE_CELLS, MergedColumn, TextColumn
 from bucketdata.arrays.ragged import INT64, Array, Shard, narrow, offsets_of, promote, sum_rows
+from bucketdata.arrays.strings import Strings
 from bucketdata.arrays.taken import Taken
 from bucketdata.arrays.tensors import Widen
 from bucketdata.errors import FormatError
@@ -158,7 +159,7 @@ class TokensKind(IdKind):
     def to_cell(self, value: Any, get_cells: GetCells) -> Any:
         """Whole numbers are refused in a field of strings, since a model's ids would be written as labels."""
         field = self.field
-        if not holds_integers(value) or not field.use_vocab or holds_integers(cell := get_cells()[0]):
+        if not field.use_vocab or not holds_integers(value) or holds_integers(cell := get_cells()[0]):
             return value
         tokens = (token for token in getattr(field, 'vocab', ()) if token not in field.specials)
         if isinstance(next(tokens, None), str) and (field.fn is None or cell is not None):
@@ -309,14 +310,18 @@ def _are_vectors(ids: Taken, placing: Placing) -> bool:
     for _, placed in filter(None, map(placing.encoder, placing.encoders)):
         if any(rows.passages.characters is not None for rows in placed.items):
             return True
-    shortest, longest = int(placing.all_lens.min()), int(placing.all_lens.max())
+    shortest = int(placing.all_lens.min())
+    longest = int(placing.all_lens.max())
     return shortest < longest or abs(longest - length) > 2
 
 
 def holds_integers(value: Any) -> bool:
     """Judged by the first entry that is not `None`."""
-    if isinstance(value, list | tuple):
-        return holds_integers(next((item for item in value if item is not None), None))
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            if item is not None:
+                return type(item) is not str and holds_integers(item)
+        return False
     if isinstance(value, torch.Tensor):
         return not value.is_floating_point() and value.dtype != torch.bool
     return value.dtype.kind in 'iu' if isinstance(value, np.ndarray | np.generic) else type(value) is int

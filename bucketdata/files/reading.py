@@ -92,7 +92,9 @@ class TextStream:
     """Reads a file as UTF-8. A byte-order mark decides the encoding, and is left out."""
 
     def __init__(self, name: str, file: IO[bytes], encoding: str) -> None:
-        self.name, self.file, self._line = name, file, 1
+        self.name = name
+        self.file = file
+        self._line = 1
         start = self._read_raw(4)
         for starts, kind in _NOT_TEXT.items() if encoding == 'utf-8' else ():
             if start.startswith(starts):
@@ -115,7 +117,8 @@ class TextStream:
 
     def read(self, size: int = READ_SIZE) -> bytes:
         """About `size` bytes, and none only at the end."""
-        raw, self._pending = self._pending + self._read_raw(size), b''
+        raw = self._pending + self._read_raw(size)
+        self._pending = b''
         try:
             text = raw if self._decoder is None else self._decoder.decode(raw, final=not raw).encode()
         except UnicodeDecodeError as error:
@@ -129,7 +132,9 @@ class TextStream:
 
     def byte_lines(self, limit: int) -> Iterator[tuple[int, bytes]]:
         """Numbered lines, split at line feeds only, without their ends."""
-        rest, number, text = b'', 0, None
+        rest = b''
+        number = 0
+        text = None
         while text != b'':
             text = self.read()
             *lines, rest = (rest + text).split(b'\n') if text or not rest else (rest, b'')

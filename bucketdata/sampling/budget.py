@@ -74,11 +74,13 @@ class Budget:
 
     def overflowing(self, planned: Array, edited: Mapping[int, int]) -> set[int]:
         """Those of a batch's rows that it has no room for at their `edited` sizes, when it was `planned` for others."""
-        costs, before = self.cost_alone(np.array(list(edited.values()), np.int64)), self.cost_alone(planned)
+        costs = self.cost_alone(np.array(list(edited.values()), np.int64))
+        before = self.cost_alone(planned)
         if not self.packed:
             most = max(self.batch_size / len(planned), before.max())
             return {row for row, cost in zip(edited, costs, strict=True) if cost > most}
-        rows, spare = set(), max(self.capacity - before.sum(), 0)
+        rows = set()
+        spare = max(self.capacity - before.sum(), 0)
         for row, growth in zip(edited, (costs - before[list(edited)]).clip(0), strict=True):
             if growth > spare:
                 rows.add(row)
@@ -90,7 +92,8 @@ class Budget:
 def cut_under_cap(sizes: Array, bounds: Sequence[int], budget: Budget) -> Array:
     """Fill each batch as far as the budget allows. A bucket's leftovers join the next where that costs little."""
     all_sizes, sizes = ranked(sizes)
-    room, cost = budget.rows_that_fit(all_sizes), budget.row_cost(budget.padded(all_sizes))
+    room = budget.rows_that_fit(all_sizes)
+    cost = budget.row_cost(budget.padded(all_sizes))
     row_numbers = np.arange(1, min(int(room[0]), len(sizes)) + 1)
     cuts = [0]
     for stop, next_stop in pairwise([*bounds[1:], len(sizes)]):
@@ -122,7 +125,8 @@ def cut_by_average(means: Sequence[float], bounds: Sequence[int], budget: Budget
 
 def cut_further(cuts: Array, costs: Array, count: int, world_size: int) -> Array:
     """Split batches until there are `count` of them, or every sentence is alone."""
-    rows, parts = np.diff(cuts), np.ones(len(costs), np.int64)
+    rows = np.diff(cuts)
+    parts = np.ones(len(costs), np.int64)
     missing = count - len(costs)
     # To complete one step, share the cheapest batches among its ranks, so that no other step is unbalanced.
     cheapest = np.argsort(costs, kind='stable')[: max(world_size - missing, 0)].tolist()

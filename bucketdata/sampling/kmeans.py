@@ -33,7 +33,8 @@ def bucket_by_size(sizes: Array, k: int) -> dict[float, Array]:
     if sizes.dtype.kind in 'iu' and sizes.min() >= 0 and sizes.max() < 1 << 20:
         histogram = np.bincount(sizes)
         values = np.flatnonzero(histogram)
-        counts, ranks = histogram[values], narrow(np.cumsum(histogram > 0) - 1).take(sizes)
+        counts = histogram[values]
+        ranks = narrow(np.cumsum(histogram > 0) - 1).take(sizes)
     else:
         values, ranks, counts = np.unique(sizes, return_inverse=True, return_counts=True)
     bounds = _best_bounds(values.astype(np.float64), counts, min(k, len(values)))
@@ -52,12 +53,14 @@ def _best_bounds(values: Array, counts: Array, k: int) -> list[int]:
 
     # The squared error is a constant less the sum over runs of (sum of sizes)² / count, so maximise that sum.
     best = np.concatenate(([-np.inf], sums[1:] ** 2 / weights[1:]))
-    choices, earliest = [], np.zeros(n + 1, np.int64)
+    choices = []
+    earliest = np.zeros(n + 1, np.int64)
     for _ in range(k - 1):
         if n * (n + 1) <= _CELLS_AT_ONCE:
             weight = weights[:, None] - weights
             gain = np.where(weight > 0, best + (sums[:, None] - sums) ** 2 / np.maximum(weight, 1), -np.inf)
-            best, choice = gain.max(axis=1), gain.argmax(axis=1)
+            best = gain.max(axis=1)
+            choice = gain.argmax(axis=1)
         else:
             best, choice, earliest = _one_more_run(best, earliest, weights, sums)
         choices.append(narrow(choice))
@@ -74,13 +77,17 @@ def _one_more_run(previous: Array, earliest: Array, weights: Array, sums: Array)
     spacings, each between its neighbours' starts.
     """
     n = len(previous) - 1
-    best, choice, spacing = np.full(n + 1, -np.inf), np.zeros(n + 2, np.int64), 1 << n.bit_length()
-    choice[-1], earliest = n, earliest.copy()
+    best = np.full(n + 1, -np.inf)
+    choice = np.zeros(n + 2, np.int64)
+    spacing = 1 << n.bit_length()
+    choice[-1] = n
+    earliest = earliest.copy()
     while spacing := spacing // 2:
         stops = np.arange(spacing, n + 1, 2 * spacing)
         last = np.minimum(choice.take(stops + spacing, mode='clip'), stops - 1)
         counts = (last - np.maximum(choice[stops - spacing], earliest[stops])).clip(0) + 1
-        starts, offsets = spread(last + 1 - counts, counts), offsets_of(counts)[:-1]
+        starts = spread(last + 1 - counts, counts)
+        offsets = offsets_of(counts)[:-1]
         gain = np.repeat(sums[stops], counts) - sums.take(starts)
         gain *= gain
         gain /= np.repeat(weights[stops], counts) - weights.take(starts)

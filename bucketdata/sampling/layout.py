@@ -60,7 +60,8 @@ class Layout(ABC):
 
     def _deal(self, cuts: Array, costs: Array, quadratic: Array, n_steps: int) -> None:
         """Put batches of like cost and like length in the same step."""
-        world, n_batches = self._settings.world_size, len(costs)
+        world = self._settings.world_size
+        n_batches = len(costs)
         order = _match_costs(costs, quadratic, world) if world > 1 and n_batches else np.arange(n_batches)
         if not self._settings.even:
             n_steps = -(-n_batches // world)
@@ -71,7 +72,9 @@ class Layout(ABC):
         batches = order[places % max(n_batches, 1)]
         by_bucket = np.argsort(batches[:complete].min(axis=1), kind='stable')
         batches[:complete] = batches[by_bucket]
-        self.starts, self.stops, self.repeats = cuts[batches], cuts[batches + 1], places >= n_batches
+        self.starts = cuts[batches]
+        self.stops = cuts[batches + 1]
+        self.repeats = places >= n_batches
         if not self._settings.even:
             self.stops[self.repeats] = self.starts[self.repeats]
             self.repeats[:] = False
@@ -83,7 +86,8 @@ def _match_costs(linear: Array, quadratic: Array, world: int) -> Array:
     Full batches differ in quadratic cost only, so they are sorted by it. The emptiest batches get steps of their
     own; how many steps is found by trying.
     """
-    by_linear, firsts = np.argsort(-linear, kind='stable'), np.arange(0, len(linear), world)
+    by_linear = np.argsort(-linear, kind='stable')
+    firsts = np.arange(0, len(linear), world)
 
     def order_with(full_steps: int) -> Array:
         full, light = np.split(by_linear, [full_steps * world])

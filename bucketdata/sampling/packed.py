@@ -11,7 +11,8 @@ from bucketdata.sampling.layout import Layout
 from bucketdata.sampling.plan import PlanSettings
 
 # A size with fewer sentences shares its places with sizes down to this share of it, or they would never move.
-_FEWEST_ALIKE, _ALIKE = 4, 0.95
+_FEWEST_ALIKE = 4
+_ALIKE = 0.95
 # The number of steps is searched for to within this share, since each try deals all the sentences.
 _PRECISION = 0.001
 
@@ -34,7 +35,8 @@ class PackedLayout(Layout):
         values, ranks = ranked(sizes)
         self._by_size = narrow(indices).take(np.argsort(ranks, kind='stable')[::-1])
         counts = np.bincount(ranks, minlength=len(values))
-        values, counts = values[counts > 0][::-1].astype(np.int64), counts[counts > 0][::-1]
+        values = values[counts > 0][::-1].astype(np.int64)
+        counts = counts[counts > 0][::-1]
         if settings.shuffle:
             values, counts = _with_rare_sizes_joined(values, counts)
         self._bounds = offsets_of(counts)
@@ -65,22 +67,27 @@ class PackedLayout(Layout):
 
     def _fewest_steps(self, sizes: Array, counts: Array, min_steps: int) -> tuple[int, list[_Round]]:
         """Steps are added in ever longer strides until all fits, and the last stride is then halved."""
-        budget, world, total = self._settings.budget, self._settings.world_size, int(counts.sum())
+        budget = self._settings.budget
+        world = self._settings.world_size
+        total = int(counts.sum())
         least = self._steps_for(_fewest_batches(sizes, counts, budget), min_steps)
         unit = self._settings.accumulate * max(int(least * _PRECISION) // self._settings.accumulate, 1)
 
         def attempt(extra: int) -> list[_Round] | None:
             return _deal_sizes(sizes, counts, min((least + extra * unit) * world, total), budget)
 
-        too_few, enough = -1, 0
+        too_few = -1
+        enough = 0
         while (rounds := attempt(enough)) is None:
-            too_few, enough = enough, 2 * enough + 1
+            too_few = enough
+            enough = 2 * enough + 1
         while too_few + 1 < enough:
             middle = (too_few + enough) // 2
             if (tighter := attempt(middle)) is None:
                 too_few = middle
             else:
-                enough, rounds = middle, tighter
+                enough = middle
+                rounds = tighter
         return min(least + enough * unit, self._steps_for(total, min_steps)), rounds
 
 
@@ -98,7 +105,8 @@ def _with_rare_sizes_joined(sizes: Array, counts: Array) -> tuple[Array, Array]:
 
 def _fewest_batches(sizes: Array, counts: Array, budget: Budget) -> int:
     """A lower bound. A sentence over the budget has a batch to itself."""
-    costs, total = budget.cost_alone(sizes), int(counts.sum())
+    costs = budget.cost_alone(sizes)
+    total = int(counts.sum())
     by_cost = int(np.ceil((np.minimum(costs, budget.capacity) * counts).sum() / budget.capacity))
     by_rows = -(-total // (budget.max_sentences or total or 1))
     return min(max(by_cost, by_rows, int(counts[2 * costs > budget.capacity].sum())), total)
@@ -106,22 +114,28 @@ def _fewest_batches(sizes: Array, counts: Array, budget: Budget) -> int:
 
 def _deal_sizes(sizes: Array, counts: Array, n_batches: int, budget: Budget) -> list[_Round] | None:
     """`None` if they do not fit. A round deals as many sentences at once as would go the same way one by one."""
-    costs, stops, most_rows = budget.cost_alone(sizes), np.cumsum(counts), budget.max_sentences or int(counts.sum())
-    loads, rows = np.zeros(n_batches, costs.dtype), np.zeros(n_batches, np.int64)
-    rounds, dealt = list[_Round](), 0
+    costs = budget.cost_alone(sizes)
+    stops = np.cumsum(counts)
+    most_rows = budget.max_sentences or int(counts.sum())
+    loads = np.zeros(n_batches, costs.dtype)
+    rows = np.zeros(n_batches, np.int64)
+    rounds = list[_Round]()
+    dealt = 0
     while dealt < counts.sum():
         batches = np.flatnonzero(rows < most_rows)
         batches = batches[np.argsort(loads[batches], kind='stable')]
         kinds = stops.searchsorted([dealt], 'right')
         if (left := stops[kinds[0]] - dealt) >= len(batches):
             taken = np.minimum(_level(loads[batches], costs[kinds[0]], left), most_rows - rows[batches])
-            batches, taken = batches[taken > 0], taken[taken > 0]
+            batches = batches[taken > 0]
+            taken = taken[taken > 0]
         else:
             kinds = stops.searchsorted(np.arange(dealt, min(dealt + len(batches), stops[-1])), 'right')
             before = loads[batches[: len(kinds)]]
             # One each, up to the first batch that is fuller than one which has had its sentence.
             is_emptiest = before <= np.minimum.accumulate(before + costs[kinds])
-            batches, kinds = batches[: len(kinds)][is_emptiest], kinds[is_emptiest]
+            batches = batches[: len(kinds)][is_emptiest]
+            kinds = kinds[is_emptiest]
             taken = np.ones(len(batches), np.int64)
         loads[batches] += taken * costs[kinds]
         rows[batches] += taken
@@ -142,7 +156,9 @@ def _level(loads: Array, cost: float, count: int) -> Array:
 
 def _places_of(rounds: list[_Round], cuts: Array) -> Array:
     """For the sentences in order of size, their places among the batches end to end."""
-    places, free, dealt = np.empty(cuts[-1], narrowest(0, int(cuts[-1]))), cuts[:-1].copy(), 0
+    places = np.empty(cuts[-1], narrowest(0, int(cuts[-1])))
+    free = cuts[:-1].copy()
+    dealt = 0
     for batches, counts, _ in rounds:
         own = spread(free[batches], counts)
         places[dealt : dealt + len(own)] = own

@@ -41,7 +41,8 @@ class PaddedLayout(Layout):
                 places[start:stop] = own
         budget = settings.budget
         cuts = cut_under_cap(places, bounds, budget) if budget.strict else cut_by_average(means, bounds, budget)
-        world, n_steps = settings.world_size, self._steps_for(len(cuts) - 1, min_steps)
+        world = settings.world_size
+        n_steps = self._steps_for(len(cuts) - 1, min_steps)
         if n_steps * world >= len(cuts) and (settings.even or min_steps or settings.accumulate > 1):
             cuts = cut_further(cuts, self._costs(places, cuts)[0], n_steps * world, world)
         self._deal(cuts, *self._costs(places, cuts), n_steps)
@@ -97,7 +98,8 @@ def _draw_to_front(pool: Array, count: int, random: np.random.RandomState) -> No
         drawn = np.zeros(len(pool), bool)
         while missing := count - np.count_nonzero(drawn):
             drawn[random.randint(len(pool), size=missing, dtype=np.int64)] = True
-        incoming, outgoing = count + np.flatnonzero(drawn[count:]), np.flatnonzero(~drawn[:count])
+        incoming = count + np.flatnonzero(drawn[count:])
+        outgoing = np.flatnonzero(~drawn[:count])
         pool[incoming], pool[outgoing] = pool[outgoing], pool[incoming]
         pool = pool[:count]
     random.shuffle(pool)

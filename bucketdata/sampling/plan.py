@@ -81,7 +81,8 @@ class Plan:
 
     def compacted(self) -> Plan:
         """The same batches in the same order, with only the last step incomplete."""
-        filled, world = self.stops > self.starts, self.starts.shape[1]
+        filled = self.stops > self.starts
+        world = self.starts.shape[1]
         arrays = (np.pad(a[filled], (0, -int(filled.sum()) % world)) for a in (self.starts, self.stops, self.repeats))
         return Plan(self.indices, *(array.reshape(-1, world) for array in arrays))
 

@@ -125,7 +125,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing that of a state just loaded keeps its position."""
-        epoch, before = whole_number('epoch', epoch, 0), self._progress
+        epoch = whole_number('epoch', epoch, 0)
+        before = self._progress
         if epoch == before.upcoming.epoch:
             self._progress = _Progress(before.upcoming, before.is_spent, is_chosen=True)
         else:
@@ -152,7 +153,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     def all_ranks(self) -> Sampler:
         """Return a copy that yields every rank's batch of each step in turn, for a trainer that deals them itself."""
         sampler = copy.copy(self)
-        sampler._ranks, sampler._progress = list(range(self.world_size)), self._progress._replace(reached=None)
+        sampler._ranks = list(range(self.world_size))
+        sampler._progress = self._progress._replace(reached=None)
         return sampler
 
     def _read_state(self, state: Mapping[str, Any]) -> tuple[Cursor, bool]:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bucketdata.arrays.interned import Strings, TextColumn, select_rows
+from bucketdata.arrays.interned import TextColumn, select_rows
 from bucketdata.arrays.ragged import Array, Shard, narrow, offsets_of
+from bucketdata.arrays.strings import Strings
 
 _FRAME = 1 << 16
 # A frame holds dozens of sentences, and takes as long to decompress as several take to write. So some are kept.

@@ -345,7 +345,8 @@ def _globals_and_imports(function: FunctionType) -> dict[str, Any]:
             if step.opname in ('LOAD_GLOBAL', 'LOAD_NAME') and step.argval in scope:
                 reached[step.argval] = scope[step.argval]
             elif step.opname == 'IMPORT_NAME':
-                level, members = steps[number - 2].argval, steps[number - 1].argval
+                level = steps[number - 2].argval
+                members = steps[number - 1].argval
                 try:
                     module = importlib.__import__(step.argval, scope, None, members or (), level)
                 except ImportError:

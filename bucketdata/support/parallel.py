@@ -90,9 +90,11 @@ class Workers:
                 return
         with ExitStack() as stack:
             if self.executor is None:
-                submit, window = stack.enter_context(process_pool(Guarded(function), size)), 2 * size + 1
+                submit = stack.enter_context(process_pool(Guarded(function), size))
+                window = 2 * size + 1
             else:
-                submit, window = stack.enter_context(_on_executor(self.executor, Guarded(function))), _EXECUTOR_WINDOW
+                submit = stack.enter_context(_on_executor(self.executor, Guarded(function)))
+                window = _EXECUTOR_WINDOW
             pending: deque[tuple[Callable[[], Any], int]] = deque()
             for task in tasks:
                 message = pickled(task)
@@ -115,7 +117,8 @@ def _overlapping(function: Callable[[Task], Result], tasks: Iterator[Task]) -> G
 
 def on_threads(function: Callable[[Task], Result], tasks: Iterable[Task], size: int) -> Generator[Result, None, None]:
     """Like `map`, with this thread as one of `size`, so that a single task starts none."""
-    tasks, size = iter(tasks), min(size, _MOST_THREADS)
+    tasks = iter(tasks)
+    size = min(size, _MOST_THREADS)
     with ThreadPoolExecutor(max(size - 1, 1), 'bucketdata-read') as pool:
         while group := list(islice(tasks, size)):
             others = [pool.submit(function, task) for task in group[1:]]

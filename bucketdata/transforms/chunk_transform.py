@@ -267,6 +267,11 @@ def instances_of(data: Any) -> Iterator[Any]:
 
 def token_rows(tokens: Any) -> list[tuple[Any, ...]]:
     """A sentence's tokens, each as the tuple of its cells."""
+    if isinstance(tokens, Mapping | set | frozenset | bytes):
+        raise TypeError(
+            f'expected a list of tokens, found a {type(tokens).__name__}: {shorten(repr(tokens))}. '
+            'Give a list of words, or of tuples such as (word, tag).'
+        )
     if isinstance(tokens, str) or not isinstance(tokens, Iterable):
         raise TypeError(f'expected a list of tokens, found {tokens!r}. Split the sentence first.')
     rows = [tuple(token) if isinstance(token, list | tuple) else (token,) for token in tokens]

@@ -58,7 +58,7 @@ def kept_in(rows: Rows) -> list[Kept]:
     kept = []
     for number, _, own in rows.picks().shares:
         corpus = rows.members[number].corpus
-        corpus.overlay.settle()
+        corpus._settle(own)
         for by_address, are_predictions in ((corpus.overlay.edits, False), (corpus.overlay.predictions, True)):
             for address in filter(corpus.writes, by_address):
                 if found := sorted(by_address[address].keys() & own.tolist()):

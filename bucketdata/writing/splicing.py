@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import IO, NamedTuple, cast
 
 import numpy as np
@@ -47,6 +47,8 @@ class _ChunkAt(NamedTuple):
     corpus: ChunkCorpus
     number: int
     start: int
+    # Its rows that are to be written, unless all are.
+    rows: Array | None = None
 
     @property
     def info(self) -> ChunkInfo:
@@ -172,18 +174,21 @@ def _checked_origin(rows: Rows, output: Output) -> Origin:
 
 def _chunks_of(rows: Rows) -> list[_ChunkAt]:
     """The chunks that hold any of the rows, in order. If none does, the first still says what the file is like."""
-    corpora = [(member.corpus, start) for member, start in zip(rows.members, rows.bounds, strict=False)]
-    chunks = [
-        _ChunkAt(corpus, number, start + first)
-        for corpus, start in corpora
-        if isinstance(corpus, ChunkCorpus)
-        for number, first in enumerate(corpus.bounds[:-1])
-    ]
+    every = (
+        _ChunkAt(member.corpus, number, start + first)
+        for member, start in zip(rows.members, rows.bounds, strict=False)
+        if isinstance(member.corpus, ChunkCorpus)
+        for number, first in enumerate(member.corpus.bounds[:-1])
+    )
     if rows.index is None:
-        return chunks
-    used = np.unique(rows.index)
-    counts = [np.diff(used.searchsorted([each.start, each.start + each.info.n_sentences])) for each in chunks]
-    return [place for place, count in zip(chunks, counts, strict=True) if count] or chunks[:1]
+        return list(every)
+    used = []
+    for member, _, own in by_segment(rows.bounds, np.unique(rows.index).astype(np.int64)):
+        corpus = rows.members[member].corpus
+        if isinstance(corpus, ChunkCorpus):
+            for number, _, local in by_segment(corpus.bounds, own):
+                used.append(_ChunkAt(corpus, number, rows.bounds[member] + corpus.bounds[number], local))
+    return used or [first._replace(rows=rows.index[:0]) for first in islice(every, 1)]
 
 
 def _with_patches(chunks: list[_ChunkAt], patches: Patches) -> Iterator[bytes]:
@@ -299,7 +304,8 @@ class _EditedChunks(Iterable[EditedChunk]):
 
     def __iter__(self) -> Iterator[EditedChunk]:
         for place in self.chunks:
-            patches = enumerate(self.patches.patch(number, None) for number in place.numbers.tolist())
+            rows = range(place.info.n_sentences) if place.rows is None else place.rows.tolist()
+            patches = ((row, self.patches.patch(place.start + row, None)) for row in rows)
             yield place.reader.chunk, {row: json.loads(patch) for row, patch in patches if patch is not None}
 
 

@@ -3,8 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from bucketdata.arrays.interned import TextColumn, merge_tables
+from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import narrow, spread, sum_rows
+from bucketdata.arrays.strings import merge_tables
 from bucketdata.sources.chunk import CompressedText
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bucketdata.arrays.interned import Strings, TextColumn, with_cells
+from bucketdata.arrays.interned import TextColumn, with_cells
 from bucketdata.arrays.ragged import Array, sum_rows
+from bucketdata.arrays.strings import Strings
 from bucketdata.errors import LineError
 from bucketdata.fields.kind import NO_SPACE, SPACE, SPACES
 from bucketdata.formats.conll import empty_nodes, surface

@@ -7,8 +7,8 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from bucketdata.arrays.interned import Strings
 from bucketdata.arrays.ragged import Array, spread
+from bucketdata.arrays.strings import Strings
 from bucketdata.errors import StateError
 from bucketdata.formats.lines.grid import Grid
 from bucketdata.sources.new_columns import NewColumn, Spans

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from bucketdata.arrays.interned import Strings, TextColumn
+from bucketdata.arrays.interned import TextColumn
 from bucketdata.arrays.ragged import narrow, offsets_of
+from bucketdata.arrays.strings import Strings
 from bucketdata.formats.lines.grid import BLANK_LINE
 from bucketdata.formats.lines.line import token_values
 from bucketdata.sources.chunk import Chunk
