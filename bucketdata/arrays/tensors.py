@@ -1,6 +1,7 @@
 """How arrays become tensors, and our own containers of those."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,4 +47,16 @@ def as_lists(value: Any) -> Any:
         return {key: as_lists(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not hasattr(value, 'label'):
         return list(value) if {str, int}.issuperset(map(type, value)) else list(map(as_lists, value))
+    if isinstance(value, str):
+        # A subclass's own `__str__`, such as an `Enum`'s, need not give its characters.
+        return str.__str__(value)
+    if isinstance(value, Enum) and isinstance(value, int):
+        return int(value)
     return value.tolist() if hasattr(value, 'tolist') else value
+
+
+def unshared(value: Any) -> Any:
+    """A copy of a tensor or an array, whose memory its owner may fill anew. Anything else as it is."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value

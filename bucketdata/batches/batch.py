@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from bucketdata.arrays.ids import Column
 from bucketdata.arrays.packing import Packing
 from bucketdata.arrays.ragged import INT64
-from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen
+from bucketdata.arrays.tensors import HoldsTensors, OnObject, OnTensor, Widen, unshared
 from bucketdata.batches.composer import Composer, Kinds, kinds_of
 from bucketdata.batches.device import default_device, map_tensors, move, pinned
 from bucketdata.batches.given import Given
@@ -110,7 +110,7 @@ class Batch(HoldsTensors):
             return
         if hasattr(Batch, name) or name in ('transform', 'values'):
             raise AttributeError(f'batch.{name} cannot be assigned. Choose another name for it.')
-        values = list(values)
+        values = list(map(unshared, values))
         if len(values) != len(self):
             raise ValueError(f'batch.{name} needs a value for each of {len(self)} sentences, and got {len(values)}.')
         predict(self._selection, name, values)

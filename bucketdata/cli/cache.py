@@ -24,6 +24,10 @@ _LAYER_KINDS = ('copy', 'text', 'counts', 'ids', 'plan')
 _MEMO_NAME = re.compile(rf'{MEMO_PREFIX}[0-9a-f]{{32}}\.json')
 _NOTE_NAME = re.compile(rf'({URL_NOTE_PREFIX}|{DIGEST_NOTE_PREFIX})[0-9a-f]{{32}}\.json')
 _DAY = 86_400
+_DAMAGED_BUT_REBUILT = (
+    'It is damaged, but has been rebuilt, so no new run reads it. '
+    'Once no job is running, delete it with cache prune --outdated --yes.'
+)
 _REBUILT = 'it was rebuilt'
 _SOURCE_CHANGED = 'its source changed'
 # Such a layer is pruned only on request, since a job on some machine may still be reading it.
@@ -90,7 +94,7 @@ def _verify(folder: Path) -> tuple[list[Entry], str]:
         try:
             Layer(entry.path).verify()
         except CacheError as error:
-            entry.problem = str(error)
+            entry.problem = _DAMAGED_BUT_REBUILT if entry.waste == _REBUILT else str(error)
     return entries, f'verified, {sum(entry.problem is not None for entry in entries)} with a problem'
 
 

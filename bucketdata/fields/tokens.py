@@ -317,8 +317,8 @@ def _are_vectors(ids: Taken, placing: Placing) -> bool:
 
 def holds_integers(value: Any) -> bool:
     """Judged by the first entry that is not `None`."""
-    if isinstance(value, (list, tuple)):
-        for item in value:
+    if isinstance(value, (list, tuple, range)) or (isinstance(value, np.ndarray) and value.dtype == object):
+        for item in value.flat if isinstance(value, np.ndarray) else value:
             if item is not None:
                 return type(item) is not str and holds_integers(item)
         return False

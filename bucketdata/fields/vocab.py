@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -35,7 +35,11 @@ class Unspelled(NamedTuple):
         return np.concatenate(ids)[Strings.concat([Strings.of(named), self.tokens]).places_of(wanted)]
 
 
-class Vocab:
+class _HasAttributes:
+    """Has the real `__dict__` of a `Vocab`."""
+
+
+class Vocab(_HasAttributes):
     """Maps tokens to ids and back: the specials, then those seen at least `min_freq` times, in code point order.
 
     >>> vocab = Vocab({'b': 2, 'a': 2, 'c': 1}, min_freq=2, specials=['<pad>', '<unk>'], unk_index=1)
@@ -68,8 +72,19 @@ class Vocab:
         vocab.n_init = len(vocab)
         return vocab
 
-    def __getstate__(self) -> dict[str, Any]:
+    @property
+    def __dict__(self) -> dict[str, Any]:
+        """`vars`, pickles and copies always find `itos` and `stoi`."""
         self._spell_out()
+        return super().__dict__
+
+    @__dict__.setter
+    def __dict__(self, attributes: dict[str, Any]) -> None:
+        attributes = dict(attributes)
+        super().__dict__.clear()
+        super().__dict__.update(attributes)
+
+    def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
     if not TYPE_CHECKING:  # Or any attribute would pass for one that exists.
@@ -87,7 +102,8 @@ class Vocab:
     @property
     def unk_index(self) -> int:
         """The id of every token that is not in the vocabulary."""
-        return (self._unspelled or self.stoi).unk_index
+        # A plain dict may have been put in the place of `stoi`, and has none.
+        return cast(int, default_id(self._unspelled or self.stoi))
 
     @unk_index.setter
     def unk_index(self, index: int) -> None:
@@ -138,8 +154,8 @@ class Vocab:
             itos = [*unspelled.specials, *unspelled.tokens]
             stoi = _Ids(zip(itos, range(len(itos)), strict=True))
             stoi.unk_index = unspelled.unk_index
-            vars(self).update(itos=itos, stoi=stoi)
-            vars(self).pop('_unspelled', None)
+            super().__dict__.update(itos=itos, stoi=stoi)
+            super().__dict__.pop('_unspelled', None)
 
 
 def unspelled_of(vocab: Any) -> Unspelled | None:
@@ -150,16 +166,23 @@ def vocab_state(vocab: Any) -> dict[str, Any]:
     """A `Vocab`, or a tokenizer's mapping from token to id, as plain data."""
     if isinstance(vocab, Vocab):
         sizes = {'n_specials': len(vocab.specials), 'n_init': vocab.n_init}
-        return {'itos': list(vocab.itos), 'unk_index': vocab.unk_index, **sizes}
+        state = {'itos': list(vocab.itos), 'unk_index': vocab.unk_index, **sizes}
+        # `stoi` may have been changed by hand, as to give two tokens one id.
+        follows_itos = vocab.stoi == dict(zip(vocab.itos, range(len(vocab.itos)), strict=True))
+        return state if follows_itos else {**state, 'stoi': dict(vocab.stoi)}
     return {'stoi': {token: int(index) for token, index in vocab.items()}, 'unk_index': default_id(vocab)}
 
 
 def vocab_from_state(state: Mapping[str, Any]) -> Any:
-    if 'stoi' in state:
+    if 'itos' not in state:
         return dict(state['stoi']) if state['unk_index'] is None else id_mapping(state['stoi'], state['unk_index'])
     vocab = Vocab({}, specials=state['itos'], unk_index=state['unk_index'])
     vocab.specials = vocab.itos[: state['n_specials']]
     vocab.n_init = state['n_init']
+    if 'stoi' in state:
+        vocab.itos = list(state['itos'])
+        vocab.stoi.clear()
+        vocab.stoi.update(state['stoi'])
     return vocab
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, cast
 
 from bucketdata.arrays.ragged import Array
+from bucketdata.arrays.tensors import as_lists
 from bucketdata.building.rows import Rows
 from bucketdata.corpus.chunks import ChunkCorpus
 from bucketdata.corpus.corpus import Corpus, NewCells
@@ -41,7 +42,8 @@ class Patcher:
         assigned = {at: each for at, each in link.overlay.assigned(link.row).items() if corpus.writes(at)}
         for each in assigned.values():
             corpus.require_one_value(link.row, each)
-            for name, value in each.by_field.items():
+            for name, given in each.by_field.items():
+                value = as_lists(given) if self._specials.get(name) else None
                 if (special := _first_among(value, self._specials.get(name, ()))) is not None:
                     token = value.index(special) if isinstance(value, list | tuple) and special in value else None
                     if name not in self._misused:

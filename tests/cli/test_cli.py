@@ -81,6 +81,9 @@ def test_verify_and_prune_touch_only_our_own(cli, sample, tmp_path):
     write(shard, shard.read_bytes()[::-1])
     assert 'does not match its digest' in cli('cache', 'verify', folder, status=1)
 
+    write(next(folder.glob('text-*-1/*.pt')), shard.read_bytes())
+    assert 'has been rebuilt' in cli('cache', 'verify', folder, status=1)
+
     assert '1 outdated layer(s) stay' in cli('cache', 'prune', folder, '--yes')
     assert [entry['waste'] for entry in cli('cache', 'prune', folder, '--outdated', '--json')] == ['it was rebuilt']
     assert len(cli('cache', 'list', folder, '--json')) == 2

@@ -12,7 +12,7 @@ from bucketdata.arrays.strings import Strings
 from bucketdata.cli.main import main
 from bucketdata.fields import keys
 from bucketdata.support.fingerprint import Fingerprinter, fingerprint
-from tests.helpers import conll, epoch, reference, write
+from tests.helpers import conll, epoch, reference, reference_transform, through_checkpoint, write
 
 LETTERS = "aAbΣσİß'\\😀\x01"
 
@@ -58,11 +58,12 @@ def test_ids_warnings_digests_and_pickles_are_those_of_a_spelled_one(tmp_path, m
         return epoch(Dataset(CoNLL(FORM=field), path).build(99).loader), caplog.messages
 
     assert len(fresh()) == ours.vocab.n_init == len(spelled.vocab)
-    assert served(ours) == served(spelled) and 'stoi' not in vars(ours.vocab)
+    assert served(ours) == served(spelled) and ours.vocab._unspelled
     assert keys.table_digest(fresh(), Fingerprinter()) == fingerprint(keys.lookup_table(spelled.vocab))
     assert fingerprint(fresh()) == fingerprint(spelled.vocab)
     for copied in (pickle.loads(pickle.dumps(fresh())), copy.deepcopy(fresh()), copy.copy(fresh())):
         assert vars(copied) == vars(spelled.vocab)
+    assert vars(fresh()) == vars(spelled.vocab)
     fresh().itos = ['mine']
     assert len(ours.vocab) == 1 and ours.vocab.stoi == spelled.vocab.stoi
     fresh().unk_index = 5
@@ -77,6 +78,17 @@ def test_a_later_run_spells_out_no_vocabulary(sample, monkeypatch):
     keys._digests.clear()
     warm = reference(sample, cache=True)
     assert epoch(warm.build(300).loader) == expected
-    assert not any('stoi' in vars(field.vocab) for field in warm.transform.FORM)
+    assert all(field.vocab._unspelled for field in warm.transform.FORM)
     main(['cache', 'prune', str(sample.parent), '--all', '--yes'])
     assert not list((sample.parent / '.bucketdata').iterdir())
+
+
+def test_a_stoi_that_was_changed_by_hand_is_cached_and_restored(sample, mode):
+    data = reference(sample, **mode)
+    vocab = data.transform.FORM[0].vocab
+    vocab.stoi['the'] = 4
+    for _ in range(2):
+        restored = Dataset(reference_transform(), sample)
+        restored.transform.load_state_dict(through_checkpoint(data.transform.state_dict()))
+        assert epoch(restored.build(300).loader) == epoch(data.build(300).loader)
+        vocab.stoi = {token: number for token, number in vocab.items() if number < 9}
