@@ -8,7 +8,9 @@ import socket
 import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -242,6 +244,29 @@ def test_an_executors_workers_on_the_other_node_build_the_cache_of_the_present_s
     assert nodes.run('b', lambda: Path('corpus.tsv').read_text()) == text_of('old')
     nodes.run('a', replace_and_keep_the_old_file)
     assert nodes.run('a', with_workers_on_b) == words_like('new')
+    assert nodes.leftovers() == []
+
+
+def test_workers_on_both_nodes_write_the_pieces_of_one_shard(nodes, monkeypatch):
+    words = [f'w{number % 997}' for number in range(30_000)]
+
+    def served_by_both(**options):
+        field = Field('words')
+        data = Dataset(Columns({0: field}), 'long.tsv', cache=True, **options)
+        field.build(data)
+        data.build(999).verify()
+        return [word for sentence in data for word in field.vocab[sentence.fields['words']]]
+
+    def with_workers_on_both():
+        Path('long.tsv').write_text(''.join(word + '\tO\n' + '\n' * (n % 100 == 99) for n, word in enumerate(words)))
+        with ProcessPoolExecutor(1, FORK) as here, ProcessPoolExecutor(1, FORK, become, ('b', nodes.name)) as there:
+            pools = cycle([here, there])
+            return served_by_both(executor=SimpleNamespace(submit=lambda *task: next(pools).submit(*task)))
+
+    for name in ('digests.PIECE_BYTES', 'digests._BYTES_PER_TASK', 'spool.PIECE_BYTES'):
+        monkeypatch.setattr(f'bucketdata.cache.{name}', 8192)
+    assert nodes.run('a', with_workers_on_both) == words
+    assert nodes.run('b', served_by_both) == words
     assert nodes.leftovers() == []
 
 
