@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bucketdata.fields.tokenwise import per_token
-from bucketdata.fields.vocab import Vocab, default_id, unspelled_of
+from bucketdata.fields.vocab import Vocab, _Ids, default_id, unspelled_of
 from bucketdata.support.fingerprint import Fingerprinter, cache_key_of, fingerprint, library_identity
 
 # The digest of a smaller vocabulary takes a few milliseconds.
@@ -59,9 +59,14 @@ def _quick_digest(vocab: Any) -> str | None:
     ids = vocab.stoi if is_ours else vocab
     if not isinstance(ids, dict):
         return None
+    entries = ids.digest(_entries_digest) if type(ids) is _Ids else _entries_digest(ids)
+    return entries and _digest_of(f'{is_ours} {default_id(vocab)} {entries}', b'', b'')
+
+
+def _entries_digest(ids: dict[Any, Any]) -> str | None:
     try:
         text = '\0'.join(ids).encode(errors='surrogatepass')
-        return _digest_of(f'{is_ours} {default_id(vocab)} {len(ids)}', array('q', list(ids.values())), text)
+        return _digest_of(str(len(ids)), array('q', list(ids.values())), text)
     except (TypeError, OverflowError):
         return None
 

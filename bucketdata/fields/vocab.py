@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -11,13 +11,41 @@ from bucketdata.arrays.ragged import Array
 from bucketdata.arrays.strings import Strings
 
 
+def _forgetting_digest(change: Callable[..., Any]) -> Any:
+    def changed(ids: _Ids, /, *args: Any, **kwargs: Any) -> Any:
+        ids._digest = None
+        return change(ids, *args, **kwargs)
+
+    return changed
+
+
 class _Ids(dict[Any, int]):
     """Unlike a `defaultdict`, it does not remember the unknown tokens that were looked up."""
 
+    # A slot, so that `vars` lacks it. It holds a digest of the entries, until any of them changes.
+    __slots__ = ('__dict__', '__weakref__', '_digest')
+    _digest: str | None
     unk_index = 0
+
+    __setitem__ = _forgetting_digest(dict.__setitem__)
+    __delitem__ = _forgetting_digest(dict.__delitem__)
+    __ior__ = _forgetting_digest(dict.__ior__)
+    clear = _forgetting_digest(dict.clear)
+    pop = _forgetting_digest(dict.pop)
+    popitem = _forgetting_digest(dict.popitem)
+    setdefault = _forgetting_digest(dict.setdefault)
+    update = _forgetting_digest(dict.update)
 
     def __missing__(self, token: Any) -> int:
         return self.unk_index
+
+    def __getstate__(self) -> dict[str, Any] | None:
+        return vars(self) or None
+
+    def digest(self, make: Callable[[_Ids], str | None]) -> str | None:
+        if getattr(self, '_digest', None) is None:
+            self._digest = make(self)
+        return self._digest
 
 
 class Unspelled(NamedTuple):

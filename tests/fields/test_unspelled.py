@@ -92,3 +92,28 @@ def test_a_stoi_that_was_changed_by_hand_is_cached_and_restored(sample, mode):
         restored.transform.load_state_dict(through_checkpoint(data.transform.state_dict()))
         assert epoch(restored.build(300).loader) == epoch(data.build(300).loader)
         vocab.stoi = {token: number for token, number in vocab.items() if number < 9}
+
+
+@pytest.mark.parametrize(
+    'change',
+    [
+        "ids['a'] = 9",
+        "del ids['a']",
+        "ids |= {'c': 2}",
+        'ids.clear()',
+        "ids.pop('a')",
+        'ids.popitem()',
+        "ids.setdefault('c', 2)",
+        'ids.update(a=9)',
+        'ids.unk_index = 1',
+    ],
+)
+def test_a_vocabulary_is_read_again_only_after_a_change(change, monkeypatch):
+    vocab = Vocab({'a': 1, 'b': 1})
+    untouched = fingerprint(vocab)
+    before = keys.table_digest(vocab, Fingerprinter())
+    with monkeypatch.context() as patch:
+        patch.setattr(keys, '_entries_digest', None)
+        assert keys.table_digest(vocab, Fingerprinter()) == before and fingerprint(vocab) == untouched
+    exec(change, {'ids': vocab.stoi})
+    assert keys.table_digest(vocab, Fingerprinter()) == fingerprint(keys.lookup_table(vocab)) != before

@@ -96,7 +96,9 @@ class TransformerTokenizer(GivesKnownPieces):
         if known is None:
             ids = self.tokenizer.get_vocab()
             known = vars(self)['vocab'] = id_mapping(dict(sorted(ids.items(), key=itemgetter(1))), ids.get(self.unk, 0))
-        known.update({token: index for token, index in self.tokenizer.get_added_vocab().items() if token not in known})
+        for token, index in self.tokenizer.get_added_vocab().items():
+            if token not in known:
+                known[token] = index
         return known
 
     @vocab.setter
